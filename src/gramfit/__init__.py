@@ -1,0 +1,62 @@
+"""Linear and polynomial least squares on NumPy, CuPy, PyTorch and JAX.
+
+`fit` is the place to start. `gramfit.plot` and `gramfit.sklearn` are optional extras.
+"""
+
+import importlib
+from typing import Any
+
+from gramfit._api.accumulator import Accumulator
+from gramfit._api.fitting import fit
+from gramfit._api.metrics import (
+    mean_absolute_error,
+    mean_squared_error,
+    r2_score,
+    root_mean_squared_error,
+)
+from gramfit._api.preparation import add_intercept, polynomial_features, split_data
+from gramfit._api.scalers import Scaler, fit_scaler, normalize_minmax, normalize_z
+from gramfit._api.textbook import coefficients, compute_cost, gradient_descent, normal_equation
+from gramfit._api.transfer import asarray, available_backends, to_numpy
+from gramfit._api.validation import CrossValidation, cross_validate
+from gramfit._descent.solver import GradientDescent
+from gramfit._model.model import Model, load
+from gramfit._status import FitWarning, Status
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Accumulator",
+    "CrossValidation",
+    "FitWarning",
+    "GradientDescent",
+    "Model",
+    "Scaler",
+    "Status",
+    "add_intercept",
+    "asarray",
+    "available_backends",
+    "coefficients",
+    "compute_cost",
+    "cross_validate",
+    "fit",
+    "fit_scaler",
+    "gradient_descent",
+    "load",
+    "mean_absolute_error",
+    "mean_squared_error",
+    "normal_equation",
+    "normalize_minmax",
+    "normalize_z",
+    "polynomial_features",
+    "r2_score",
+    "root_mean_squared_error",
+    "split_data",
+    "to_numpy",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("plot", "sklearn"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

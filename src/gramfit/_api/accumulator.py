@@ -1,0 +1,139 @@
+"""`Accumulator`."""
+
+import copy
+from collections.abc import Iterable
+from typing import Literal, Self
+
+import numpy as np
+
+from gramfit._api.fitting import fit_partial
+from gramfit._backends import backend_named
+from gramfit._inputs.options import ModelOptions
+from gramfit._inputs.problem import Known, NoGroupsError, read_problem
+from gramfit._model.model import Model, announced
+from gramfit._streams.partial import Partial, merge_parts
+from gramfit._types import Data
+
+
+class Accumulator:
+    """A fit that takes its rows in chunks, in memory that does not grow with them.
+
+    The answer is that of `fit` on all the rows, in whatever order and sizes they come. An
+    accumulator pickles, so a long job can keep a checkpoint.
+
+    Parameters
+    ----------
+    degree, intercept, ridge, missing, axis, linear, backend
+        As for `fit`.
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> acc = gf.Accumulator(degree=1)
+    >>> for x, y in [([0, 1], [1, 3]), ([2], [5])]:
+    ...     acc = acc.update(x, y)
+    >>> acc.fit().coef.round(9)
+    array([2.])
+    """
+
+    def __init__(
+        self,
+        degree: int = 1,
+        *,
+        intercept: bool = True,
+        ridge: Data = 0.0,
+        missing: Literal["raise", "omit"] = "raise",
+        axis: int | None = None,
+        linear: Iterable[str | int] | str | int = (),
+        backend: str | None = None,
+    ) -> None:
+        self._options = ModelOptions.checked(degree, intercept, ridge, missing, linear)
+        if backend is not None:
+            backend_named(backend)
+        self._axis, self._backend = axis, backend
+        self._part: Partial | None = None
+
+    def update(self, X: Data, y: Data, *, weights: Data = None, groups: Data = None) -> Self:
+        """Add a chunk of rows. If the chunk is refused, the accumulator is unchanged.
+
+        Parameters
+        ----------
+        X : array or frame, shape (..., rows, features)
+        y : array or frame, shape (..., rows)
+        weights, groups : array, optional
+            As for `fit`. Each chunk needs the same columns and leading axes, and may bring new
+            groups and new levels of a category.
+
+        Returns
+        -------
+        Accumulator
+            This one.
+        """
+        part, axis, known = self._part, self._axis, Known()
+        if part is not None:
+            known = Known(part.schema, levels_may_grow=True, targets=part.targets)
+            # Earlier chunks have shown where the rows are, should this one be square.
+            if (
+                axis is None
+                and part.layout == (None, False)
+                and len(part.batch) > (part.groups is not None)
+            ):
+                axis = -1
+        try:
+            problem = read_problem(
+                X,
+                y,
+                weights=weights,
+                groups=groups,
+                axis=axis,
+                omit=self._options.omit,
+                backend=self._backend,
+                known=known,
+                allow_empty=True,
+            )
+        except NoGroupsError:
+            return self
+        self._part = merge_parts(part, Partial.of(problem, self._options))
+        return self
+
+    def merge(self, other: "Accumulator") -> "Accumulator":
+        """Return an accumulator with the rows of both. Neither of them changes.
+
+        Parameters
+        ----------
+        other : Accumulator
+            One with the same settings, on any backend.
+
+        Returns
+        -------
+        Accumulator
+        """
+        if not isinstance(other, Accumulator):
+            raise TypeError(f"`other` must be an Accumulator, but it is a {type(other).__name__}.")
+        for name in ("degree", "intercept", "ridge", "linear"):
+            ours, theirs = getattr(self._options, name), getattr(other._options, name)
+            if not (set(ours) == set(theirs) if name == "linear" else np.array_equal(ours, theirs)):
+                raise ValueError(
+                    f"Accumulators merge only if their `{name}` is the same, but one has {ours} "
+                    f"and the other {theirs}."
+                )
+        both = copy.copy(self)
+        both._part = merge_parts(self._part, other._part)
+        return both
+
+    def fit(self) -> Model:
+        """Fit the rows so far. More may be added afterwards.
+
+        Returns
+        -------
+        Model
+        """
+        if self._part is None:
+            raise ValueError("The accumulator has no rows yet. Call `update(X, y)` first.")
+        return announced(fit_partial(self._part, self._options))
+
+    def __repr__(self) -> str:
+        part = self._part
+        n_rows = 0 if part is None else int(part.bk.to_numpy(part.summary.n_obs).max())
+        batch = f"batch {part.batch}, up to " if part is not None and part.batch else ""
+        return f"<Accumulator: degree {self._options.degree}, {batch}{n_rows:,} rows>"

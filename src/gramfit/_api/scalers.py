@@ -1,0 +1,250 @@
+"""Normalization."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from gramfit._backends import HOST, Backend, kernel, run_within_memory
+from gramfit._engine.ladder import fit_mean
+from gramfit._engine.operand import Operand, View, broadcast_ids
+from gramfit._engine.records import moved, pick
+from gramfit._engine.rows import Rows, Tile
+from gramfit._engine.scaling import find_extremes
+from gramfit._engine.solution import user_coefficients
+from gramfit._engine.tiling import tile_grid, write_tiles
+from gramfit._engine.validity import NotFiniteError, check_finite
+from gramfit._inputs.features import Features, read_features
+from gramfit._inputs.frames import column_names, frame_like
+from gramfit._inputs.options import check_choice, check_integer
+from gramfit._inputs.problem import make_rows
+from gramfit._inputs.schema import Schema
+from gramfit._inputs.shapes import broadcast_batches
+from gramfit._kernels.basis import basis_for
+from gramfit._kernels.linalg import nonzero
+from gramfit._model.fitted import per_problem
+from gramfit._types import Array, Data
+
+
+def _columns_as_targets(features: Features, bk: Backend) -> Rows:
+    """Make each column a problem of its own, so that it has its own gaps."""
+    values = features.values.with_last(-2)
+    names = None if features.schema.columns is None else tuple(features.schema.names)
+    columns = Operand(
+        "X", values.array, values.source, batch_ends_in_columns=True, column_names=names
+    )
+    rows = make_rows(bk, columns.batch, columns, values.mask)
+    return rows._replace(y=View.broadcast(columns, columns.batch)).without_features()
+
+
+def _mean_and_deviation(rows: Rows, ddof: int) -> tuple[Array, Array]:
+    bk = rows.bk
+    try:
+        mean = fit_mean(rows)
+    except NotFiniteError as error:
+        if not error.is_gap:
+            raise
+        mean = fit_mean(rows._replace(gaps=("y",)))
+    freedom = bk.floats(mean.n_obs) - ddof
+    variance = bk.xp.where(
+        mean.rss == 0, 0.0, mean.rss / bk.xp.where(freedom > 0, freedom, float("nan"))
+    )
+    center = user_coefficients(mean, basis=basis_for(0, 0), bk=bk)[0, :]
+    return center, bk.xp.sqrt(variance) * mean.scaling.with_scales(bk).y_scale
+
+
+def _least_and_range(rows: Rows) -> tuple[Array, Array]:
+    bk, xp = rows.bk, rows.bk.xp
+    found = find_extremes(rows, 0)
+    if not bk.to_numpy(xp.isfinite(found.y + found.minus_y)).all():
+        rows = rows._replace(gaps=("y",))
+        found = find_extremes(rows, 0)
+        if bk.to_numpy(
+            (found.y == xp.inf) | (found.minus_y == xp.inf) | (found.y + found.minus_y == xp.inf)
+        ).any():
+            check_finite(rows)
+            raise ValueError("The range of a column of `X` overflows a float. Scale it down first.")
+    span = found.y + found.minus_y
+    return xp.where(span >= 0, -found.minus_y, float("nan")), xp.where(
+        span >= 0, span, float("nan")
+    )
+
+
+@kernel
+def _rescale(x: Array, center: Array, scale: Array, *, inverse: bool, bk: Backend) -> Array:
+    center, scale = center[..., None], scale[..., None]
+    values = x * scale if inverse else x - center
+    # The temporary is our own, so the second step can be in place.
+    if inverse:
+        values += center
+    else:
+        values /= scale
+    return values
+
+
+@dataclass(frozen=True, eq=False)
+class Scaler:
+    """Statistics of training rows, by which any rows are scaled. Get one from `fit_scaler`."""
+
+    _bk: Backend
+    _statistics: tuple[Array, Array]
+    """The centre and the scale, each (features, B)."""
+    _batch: tuple[int, ...]
+    _schema: Schema
+
+    @property
+    def center(self) -> Array:
+        """Each column's mean or minimum: (..., features)."""
+        return per_problem(self._statistics[0], self._batch, self._bk)
+
+    @property
+    def scale(self) -> Array:
+        """Each column's deviation or range, or 1 if it is constant: (..., features)."""
+        return per_problem(self._statistics[1], self._batch, self._bk)
+
+    def transform(self, X: Data) -> Data:
+        """Return ``(X - center) / scale``.
+
+        Parameters
+        ----------
+        X : array or frame, shape (..., rows, features) or (rows,)
+            A frame's columns are matched by name. NaN stays NaN.
+
+        Returns
+        -------
+        array or frame
+            Of the shape, kind and float type of `X`.
+        """
+        return self._apply(read_features(X, self._schema), inverse=False)
+
+    def inverse_transform(self, X: Data) -> Data:
+        """Return ``X * scale + center``, which undoes `transform` and takes the same shapes."""
+        return self._apply(read_features(X, self._schema), inverse=True)
+
+    def _apply(self, features: Features, *, inverse: bool) -> Data:
+        values, frame = features.values, features.frame
+        batch = broadcast_batches(
+            {f"`X` of shape {features.given_shape}": values.shape[:-2], "the scaler": self._batch}
+        )
+        if frame is not None and len(column_names(frame)) > self._schema.n_columns:
+            extra = [name for name in column_names(frame) if name not in self._schema.names]
+            raise ValueError(
+                f"`X` has columns that the scaler was not fitted on: {extra}. Drop them."
+            )
+        strides = values.source.strides(values.array)
+        by_columns = strides is not None and abs(strides[-1]) > abs(strides[-2])
+
+        def job(bk: Backend) -> Array:
+            rows = make_rows(bk, batch, features.operand())
+            statistics = pick(
+                moved(self._statistics, self._bk, bk), broadcast_ids(self._batch, batch), bk
+            )
+
+            def block(tile: Tile, problems: range, _: range) -> Array:
+                return _rescale(tile.x, *pick(statistics, problems, bk), inverse=inverse, bk=bk)
+
+            n_columns = values.shape[-1]
+            grid = tile_grid(rows, 4 * n_columns)
+            out = write_tiles(
+                rows,
+                grid,
+                block,
+                n_columns,
+                values.float_type,
+                (1, 0, 2) if by_columns else (1, 2, 0),
+            )
+            out = bk.xp.reshape(bk.xp.permute_dims(out, (1, 2, 0)), (*batch, *values.shape[-2:]))
+            return out[..., 0] if len(features.given_shape) == 1 and frame is None else out
+
+        out = values.source.publish(run_within_memory(values.source, job))
+        if frame is not None and not batch:
+            return frame_like(frame, out, features.table.names)  # type: ignore[union-attr]
+        if values.mask is None:
+            return out
+        return np.ma.array(
+            out, mask=np.broadcast_to(values.mask.reshape(features.given_shape), out.shape).copy()
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scaler._restore, (moved(self._statistics, self._bk, HOST), self._batch, self._schema)
+
+    @staticmethod
+    def _restore(*state: Any) -> "Scaler":
+        return Scaler(HOST, *state)
+
+    def __repr__(self) -> str:
+        return f"<Scaler: center {self.center}, scale {self.scale}>"
+
+
+def _fit(features: Features, method: str, ddof: int) -> Scaler:
+    values = features.values
+    if 0 in values.shape:
+        raise ValueError(f"`X` has shape {features.given_shape}, so there are no rows to measure.")
+    *batch, _, n_columns = values.shape
+
+    def job(bk: Backend) -> tuple[Array, Array]:
+        rows = _columns_as_targets(features, bk)
+        center, scale = _mean_and_deviation(rows, ddof) if method == "z" else _least_and_range(rows)
+        return bk.xp.reshape(center, (-1, n_columns)).T, bk.xp.reshape(
+            nonzero(scale, bk), (-1, n_columns)
+        ).T
+
+    return Scaler(
+        values.source, run_within_memory(values.source, job), tuple(batch), features.schema
+    )
+
+
+def fit_scaler(X: Data, method: Literal["z", "minmax"] = "z", ddof: int = 1) -> Scaler:
+    """Measure each column, so that new rows can be scaled as these are.
+
+    Parameters
+    ----------
+    X : array or frame, shape (..., rows, features) or (rows,)
+        Features or a target. NaN and masked values are left out of the statistics.
+    method : {"z", "minmax"}
+        Scale by the mean and standard deviation, or by the minimum and range.
+    ddof : int, default 1
+        The variance divides by `rows - ddof`. scikit-learn's `StandardScaler` uses 0.
+
+    Returns
+    -------
+    Scaler
+    """
+    method_name = check_choice("method", method, ("z", "minmax"))
+    return _fit(read_features(X, numbers_only=True), method_name, check_integer("ddof", ddof, 0))
+
+
+def normalize_z(X: Data, ddof: int = 1) -> Data:
+    """Give each column a mean of 0 and a standard deviation of 1.
+
+    Parameters
+    ----------
+    X : array or frame, shape (..., rows, features) or (rows,)
+        A constant column becomes 0, and NaN stays NaN.
+    ddof : int, default 1
+        The variance divides by `rows - ddof`.
+
+    Returns
+    -------
+    array or frame
+        Of the shape, kind and float type of `X`.
+    """
+    features = read_features(X, numbers_only=True)
+    return _fit(features, "z", check_integer("ddof", ddof, 0))._apply(features, inverse=False)
+
+
+def normalize_minmax(X: Data) -> Data:
+    """Make each column run from 0 to 1.
+
+    Parameters
+    ----------
+    X : array or frame, shape (..., rows, features) or (rows,)
+        A constant column becomes 0, and NaN stays NaN.
+
+    Returns
+    -------
+    array or frame
+        Of the shape, kind and float type of `X`.
+    """
+    features = read_features(X, numbers_only=True)
+    return _fit(features, "minmax", 0)._apply(features, inverse=False)

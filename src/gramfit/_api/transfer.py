@@ -1,0 +1,67 @@
+"""Moving arrays between libraries."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gramfit._backends import HOST, NAMES, can_run
+from gramfit._engine.operand import as_days
+from gramfit._inputs.arrays import choose_backend, is_dask
+from gramfit._inputs.frames import as_frame
+from gramfit._inputs.problem import read_numbers
+from gramfit._types import Array, Data
+
+
+def available_backends() -> list[str]:
+    """Return the names that `backend=` can take on this machine, the fastest first.
+
+    Each installed library is imported, and CuPy counts only if it finds a working GPU.
+
+    Returns
+    -------
+    list of str
+    """
+    return [name for name in NAMES if can_run(name)]
+
+
+def asarray(x: Data, backend: str | None = None) -> Array:
+    """Return numbers as an array of some backend.
+
+    Parameters
+    ----------
+    x : array, list or frame
+        Masked values become NaN, and dates become days since 1970 if they leave the host.
+    backend : {"numpy", "cupy", "torch", "jax"}, optional
+        With a device after a colon if needed, as in "torch:cuda". By default `x` stays where it
+        is. JAX narrows to 32 bits unless its `jax_enable_x64` is set.
+
+    Returns
+    -------
+    array, of the shape of `x`
+        It may share memory with `x`.
+    """
+    values = read_numbers("x", x, as_frame("x", x))
+    bk, array = choose_backend(backend, values), values.array
+    if values.source is HOST and (bk is not HOST or values.mask is not None):
+        array = as_days(array) if array.dtype.kind in "mM" else array
+        array = array if values.mask is None else np.where(values.mask, np.nan, array)
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    with bk.scope():
+        array = bk.receive(array, values.source)
+    return array if bk is HOST else bk.publish(array)
+
+
+def to_numpy(x: Data) -> NDArray[Any]:
+    """Return an array of any backend as a NumPy array.
+
+    Parameters
+    ----------
+    x : array, list or frame
+        A Dask array is computed.
+
+    Returns
+    -------
+    numpy.ndarray, of the shape of `x`
+    """
+    return np.asarray(asarray(x.compute() if is_dask(x) else x, "numpy"))

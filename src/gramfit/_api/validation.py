@@ -1,0 +1,227 @@
+"""`cross_validate`."""
+
+import numbers
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from gramfit._api.fitting import fit_partial
+from gramfit._backends import Backend
+from gramfit._engine.progress import progress_bar
+from gramfit._engine.records import join, pick
+from gramfit._engine.summary import Summary, held_out_sums, merge, restrict
+from gramfit._inputs.folds import Folds, given_folds, k_folds
+from gramfit._inputs.options import ModelOptions, check_flag, check_non_negative
+from gramfit._inputs.problem import Problem, read_problem, rows_in_use
+from gramfit._kernels.basis import Basis
+from gramfit._model.fitted import count_statuses, warn_about
+from gramfit._model.model import Model
+from gramfit._status import Status
+from gramfit._streams.partial import Partial
+from gramfit._types import Array, Data, Indices
+
+# Errors this close, relative to the variance of y, differ only by rounding.
+_TIE = 1e-24
+
+
+@dataclass(frozen=True, eq=False)
+class CrossValidation:
+    """The result of `cross_validate`.
+
+    Attributes
+    ----------
+    degrees : tuple of int
+    ridges : tuple of float
+        The candidates, as they were given.
+    mse : array, shape (degrees, ridges)
+        The mean over the folds of `fold_mse`.
+    fold_mse : array, shape (degrees, ridges, folds)
+        The weighted mean squared error on each fold's test rows.
+    degree : int
+    ridge : float
+        The pair with the least `mse`. A tie goes to the lowest degree.
+    model : Model
+        That pair, fitted on all the rows.
+    """
+
+    degrees: tuple[int, ...]
+    ridges: tuple[float, ...]
+    mse: Array
+    fold_mse: Array
+    degree: int
+    ridge: float
+    model: Model
+
+    def __repr__(self) -> str:
+        grid = " x ".join(map(str, self.fold_mse.shape))
+        return f"<CrossValidation: degree {self.degree} and ridge {self.ridge:g} are best of {grid} fits>"
+
+
+class _Unions:
+    """Summaries of sets of pieces. Sets that share a subtree of pieces share its merges."""
+
+    def __init__(self, pieces: Summary, n_pieces: int, basis: Basis, bk: Backend) -> None:
+        self._pieces, self._n_pieces, self._basis, self._bk = pieces, n_pieces, basis, bk
+        self._whole: dict[range, Summary] = {}
+
+    def of(self, members: Indices, span: range | None = None) -> Summary:
+        span = span or range(self._n_pieces)
+        if len(span) == 1:
+            return pick(self._pieces, span, self._bk)
+        if len(members) == len(span) and span in self._whole:
+            return self._whole[span]
+        middle = len(span) // 2
+        halves = zip(
+            np.split(members, [np.searchsorted(members, span[middle])]),
+            (span[:middle], span[middle:]),
+            strict=True,
+        )
+        parts = [self.of(part, half) for part, half in halves if len(part)]
+        union = parts[0] if len(parts) == 1 else merge(*parts, basis=self._basis, bk=self._bk)
+        if len(members) == len(span):
+            self._whole[span] = union
+        return union
+
+    def side_by_side(self, sets: Sequence[Indices]) -> Summary:
+        return join([self.of(members) for members in sets], [1] * len(sets), self._bk)
+
+
+def _split(problem: Problem, folds: Any, *, shuffle: bool, seed: int | None) -> Folds:
+    n_rows = problem.rows.n_rows
+    if isinstance(folds, numbers.Number | str) or not (
+        isinstance(folds, Iterable) or hasattr(folds, "split")
+    ):
+        in_use = rows_in_use(problem.rows, None)
+        rows = np.arange(n_rows) if in_use is None else np.flatnonzero(in_use)
+        return k_folds(folds, rows, shuffle=shuffle, seed=seed)
+    return given_folds(
+        folds.split(np.empty((n_rows, 1))) if hasattr(folds, "split") else folds, n_rows
+    )
+
+
+def _candidates(name: str, values: Any) -> list[Any]:
+    listed = list(values) if isinstance(values, Iterable) else [values]
+    if not listed:
+        raise ValueError(f"`{name}` is empty. Give at least one value to try.")
+    return listed
+
+
+def _fold_errors(
+    train: Partial, test: Summary, options: ModelOptions, ridges: Any
+) -> tuple[Array, dict[Status, int]]:
+    """Fit every ridge and fold at one degree, and return their errors (ridges, folds)."""
+    bk, (n_folds,) = train.bk, train.batch
+    fitted = fit_partial(train, options._replace(ridge=ridges[:, None] if ridges.any() else None))
+    basis, solution = fitted.basis, fitted.solution
+    test = restrict(test, train.basis, basis.at_degree(basis.degree, intercept=True), bk)
+    count = int(np.prod(fitted.batch))
+    rss, _, weight = held_out_sums(pick(test, np.arange(count) % n_folds, bk), solution, basis, bk)
+    mse = rss / weight * solution.scaling.with_scales(bk).y_scale ** 2
+    errors = bk.xp.broadcast_to(bk.xp.reshape(mse, (-1, n_folds)), (len(ridges), n_folds))
+    return errors, count_statuses(solution.status, count, bk)
+
+
+def cross_validate(
+    X: Data,
+    y: Data,
+    degrees: Iterable[int] = (1, 2, 3),
+    ridges: Iterable[float] = (0.0,),
+    folds: int | Iterable[tuple[Data, Data]] | Any = 5,
+    shuffle: bool = True,
+    seed: int | None = 0,
+    *,
+    intercept: bool = True,
+    weights: Data = None,
+    missing: Literal["raise", "omit"] = "raise",
+    linear: Iterable[str | int] | str | int = (),
+    backend: str | None = None,
+    progress: bool = False,
+) -> CrossValidation:
+    """Choose the degree and the ridge by cross-validation, from one pass over the rows.
+
+    Parameters
+    ----------
+    X : array or frame, shape (rows, features)
+    y : array, shape (rows,)
+    degrees : sequence of int
+    ridges : sequence of float
+        Every pair of these is tried.
+    folds : int, or (train, test) pairs of row numbers, or a scikit-learn splitter
+        A number gives the folds of `KFold(folds, shuffle=shuffle, random_state=seed)`.
+    shuffle : bool, default True
+    seed : int or None, default 0
+        Used only if `folds` is a number.
+    intercept, weights, missing, linear, backend, progress
+        As for `fit`.
+
+    Returns
+    -------
+    CrossValidation
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> import numpy as np
+    >>> x = np.linspace(-1, 1, 50)
+    >>> gf.cross_validate(x, 1 - x**2, degrees=[1, 2, 3]).degree
+    2
+    """
+    each = [
+        ModelOptions.checked(d, intercept, 0.0, missing, linear)
+        for d in _candidates("degrees", degrees)
+    ]
+    strengths = check_non_negative("ridges", _candidates("ridges", ridges)).ravel()
+    highest = max(each, key=lambda options: options.degree)
+    problem = read_problem(X, y, weights=weights, omit=highest.omit, backend=backend)
+    if problem.batch:
+        raise ValueError(
+            f"`cross_validate` takes one problem, but `X` and `y` hold a batch of shape "
+            f"{problem.batch}. Call it for each."
+        )
+    split = _split(problem, folds, shuffle=check_flag("shuffle", shuffle), seed=seed)
+    n_pieces, n_folds = len(split.pieces.lengths), len(split.train)
+    with progress_bar(progress, 0) as bar:
+        rows = problem.rows._replace(n_problems=n_pieces, progress=bar).in_subsets(split.pieces)
+        pieces = Partial.of(problem._replace(rows=rows, batch=(n_pieces,)), highest)
+
+    bk = pieces.bk
+    with bk.scope():
+        unions = _Unions(pieces.summary, n_pieces, pieces.basis, bk)
+        train = pieces._replace(summary=unions.side_by_side(split.train), batch=(n_folds,))
+        test = unions.side_by_side(split.test)
+        whole = pieces._replace(summary=unions.of(split.everything), batch=())
+        errors, counts = zip(
+            *(_fold_errors(train, test, options, strengths) for options in each), strict=True
+        )
+        fold_mse = bk.xp.stack(errors)
+        mse = bk.xp.mean(fold_mse, axis=-1)
+        summary = whole.summary
+        variance = (
+            summary.total(whole.basis, bk)
+            * (summary.scaling.with_scales(bk).y_scale / summary.factor[0, 0, :]) ** 2
+        )
+        scores, tie = bk.to_numpy(mse), _TIE * bk.to_numpy(variance)[0]
+    if not np.isfinite(scores).any():
+        raise ValueError(
+            "No candidate has a finite error. Each fold needs training and test rows that count, "
+            "and the squares of `y` must not overflow."
+        )
+
+    near_best = np.argwhere(scores <= np.nanmin(scores) + tie)
+    row, column = min(near_best.tolist(), key=lambda at: (each[at[0]].degree, scores[at[0], at[1]]))
+    ridge = float(strengths[column])
+    best = fit_partial(whole, each[row]._replace(ridge=np.array(ridge) if ridge else None))
+    final = count_statuses(best.solution.status, 1, bk)
+    warn_about(sum(map(Counter, counts), Counter(final)), "fits")
+    return CrossValidation(
+        tuple(options.degree for options in each),
+        tuple(strengths.tolist()),
+        bk.publish(mse),
+        bk.publish(fold_mse),
+        each[row].degree,
+        ridge,
+        Model(best),
+    )

@@ -1,0 +1,71 @@
+"""JAX: immutable arrays, compiled kernels, and float64 inside whatever its settings."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gramfit._backends.base import Backend, IndexedBackend
+from gramfit._types import Array
+
+Result = TypeVar("Result")
+
+
+@functools.cache
+def _compiled(kernel: Callable[..., Any], static_names: tuple[str, ...]) -> Any:
+    return jax.jit(kernel, static_argnames=static_names)
+
+
+class JaxBackend(IndexedBackend):
+    """JAX on one device."""
+
+    mutable = False
+
+    def __init__(self, device: Any) -> None:
+        self.on_host = device.platform == "cpu"
+        super().__init__("jax", jnp, device, tile_elements=2**21 if self.on_host else 2**26)
+
+    @staticmethod
+    def find_device(platform: str | None) -> Any:
+        """Return the first device of the named or default platform."""
+        return jax.devices(platform)[0]
+
+    @property
+    def spec(self) -> str:
+        return f"jax:{self.device.platform}"
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with (
+            jax.enable_x64(True),
+            jax.default_matmul_precision("highest"),
+            np.errstate(all="ignore"),
+        ):
+            yield
+
+    def call(self, kernel: Callable[..., Result], args: Any, static: dict[str, Any]) -> Result:
+        result: Result = _compiled(kernel, tuple(static))(*args, **static)
+        return result
+
+    def to_numpy(self, array: Array) -> Any:
+        return np.asarray(array.astype(jnp.float32) if array.dtype == jnp.bfloat16 else array)
+
+    def publish(self, array: Array) -> Array:
+        usual = jax.dtypes.canonicalize_dtype(array.dtype)
+        with self.scope():
+            return array.astype(usual)
+
+    def put(self, array: Array, key: Any, values: Array) -> Array:
+        return array.at[key].set(values)
+
+    compute_into = Backend.compute_into
+
+    def cholesky(self, matrices: Array) -> Array:
+        return jnp.linalg.cholesky(matrices)
+
+    def qr_r(self, matrices: Array) -> Array:
+        return jnp.linalg.qr(matrices, mode="r")

@@ -1,0 +1,70 @@
+"""PyTorch, on any of its devices."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from array_api_compat import torch as xp
+
+from gramfit._backends.base import IndexedBackend
+from gramfit._backends.device_memory import tile_elements_for
+from gramfit._types import Array, Indices
+
+
+class TorchBackend(IndexedBackend):
+    """PyTorch. Tensors are detached: no gradient flows through a fit."""
+
+    memory_errors = (torch.cuda.OutOfMemoryError,)
+
+    def __init__(self, device: Any) -> None:
+        self.on_host = device.type == "cpu"
+        super().__init__("torch", xp, device, tile_elements=2**21)
+        if device.type == "cuda":
+            self.tile_elements = tile_elements_for(torch.cuda.mem_get_info(device)[0])
+
+    @staticmethod
+    def find_device(name: str | None) -> Any:
+        """Return the named or default device, having checked that it works."""
+        return torch.empty(1, device=name).device
+
+    def _has(self, dtype: Any) -> bool:
+        return not (dtype == torch.float64 and self.device.type == "mps")
+
+    @property
+    def spec(self) -> str:
+        return f"torch:{self.device}"
+
+    def from_numpy(self, array: Any) -> Array:
+        # PyTorch takes neither read-only memory nor negative strides.
+        return super().from_numpy(np.array(array, order="K"))
+
+    def to_numpy(self, array: Array) -> Any:
+        return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
+
+    def detached(self, array: Array) -> Array:
+        if array.layout != torch.strided:
+            raise TypeError("Sparse tensors are not supported. Pass `tensor.to_dense()`.")
+        return array.detach()
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        return tuple(array.stride())
+
+    def take(self, array: Array, index: slice | Indices, axis: int = 0) -> Array:
+        if isinstance(index, slice):
+            return super().take(array, index, axis)
+        return torch.index_select(array, axis, self.from_numpy(index))
+
+    def compute_into(self, out: Array, key: Any, operation: str, a: Array, b: Array) -> Array:
+        # `out=` would resize the view, rather than broadcast into it.
+        view = out[key]
+        getattr(torch, operation)(a.expand(view.shape), b, out=view)
+        return out
+
+    def cholesky(self, matrices: Array) -> Array:
+        return torch.linalg.cholesky_ex(matrices).L
+
+    def invert(self, matrices: Array) -> Array:
+        return torch.linalg.inv_ex(matrices).inverse
+
+    def qr_r(self, matrices: Array) -> Array:
+        return torch.linalg.qr(matrices, mode="r").R

@@ -1,0 +1,1 @@
+"""Gradient descent: the textbook iteration, and the solver that needs no tuning."""

@@ -1,0 +1,42 @@
+"""What both kinds of descent share: mini-batches, and the curvature that limits a rate."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from gramfit._backends import Backend
+from gramfit._engine.rows import Rows
+from gramfit._engine.scaling import Scaling, weighted_system
+from gramfit._kernels.basis import Basis
+from gramfit._kernels.linalg import nonzero, safe_norm
+from gramfit._types import Array
+
+
+def mini_batches(
+    rows: Rows, scaling: Scaling, basis: Basis, batch_size: int, rng: np.random.Generator
+) -> Iterator[tuple[Array, Array]]:
+    """Yield one shuffled epoch as terms (p, B, m) and y (B, m). Each is valid until the next."""
+    bk = rows.bk
+    shuffled = rows._replace(shuffle=rng.permutation(rows.n_rows), progress=None)
+    # Rows are gathered and expanded a tile at a time, which leaves a step only its arithmetic.
+    per_row = (basis.size + 1) * (1 if rows.shares_design else rows.n_problems) + rows.n_problems
+    tile_rows = batch_size * max(1, bk.tile_elements // 4 // (per_row * batch_size))
+    for first in range(0, rows.n_rows, tile_rows):
+        run = range(first, min(first + tile_rows, rows.n_rows))
+        terms, y = weighted_system(shuffled.read(range(rows.n_problems), run), scaling, basis, bk)
+        terms = terms[int(not basis.intercept) :, ...]
+        for start in range(0, len(run), batch_size):
+            part = slice(start, min(start + batch_size, len(run)))
+            yield terms[..., part], y[..., part]
+
+
+def largest_eigenvalue(
+    operator: Callable[[Array], Array], size: int, n_steps: int, bk: Backend
+) -> Array:
+    """Estimate by power iteration the largest eigenvalue (B,) of a map on vectors (size, B)."""
+    vector = bk.constant(np.random.default_rng(0).normal(1.0, 1.0, (size, 1)))
+    value = safe_norm(vector, bk)
+    for _ in range(n_steps):
+        vector = operator(vector / nonzero(value, bk))
+        value = safe_norm(vector, bk)
+    return value

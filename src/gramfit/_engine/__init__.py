@@ -1,0 +1,1 @@
+"""From rows to solutions: blocks, summaries, and the solvers that read them."""

@@ -1,0 +1,178 @@
+"""Rank and minimum-norm solutions, by singular value decomposition.
+
+A combination q of the terms counts as zero if rounding the input could have made it. Changing
+feature j by its relative precision e_j changes q by e_j x_j dq/dx_j. That is again a polynomial
+in the basis, so its size follows from the summary's factor. Judged this way, high powers of one
+float32 feature stay independent, while Celsius and Fahrenheit do not.
+"""
+
+import math
+from collections.abc import Callable
+
+from gramfit._backends import Backend
+from gramfit._engine.summary import Summary
+from gramfit._kernels.basis import Basis
+from gramfit._kernels.linalg import (
+    batch_first,
+    batch_last,
+    finite_or_zero,
+    nonzero,
+    safe_norm,
+    sum_squares,
+    transposed,
+)
+from gramfit._kernels.polynomials import shift_coefficients, shift_terms, with_constant
+from gramfit._types import Array, Indices
+
+# A coefficient is determined if its unit vector is this close to the row space, when squared.
+_OUTSIDE_ROW_SPACE = 1e-9
+
+
+class UserTerms:
+    """Maps between a summary's centred terms and the user's, the constant and scales aside."""
+
+    def __init__(self, summary: Summary, floor: Array, basis: Basis, bk: Backend) -> None:
+        self._basis, self._bk = basis, bk
+        self._offset = summary.scaling.offset
+        self._shifts = basis.intercept and bool(basis.crossed)
+        first = int(basis.intercept)
+        self.centred = transposed(summary.factor[first:, first:, :], bk)
+        """(terms, r, B): the summary's terms, less their means."""
+        self.lengths = safe_norm(summary.factor[:, first:, :], bk)
+        """(terms, B): their norms, means included."""
+        self._noise = 4 * floor * self._shifted(shift_terms, self.lengths, bk.xp.abs(self._offset))
+        self._means = None
+        if basis.intercept:
+            means = summary.factor[0, ...] / nonzero(summary.factor[0, 0, :], bk)
+            self._means = shift_terms(means, self._offset, basis=basis, bk=bk)[1:, :]
+
+    def _shifted(self, shift: Callable[..., Array], values: Array, offset: Array) -> Array:
+        if not self._shifts:
+            return values
+        padded = self._bk.xp.concat([self._bk.xp.zeros_like(values[:1, ...]), values])
+        return shift(padded, offset, basis=self._basis, bk=self._bk)[1:, ...]
+
+    def terms(self, values: Array) -> Array:
+        """Convert centred terms (terms, k, B) to the user's."""
+        return self._shifted(shift_terms, values, self._offset)
+
+    def scaled_coefficients(self, coef: Array) -> Array:
+        """Convert coefficients (terms, k, B) of the user's terms to those of the summary's."""
+        return self._shifted(shift_coefficients, coef, self._offset)
+
+    def unit_weights(self, terms: Array) -> Array:
+        """Return what gives each of the user's terms unit norm, or 0 for a constant one."""
+        norms = safe_norm(transposed(terms, self._bk), self._bk)
+        return self._bk.xp.where(norms > self._noise, 1 / norms, 0.0)
+
+    def determined(self, row_space: Array, weights: Array) -> Array:
+        """Tell which coefficients (p, B) are determined, given orthonormal rows (k, terms, B)."""
+        bk = self._bk
+        slopes = sum_squares(row_space, bk) > 1 - _OUTSIDE_ROW_SPACE
+        if self._means is None:
+            return slopes
+        # The intercept is the mean of y less this combination of the coefficients.
+        means = bk.xp.where(slopes, 0.0, self._means * weights)
+        inside = sum_squares(bk.combine(means, transposed(row_space, bk)), bk)
+        intercept = inside >= (1 - _OUTSIDE_ROW_SPACE) * sum_squares(means, bk)
+        intercept = intercept & bk.xp.all((weights > 0) | (self._means == 0), axis=0)
+        return bk.xp.concat([intercept[None, :], slopes])
+
+
+def with_intercept(summary: Summary, whitener: Array, basis: Basis, bk: Backend) -> Array:
+    """Extend the whitener of the centred terms (k, terms, B) to all coefficients."""
+    if not basis.intercept:
+        return whitener
+    xp = bk.xp
+    reciprocal = 1 / summary.factor[0, 0, :]
+    means = summary.factor[0, 1:, :] * reciprocal
+    first = -bk.combine(means, transposed(whitener, bk))
+    lower = xp.concat([first[:, None, :], whitener], axis=1)
+    return xp.concat([bk.put(xp.zeros_like(lower[:1, ...]), (0, 0, ...), reciprocal), lower])
+
+
+def _input_noise(
+    summary: Summary, rounding: Array, basis: Basis, bk: Backend
+) -> tuple[Array, list[tuple[Indices, Array]]]:
+    """Return how rounding changes the terms.
+
+    That is the squared size of the change in each uncrossed feature (uncrossed, B), and for each
+    crossed feature the terms that hold it and the change in each of them (terms, r, B).
+    """
+    columns = with_constant(transposed(summary.factor, bk), basis, bk)
+    offset = summary.scaling.offset
+    once = basis.uncrossed
+    whole = bk.take(columns, 1 + once) + bk.take(offset, once)[:, None, :] * columns[:1, ...]
+    uncrossed = sum_squares(transposed(whole, bk), bk) * bk.take(rounding, once) ** 2
+    crossed = []
+    for feature, terms, powers, lowered in basis.occurrences:
+        whole = bk.take(columns, terms) + offset[feature, :] * bk.take(columns, lowered)
+        crossed.append(
+            (terms - 1, whole * bk.constant(powers)[:, None, None] * rounding[feature, :])
+        )
+    return uncrossed, crossed
+
+
+def _independent_directions(
+    summary: Summary, user: UserTerms, rounding: Array, floor: Array, basis: Basis, bk: Backend
+) -> tuple[Array, Array, Array]:
+    """Return the SVD of the centred unit terms, batch first, with 0 for what counts as zero."""
+    xp = bk.xp
+    uncrossed, crossed = _input_noise(summary, rounding, basis, bk)
+    lengths = nonzero(user.lengths, bk)
+
+    # A term that is all noise would blur the directions of the others, so it goes first.
+    noise = (floor * lengths) ** 2
+    alone = [(terms, sum_squares(transposed(change, bk), bk)) for terms, change in crossed]
+    for terms, squares in [(basis.uncrossed, uncrossed), *alone]:
+        noise = bk.put_along(noise, terms, bk.take(noise, terms) + squares, 0)
+    alive = safe_norm(transposed(user.centred, bk), bk) ** 2 > noise
+    unit = xp.where(alive[:, None, :], user.centred / lengths[:, None, :], 0.0)
+    u, s, vt = bk.svd(xp.permute_dims(finite_or_zero(unit, bk), (2, 1, 0)))
+
+    directions = xp.permute_dims(vt, (2, 1, 0)) / lengths[:, None, :]
+    noise = bk.combine(uncrossed, bk.take(directions, basis.uncrossed) ** 2)
+    for terms, change in crossed:
+        moved = batch_first(change, bk).mT @ batch_first(bk.take(directions, terms), bk)
+        noise = noise + xp.sum(moved**2, axis=1).T
+    largest = xp.maximum(s[:, :1], bk.constant(1.0))
+    keep = s > xp.hypot(xp.sqrt(noise.T), floor[:, None] * largest)
+    vt = xp.where(keep[..., None] & alive.T[:, None, :], vt, 0.0)
+    return u, xp.where(keep, s, 0.0), vt
+
+
+def solve_deficient(
+    summary: Summary, rounding: Array, floor: Array, basis: Basis, bk: Backend
+) -> tuple[Array, Array, Array, Array]:
+    """Return the coefficients, whitener, rank and `defined` of a summary of any rank."""
+    xp = bk.xp
+    first = int(basis.intercept)
+    user = UserTerms(summary, floor, basis, bk)
+    u, s, vt = _independent_directions(summary, user, rounding, floor, basis, bk)
+    rank = xp.sum(xp.astype(s > 0, bk.int_dtype), axis=-1, dtype=bk.int_dtype)
+    lengths = nonzero(user.lengths, bk).T
+
+    # The fit fixes `rows @ coef`. Of the coefficients that agree, take the least in user terms.
+    rows = vt * lengths[:, None, :]
+    inverse = vt.mT / lengths[..., None]
+    user_rows = user.terms(xp.permute_dims(rows, (2, 1, 0)))
+    weights = user.unit_weights(user_rows * s.T)
+    unit_rows = finite_or_zero(user_rows * weights[:, None, :], bk)
+    u2, s2, vt2 = bk.svd(xp.permute_dims(unit_rows, (2, 1, 0)))
+    # Far from the origin the user's terms are nearly parallel, and no longer tell all rows apart.
+    resolved = s2 > 8 * math.sqrt(bk.eps) * s2[:, :1]
+    vt2 = xp.where(resolved[..., None], vt2, 0.0)
+    least = (vt2.mT / nonzero(s2, bk)[:, None, :]) @ u2.mT * weights.T[..., None]
+    least = batch_first(finite_or_zero(user.scaled_coefficients(batch_last(least, bk)), bk), bk)
+    # What they miss is made up in the summary's own terms, so the fitted values are right.
+    least = least + inverse - inverse @ (rows @ least)
+
+    full = rank == basis.n_terms
+    inverse = (
+        xp.where(full[:, None, None], inverse, least) * xp.where(s > 0, 1 / s, 0.0)[:, None, :]
+    )
+    whitener = with_intercept(summary, xp.permute_dims(inverse, (2, 1, 0)), basis, bk)
+    rotated = bk.combine(summary.projected[first:, :], batch_last(u, bk))
+    coef = bk.combine(xp.concat([summary.projected[:first, :], rotated]), whitener)
+    defined = user.determined(batch_last(vt2, bk), weights) | full
+    return coef, whitener, rank + first, defined

@@ -1,0 +1,175 @@
+"""The fast path: one pass for the moments, a Cholesky solve, and an estimate of its error."""
+
+from typing import NamedTuple
+
+from gramfit._backends import Backend, kernel
+from gramfit._engine.records import pick
+from gramfit._engine.rows import Rows, Tile, count_rows
+from gramfit._engine.scaling import Scaling, expand, pools_targets, scaled_target, weighted_system
+from gramfit._engine.solution import (
+    Goal,
+    Pending,
+    Solution,
+    all_ok,
+    inverse_trace,
+    mark_empty,
+    near_rounding,
+    penalty_root,
+    recode,
+    solve_with,
+)
+from gramfit._engine.tiling import reduce_tiles, tile_grid
+from gramfit._kernels.basis import Basis
+from gramfit._kernels.gram import gram_plan, moment_pairs, multiply_blocks, unpack_gram
+from gramfit._kernels.linalg import apply, cholesky, diagonal, sum_squares
+from gramfit._types import Array
+
+# A Gram entry's rounding error, in units of eps times the norms of its two columns.
+_ENTRY_ERROR = 2.0
+# Past this ratio of y's sum of squares to its centred one, the centre was a poor guess.
+_OFF_CENTRE = 1e3
+
+
+class Moments(NamedTuple):
+    """Weighted sums over the rows, in scaled units."""
+
+    gram: Array
+    """(p, p, B), or its distinct entries while they are being summed."""
+    cross: Array
+    """(p, B): terms times y."""
+    yy: Array
+    n_obs: Array
+
+
+@kernel
+def _tile_moments(
+    tile: Tile, scaling: Scaling, *, basis: Basis, many_rows: bool, bk: Backend
+) -> Moments:
+    terms, y = weighted_system(tile, scaling, basis, bk)
+    return Moments(
+        multiply_blocks(terms, gram_plan(basis, many_rows=many_rows), bk),
+        bk.project(terms[int(not basis.intercept) :, ...], y),
+        bk.dot_rows(y, y),
+        count_rows(tile, bk),
+    )
+
+
+@kernel
+def _pooled_moments(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) -> Moments:
+    in_use = bk.xp.any(tile.w != 0, axis=0, keepdims=True)
+    terms = expand(tile.x, scaling, basis, bk, keep=in_use)
+    pairs = moment_pairs(basis)
+    y = scaled_target(tile, scaling, bk)
+    weighted = y * tile.w
+    return Moments(
+        bk.project(bk.take(terms, pairs.left) * bk.take(terms, pairs.right), tile.w),
+        bk.project(terms[int(not basis.intercept) :, ...], weighted),
+        bk.dot_rows(weighted, y),
+        count_rows(tile, bk),
+    )
+
+
+def sum_moments(rows: Rows, scaling: Scaling, basis: Basis) -> Moments:
+    """Read the rows once."""
+    bk, size = rows.bk, basis.size
+    if pools_targets(rows) and scaling.scale is None:
+        pairs = moment_pairs(basis)
+        layout = pairs.layout
+        sums = reduce_tiles(
+            rows,
+            tile_grid(rows, size + 3 * len(pairs.left), shared=True),
+            lambda tile, ids: _pooled_moments(tile, pick(scaling, ids, bk), basis=basis, bk=bk),
+        )
+    else:
+        many = rows.n_problems * rows.n_rows > 20 * size + 4000
+        plan = gram_plan(basis, many_rows=many)
+        # Each tile writes a Gram matrix, which must cost little beside its products.
+        min_rows = min(2 * size, 4096)
+        sums = reduce_tiles(
+            rows,
+            tile_grid(rows, size + 3, shared=rows.shares_design, min_rows=min_rows),
+            lambda tile, ids: _tile_moments(
+                tile, pick(scaling, ids, bk), basis=basis, many_rows=many, bk=bk
+            ),
+        )
+        layout = plan.layout  # type: ignore[assignment]
+    return sums._replace(gram=unpack_gram(sums.gram, layout, size, bk))
+
+
+def _penalty(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array:
+    root = penalty_root(scaling, ridge, basis, bk)
+    if not (basis.crossed and basis.intercept):
+        return root * root
+    columns = bk.xp.permute_dims(root, (1, 2, 0))
+    return bk.cross(columns, columns)
+
+
+def _in_range(moments: Moments, squared_norms: Array, scaling: Scaling, bk: Backend) -> Array:
+    """Tell where unscaled sums kept clear of overflow and underflow."""
+    xp = bk.xp
+    large = float(bk.limits.max) ** 0.6
+    terms_fit = xp.all((squared_norms < large) & (squared_norms > 1 / large), axis=0)
+    # A y that equals its centre is truly constant, unless it is so small that squares vanish.
+    y_size = moments.yy + scaling.y_center**2
+    return terms_fit & (moments.yy < large) & (y_size > 1 / large)
+
+
+@kernel
+def solve_normal(
+    moments: Moments,
+    scaling: Scaling,
+    ridge: Array,
+    rounding: Array,
+    *,
+    basis: Basis,
+    goal: Goal,
+    bk: Backend,
+) -> Solution:
+    """Solve the normal equations, and say in `status` what each problem still needs."""
+    xp = bk.xp
+    gram, cross, yy, n_obs = moments
+    system = gram if ridge is None else gram + _penalty(scaling, ridge, basis, bk)
+    whitener = cholesky(system, bk)
+    coef, whitened = solve_with(whitener, cross, bk)
+    if ridge is None:
+        rss = yy - sum_squares(whitened, bk)
+    else:
+        rss = yy - bk.sum_products(coef, 2 * cross - apply(gram, coef, bk))
+    tss = yy - cross[0, :] ** 2 / gram[0, 0, :] if basis.intercept else yy
+
+    # Rounding in the sums acts as noise of size eps * sqrt(size) on the right-hand side.
+    own_norms = diagonal(gram, bk)
+    norms = own_norms if ridge is None else diagonal(system, bk)
+    trace = inverse_trace(whitener, norms, bk)
+    sizes = norms * coef * coef
+    size = yy + xp.sum(sizes, axis=0)
+    # The intercept only makes up for the centre of y, so it is no part of the yardstick.
+    yardstick = size - (yy - tss + sizes[0, :]) if basis.intercept else size
+    gram_error = _ENTRY_ERROR * bk.eps * trace
+    accurate = gram_error**2 * size <= goal.coef**2 * yardstick
+    accurate = accurate & (_ENTRY_ERROR * bk.eps * size <= goal.rss * rss)
+
+    doubtful = near_rounding(trace, norms, scaling, rounding, basis, bk)
+    if ridge is not None:
+        doubtful = doubtful & (ridge == 0)
+    sound = (gram_error <= max(goal.refinable, goal.coef)) & ~doubtful & (yy <= _OFF_CENTRE * tss)
+    guessed = scaling.scale is None
+    if guessed:
+        sound = sound & _in_range(moments, norms, scaling, bk)
+
+    status = recode(all_ok(bk), ~accurate, Pending.FACTOR if goal.thorough else Pending.REFINE, bk)
+    retry = guessed and not goal.thorough
+    status = recode(status, ~sound, Pending.RESCALE if retry else Pending.FACTOR, bk)
+    if guessed:
+        status = recode(status, ~xp.isfinite(yy + xp.sum(own_norms, axis=0)), Pending.CHECK, bk)
+    rank = bk.full((1,), basis.size, bk.int_dtype)
+    return Solution(scaling, coef, whitener, rss, tss, n_obs, rank, status)
+
+
+def fit_normal(
+    rows: Rows, scaling: Scaling, ridge: Array, rounding: Array, basis: Basis, goal: Goal
+) -> Solution:
+    """Fit a slab by the normal equations."""
+    moments = sum_moments(rows, scaling, basis)
+    solution = solve_normal(moments, scaling, ridge, rounding, basis=basis, goal=goal, bk=rows.bk)
+    return mark_empty(solution, rows.bk) if rows.weighted else solution

@@ -1,0 +1,131 @@
+"""Operations on records: named tuples of arrays whose last axis runs over problems.
+
+A last axis of length 1 is shared by every problem, and None stands for all ones.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gramfit._backends import Backend
+from gramfit._types import Array, Indices, Selection
+
+Record = TypeVar("Record")
+
+# A slab's matrices stay in cache, and its whole-array steps are long enough to hide their calls.
+_SLABS_PER_TILE = 2
+
+
+def map_fields(function: Callable[..., Any], first: Record, *others: Any) -> Record:
+    """Apply `function` to the matching arrays of several records."""
+    if isinstance(first, tuple):
+        fields = [map_fields(function, *group) for group in zip(first, *others, strict=True)]
+        rebuilt: Any = first._make(fields) if hasattr(first, "_make") else tuple(fields)
+    elif first is None and all(other is None for other in others):
+        rebuilt = None
+    else:
+        rebuilt = function(first, *others)
+    return rebuilt  # type: ignore[no-any-return]
+
+
+def as_index(ids: Selection) -> slice | Indices:
+    """Return a selection in the form that arrays take."""
+    return slice(ids.start, ids.stop) if isinstance(ids, range) else ids
+
+
+def pick(record: Record, ids: Selection, bk: Backend) -> Record:
+    """Return the record of some problems."""
+    index = as_index(ids)
+    return map_fields(lambda a: a if a.shape[-1] == 1 else bk.take(a, index, -1), record)
+
+
+def moved(record: Record, source: Backend, target: Backend) -> Record:
+    """Return a record on another backend."""
+    if target.same_place(source):
+        return record
+    return map_fields(lambda array: target.receive(array, source), record)
+
+
+def copied(array: Array, bk: Backend) -> Array:
+    """Return a copy in C order."""
+    return bk.put(bk.empty(tuple(array.shape), array.dtype), ..., array)
+
+
+def _spread(array: Array, like: Array, count: int, bk: Backend) -> Array:
+    if array is None:
+        array = bk.xp.ones_like(like[..., :1])
+    return bk.xp.broadcast_to(array, (*array.shape[:-1], count))
+
+
+def join(
+    parts: Sequence[Record], counts: Sequence[int], bk: Backend, *, same_if_shared: bool = False
+) -> Record:
+    """Join the records of consecutive runs of problems.
+
+    `same_if_shared` promises that a field which one run shares is the same in every run.
+    """
+    if len(parts) == 1:
+        return parts[0]
+
+    def concat(*arrays: Array) -> Array:
+        like = next(array for array in arrays if array is not None)
+        if same_if_shared and like.shape[-1] < counts[0]:
+            return like
+        spread = [_spread(a, like, count, bk) for a, count in zip(arrays, counts, strict=True)]
+        return bk.xp.concat(spread, axis=-1)
+
+    return map_fields(concat, *parts)
+
+
+def join_classes(parts: Sequence[Record], classes: Sequence[Selection], bk: Backend) -> Record:
+    """Join the records of sets of problems that may interleave, into the problems' own order."""
+    joined = join(parts, [len(ids) for ids in classes], bk)
+    return joined if len(parts) == 1 else pick(joined, np.argsort(np.concatenate(classes)), bk)
+
+
+def patch(record: Record, ids: Indices, part: Record, count: int, bk: Backend) -> Record:
+    """Replace some of `count` problems. The arrays of `record` may be overwritten."""
+    if len(ids) == count:
+        return part
+
+    def write(old: Array, new: Array) -> Array:
+        if old is new:
+            return old
+        if old is None or old.shape[-1] < count:
+            old = copied(_spread(old, new, count, bk), bk)
+        return bk.put_along(old, ids, _spread(new, old, len(ids), bk), -1)
+
+    return map_fields(write, record, part)
+
+
+def cut(ids: Selection, size: int, multiple: int = 1) -> list[Selection]:
+    """Cut into nearly equal runs of at most `size`, as many as `multiple` divides if several."""
+    n_runs = -(-len(ids) // size)
+    if n_runs <= 1:
+        return [ids]
+    size = -(-len(ids) // (-(-n_runs // multiple) * multiple))
+    return [ids[start : start + size] for start in range(0, len(ids), size)]
+
+
+def map_slabs(
+    function: Callable[[Selection], Record],
+    classes: Sequence[Selection],
+    elements_each: int,
+    bk: Backend,
+) -> Record:
+    """Compute a record for all problems, a slab at a time so that temporaries stay bounded.
+
+    Each class lists problems in rising order, and no slab mixes classes. A problem needs about
+    `elements_each` values of working memory. With 0, all go in one slab.
+    """
+    size = max(1, bk.tile_elements // _SLABS_PER_TILE // max(1, elements_each))
+    if len(classes) == 1 and (len(classes[0]) <= size or not elements_each):
+        return function(classes[0])
+    n_threads = bk.thread_count()
+    slabs = [slab for ids in classes for slab in cut(ids, size, n_threads)]
+    # With fewer slabs than threads, the threads are better spent inside each slab.
+    parts = bk.map(function, slabs) if len(slabs) >= n_threads else [function(s) for s in slabs]
+    if len(classes) == 1:
+        return join(parts, [len(slab) for slab in slabs], bk)
+    return join_classes(parts, slabs, bk)

@@ -1,0 +1,160 @@
+"""What every solver returns, and the accuracy that it aims for."""
+
+import enum
+from typing import NamedTuple
+
+import numpy as np
+
+from gramfit._backends import Backend, kernel
+from gramfit._engine.rows import Rows
+from gramfit._engine.scaling import Scaling, about_user_origin, unscale
+from gramfit._kernels.basis import Basis
+from gramfit._kernels.linalg import sum_squares, transposed
+from gramfit._kernels.polynomials import per_term
+from gramfit._status import Status
+from gramfit._types import Array
+
+# A call with so few values in its designs takes about a millisecond by any method.
+_SMALL_CALL = 2**14
+
+
+class Pending(enum.IntEnum):
+    """The work that a problem still needs. These codes share `status`, and never leave a fit."""
+
+    CHECK = -1
+    """Its sums are not finite: the input is invalid, or it overflowed."""
+    RESCALE = -2
+    REFINE = -3
+    FACTOR = -4
+    DECOMPOSE = -5
+
+
+class Solution(NamedTuple):
+    """The fits of B problems with p coefficients each, in their scaled units."""
+
+    scaling: Scaling
+    coef: Array
+    """(p, B)"""
+    whitener: Array
+    """(r, p, B): W such that W'W is the covariance of `coef` for unit noise."""
+    rss: Array
+    tss: Array
+    """The sum of squares of y, about its mean if there is an intercept."""
+    n_obs: Array
+    rank: Array
+    status: Array
+    defined: Array = None
+    """(p, B): whether the data determine each coefficient in the user's units."""
+
+
+class Goal(NamedTuple):
+    """The largest estimated relative errors that let a problem stop climbing."""
+
+    coef: float
+    rss: float
+    refinable: float
+    """Past this error in the inverse Gram matrix, standard errors would suffer too."""
+    thorough: bool
+
+    @classmethod
+    def for_call(cls, rows: Rows, basis: Basis) -> "Goal":
+        """Aim for the contract, or higher where more digits cost no time worth saving."""
+        eps = rows.bk.eps
+        if rows.n_problems * rows.n_rows * basis.size <= _SMALL_CALL:
+            return cls(max(1e-13, 64 * eps), max(1e-10, 1e3 * eps), 0.0, thorough=True)
+        return cls(max(1e-10, 64 * eps), max(1e-8, 1e3 * eps), 1e-7, thorough=False)
+
+
+def recode(status: Array, condition: Array, code: int, bk: Backend) -> Array:
+    """Set a status code where `condition` holds."""
+    return bk.xp.where(condition, int(code), status)
+
+
+def all_ok(bk: Backend) -> Array:
+    """Return a status that every problem shares."""
+    return bk.full((1,), int(Status.OK), bk.int_dtype)
+
+
+def mark_empty(solution: Solution, bk: Backend) -> Solution:
+    """Give problems with no rows their status, and NaN for an answer."""
+    empty, nan = solution.n_obs == 0, float("nan")
+    return solution._replace(
+        coef=bk.xp.where(empty, nan, solution.coef),
+        rss=bk.xp.where(empty, nan, solution.rss),
+        rank=recode(solution.rank, empty, 0, bk),
+        status=recode(solution.status, empty, Status.NO_DATA, bk),
+    )
+
+
+@kernel
+def user_coefficients(solution: Solution, *, basis: Basis, bk: Backend) -> Array:
+    """Return the intercept and coefficients in the user's units: (1 + terms, B)."""
+    scaling = solution.scaling
+    shifted = about_user_origin(solution.coef, scaling, basis, bk)
+    coef = unscale(shifted, scaling, scaling.y_scale, basis, bk)
+    return bk.xp.concat([coef[:1, :] + scaling.y_center, coef[1:, :]])
+
+
+@kernel
+def _out_of_range(solution: Solution, *, basis: Basis, bk: Backend) -> Array:
+    xp = bk.xp
+    size = xp.abs(user_coefficients(solution, basis=basis, bk=bk))
+    scaled = xp.abs(about_user_origin(solution.coef, solution.scaling, basis, bk))
+    matters = scaled > 1e3 * bk.eps * xp.max(scaled, axis=0)
+    vanished = xp.any((matters & (size < float(bk.limits.tiny)))[1:, :], axis=0)
+    lost = (vanished | ~xp.all(xp.isfinite(size), axis=0)) & (solution.n_obs > 0)
+    return lost & (solution.status >= 0)
+
+
+def mark_unrepresentable(solution: Solution, basis: Basis, bk: Backend) -> Solution:
+    """Flag fits whose coefficients overflow or underflow in the user's units."""
+    if solution.scaling.scale is None:
+        return solution
+    lost = _out_of_range(solution, basis=basis, bk=bk)
+    return solution._replace(status=recode(solution.status, lost, Status.INACCURATE, bk))
+
+
+def penalty_weights(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array:
+    """Return the root of the ridge on each term about the user's origin: (1 + terms, B)."""
+    xp = bk.xp
+    weights = xp.sqrt(ridge)[None, :]
+    if scaling.scale is not None:
+        weights = weights / scaling.w_scale * per_term(1 / scaling.scale, basis, bk)
+    is_term = bk.from_numpy(np.arange(1 + basis.n_terms) > 0)
+    return xp.where(is_term[:, None] & (ridge > 0), weights, 0.0)
+
+
+def penalty_root(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array:
+    """Return P (p, p, B) such that |P coef|^2 is the ridge penalty in scaled units."""
+    shift = about_user_origin(bk.eye(basis.size)[..., None], scaling, basis, bk)
+    root = penalty_weights(scaling, ridge, basis, bk)[:, None, :] * shift
+    return root[int(not basis.intercept) :, ...]
+
+
+def inverse_trace(whitener: Array, squared_norms: Array, bk: Backend) -> Array:
+    """Return the trace of the inverse Gram matrix of unit columns: (B,).
+
+    It bounds the reciprocal of the smallest eigenvalue, and is close to it when that is small.
+    """
+    return bk.sum_products(sum_squares(whitener, bk), squared_norms)
+
+
+def near_rounding(
+    trace: Array, squared_norms: Array, scaling: Scaling, rounding: Array, basis: Basis, bk: Backend
+) -> Array:
+    """Tell which designs might be dependent to within their input's rounding: (B,).
+
+    This errs on the safe side: the decomposition that follows makes the ruling.
+    """
+    xp = bk.xp
+    relative = rounding[: basis.n_features, None] ** 2
+    if basis.intercept:
+        spread = squared_norms[1 : 1 + basis.n_features, :] / squared_norms[0, :]
+        relative = relative * (1 + scaling.offset**2 / spread)
+    return ~(xp.sum(relative, axis=0) * trace * (16.0 * basis.degree**2) < 1)
+
+
+def solve_with(whitener: Array, gradient: Array, bk: Backend) -> tuple[Array, Array]:
+    """Return W'W g and W g, each (p, B)."""
+    whitened = bk.combine(gradient, transposed(whitener, bk))
+    return bk.combine(whitened, whitener), whitened

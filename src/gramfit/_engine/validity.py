@@ -1,0 +1,94 @@
+"""Finding NaN and infinity in the rows. The fast path only comes here when its sums are spoilt."""
+
+import numpy as np
+
+from gramfit._backends import Backend
+from gramfit._engine.operand import Operand, View
+from gramfit._engine.rows import Rows, Tile
+from gramfit._engine.tiling import reduce_tiles, tile_grid
+from gramfit._types import Array
+
+
+class NotFiniteError(ValueError):
+    """A row that counts holds NaN or infinity, or has a negative weight."""
+
+    def __init__(self, message: str, is_gap: bool = False) -> None:
+        super().__init__(message)
+        self.is_gap = is_gap
+
+
+def _invalid_rows(tile: Tile, bk: Backend) -> Array:
+    xp = bk.xp
+    valid = xp.all(xp.isfinite(tile.x), axis=0) & xp.isfinite(tile.y)
+    if tile.w is not None:
+        valid = (valid & xp.isfinite(tile.w)) | (tile.w == 0)
+    return ~valid
+
+
+def _describe(rows: Rows, row: int) -> NotFiniteError:
+    """Word the error for one invalid row of a single problem."""
+    for view in (rows.w, rows.x, rows.y):
+        if view is None:
+            continue
+        values = rows.bk.to_numpy(view.read(range(1), slice(row, row + 1), rows.bk)).ravel()
+        invalid = ~np.isfinite(values) | ((values < 0) & (view is rows.w))
+        if invalid.any():
+            break
+    assert view is not None
+    operand, column = view.operand, int(np.argmax(invalid))
+    value = values[column]
+    problem = [int(i) for i in np.unravel_index(view.ids[0], operand.batch)]
+    place = f"row {rows.first_row + row}"
+    if operand.has_features or operand.batch_ends_in_columns:
+        column = column if operand.has_features else problem.pop()
+        place += f", column {operand.column_names[column] if operand.column_names else column!r}"
+    if any(n > 1 for n in operand.batch[: len(problem)]):
+        place += f" of problem {tuple(problem)}"
+    if np.isnan(value):
+        found, mend = "NaN", 'Fill it or drop that row, as missing="omit" does in a fit.'
+    elif np.isinf(value):
+        found, mend = f"infinity ({value})", "Replace it, or mask that row."
+    else:
+        found, mend = f"the negative value {value}", "Weights must be 0 or more."
+    return NotFiniteError(f"`{operand.name}` holds {found} at {place}. {mend}", found == "NaN")
+
+
+def check_finite(rows: Rows) -> None:
+    """Raise for the first invalid row that counts, if there is one."""
+    bk = rows.bk
+    width = rows.x.operand.n_features + 2
+    for ids in rows.classes():
+        part = rows.select(ids)
+        counts = reduce_tiles(
+            part,
+            tile_grid(part, width, shared=part.shares_x),
+            lambda tile, _: bk.reduce_rows("sum", bk.floats(_invalid_rows(tile, bk))),
+        )
+        for problem in np.flatnonzero(bk.to_numpy(counts))[:1]:
+            one = part.select(range(problem, problem + 1))
+            for run in tile_grid(one, width)[1]:
+                for offset in np.flatnonzero(
+                    bk.to_numpy(_invalid_rows(one.read(range(1), run), bk))
+                ):
+                    row = run.start + int(offset)
+                    if one.subsets is not None:
+                        row = int(one.subsets.order[one.subsets.starts[0] + row])
+                    raise _describe(one, row)
+
+
+def holds_nan(operand: Operand) -> bool:
+    """Tell whether an operand holds NaN anywhere, looking where it lives."""
+    bk = operand.source
+    whole = Rows(bk, operand.count, operand.n_rows, View.broadcast(operand, operand.batch))
+    # Gaps are usually everywhere, so a sample saves the pass.
+    for rows in (whole.sample(16), whole):
+        with bk.scope():
+            found = reduce_tiles(
+                rows,
+                tile_grid(rows, max(operand.n_features, 1)),
+                lambda tile, _: bk.xp.any(bk.xp.isnan(tile.x), axis=(0, 2)),
+                lambda a, b: a | b,
+            )
+            if bk.to_numpy(found).any():
+                return True
+    return False

@@ -1,0 +1,1 @@
+"""The door: whatever users hold becomes checked arrays here."""

@@ -1,0 +1,232 @@
+"""Data frames and series, read through narwhals."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import array_api_compat as compat
+import numpy as np
+
+from gramfit._engine.operand import as_days
+from gramfit._inputs.arrays import as_values
+from gramfit._inputs.labels import code_objects
+from gramfit._types import Data
+
+_LOOKS_LIKE_A_NUMBER = re.compile(
+    r"[\s$€£¥+\-\u2212(]*[.,]?\d[\d\s.,'_]*([eE][+-]?\d+)?[\s%$€£¥)]*"
+)
+
+
+class Categories(NamedTuple):
+    """The labels that a column's codes stand for."""
+
+    labels: tuple[str, ...]
+    declared: tuple[str, ...]
+
+
+class Table(NamedTuple):
+    """Columns of a frame as one array, in which a category is its codes and a gap is NaN."""
+
+    array: Any
+    """(rows, columns)"""
+    names: tuple[str, ...]
+    categories: tuple[Categories | None, ...]
+    rounding: tuple[float, ...]
+
+
+def as_frame(name: str, data: Data) -> Any:
+    """Return a narwhals frame or series, or None if `data` is neither."""
+    if data is None or isinstance(data, np.ndarray | list | tuple | int | float):
+        return None
+    if compat.is_array_api_obj(data):
+        return None
+    import narwhals as nw
+
+    wrapped = nw.from_native(data, allow_series=True, pass_through=True)
+    if isinstance(wrapped, nw.LazyFrame):
+        raise TypeError(
+            f"`{name}` is a lazy frame. Collect it first, or feed it to an `Accumulator` in chunks."
+        )
+    return wrapped if isinstance(wrapped, nw.DataFrame | nw.Series) else None
+
+
+def is_series(frame: Any) -> bool:
+    """Tell a narwhals series from a frame."""
+    return not hasattr(frame, "columns")
+
+
+def column_names(frame: Any) -> list[str]:
+    """Return the names of a frame's columns. That of an unnamed series is empty."""
+    if is_series(frame):
+        return ["" if frame.name is None else str(frame.name)]
+    return [str(column) for column in frame.columns]
+
+
+def check_indexes(frames: Mapping[str, Any]) -> None:
+    """Refuse pandas arguments whose rows would be paired wrongly by position."""
+    present = {name: frame for name, frame in frames.items() if frame is not None}
+    if len(present) < 2:
+        return
+    import narwhals as nw
+
+    indexes = [(name, nw.maybe_get_index(frame)) for name, frame in present.items()]
+    labelled = [(name, index) for name, index in indexes if index is not None]
+    for name, index in labelled[1:]:
+        first_name, first = labelled[0]
+        if len(index) == len(first) and not index.equals(first):
+            raise ValueError(
+                f"`{first_name}` and `{name}` have different pandas indexes, so their rows may not "
+                f"match. Align them, as in `{name}.loc[{first_name}.index]`, or pass "
+                f"`{name}.to_numpy()` to pair rows by position."
+            )
+
+
+def _label(value: Any) -> str:
+    # A category of whole numbers arrives as floats once it has a gap.
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _refuse_numbers_as_text(name: str, column: str, labels: Sequence[str]) -> None:
+    numeric = [label for label in labels if _LOOKS_LIKE_A_NUMBER.fullmatch(label)]
+    if not numeric or 2 * len(numeric) < len(labels):
+        return
+    sample = numeric[0]
+    for label in labels:
+        try:
+            float(label)
+        except ValueError:
+            sample = label
+            break
+    raise ValueError(
+        f"Column {column!r} of `{name}` looks like numbers but is text, such as {sample!r}. "
+        "Read it as numbers (see your reader's options for missing values and decimal marks), "
+        "or give it a categorical type if its values are labels."
+    )
+
+
+def _read_categories(name: str, column: str, series: Any, *, known: bool) -> tuple[Any, Categories]:
+    import narwhals as nw
+
+    values, codes = code_objects(series.to_list())
+    labels = tuple(map(_label, values))
+    declared: Sequence[Any] = ()
+    if series.dtype == nw.Enum:
+        declared = series.dtype.categories
+    elif series.dtype == nw.Categorical:
+        # Only pandas lets users order plain categories. Elsewhere the order is one of arrival.
+        if series.implementation.is_pandas_like():
+            declared = series.cat.get_categories().to_list()
+    elif not known:
+        _refuse_numbers_as_text(name, column, labels)
+    return np.where(codes < 0, np.nan, codes), Categories(labels, tuple(map(_label, declared)))
+
+
+def _holds_labels(series: Any) -> bool:
+    import narwhals as nw
+
+    if series.dtype == nw.Object:
+        return any(isinstance(value, str) for value in series.to_list())
+    return series.dtype in (nw.String, nw.Categorical, nw.Enum) and not series.is_null().all()
+
+
+def series_to_numpy(series: Any) -> Any:
+    """Return a series as an array, with dates as datetime64 in UTC."""
+    import narwhals as nw
+
+    if series.dtype == nw.Datetime and series.dtype.time_zone is not None:
+        series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+    return series.to_numpy()
+
+
+def _read_numbers(column: str, series: Any) -> Any:
+    if series.is_null().all() and not series.dtype.is_float():
+        return np.full(len(series), np.nan)
+    array = as_values(column, series_to_numpy(series)).array
+    return as_days(array) if array.dtype.kind in "mM" else array
+
+
+def _matching(name: str, frame: Any, wanted: Sequence[str]) -> list[int]:
+    names = column_names(frame)
+    if is_series(frame) and names == [""] and len(wanted) == 1:
+        return [0]
+    if absent := [column for column in wanted if column not in names]:
+        raise ValueError(
+            f"`{name}` lacks the column{'s' * (len(absent) > 1)} {', '.join(map(repr, absent))}. "
+            f"It has {names[:20]}{' and more' * (len(names) > 20)}."
+        )
+    place = {column: j for j, column in enumerate(names)}
+    return [place[column] for column in wanted]
+
+
+def read_table(
+    name: str,
+    frame: Any,
+    wanted: Sequence[str] | None = None,
+    categorical: Sequence[bool] | bool | None = None,
+) -> Table:
+    """Read the `wanted` columns, or all. `categorical` says which are, or None to go by type."""
+    import narwhals as nw
+
+    names = column_names(frame)
+    places = range(len(names)) if wanted is None else _matching(name, frame, wanted)
+    if categorical is None or isinstance(categorical, bool):
+        categorical = [categorical] * len(places)  # type: ignore[list-item]
+    names = [names[j] for j in places]
+
+    if (
+        not is_series(frame)
+        and not any(categorical)
+        and list(places) == list(range(frame.shape[1]))
+    ):
+        # Floats that pandas holds as one block are read in place.
+        dtypes = set(frame.schema.dtypes())
+        if dtypes in ({nw.Float64()}, {nw.Float32()}):
+            array = (
+                frame.to_numpy(copy=False)
+                if frame.implementation.is_pandas_like()
+                else frame.to_numpy()
+            )
+            if array.dtype.kind == "f":
+                eps = float(np.finfo(array.dtype).eps)
+                return Table(array, tuple(names), (None,) * len(names), (eps,) * len(names))
+
+    all_series = [frame] if is_series(frame) else list(frame.iter_columns())
+    arrays, categories = [], []
+    for j, column, is_category in zip(places, names, categorical, strict=True):
+        series, found = all_series[j], None
+        if is_category or _holds_labels(series):
+            array, found = _read_categories(name, column, series, known=bool(is_category))
+            if is_category is False:
+                raise TypeError(
+                    f"Column {column!r} of `{name}` must hold numbers, but it holds labels "
+                    f"such as {found.labels[0]!r}."
+                )
+        else:
+            array = _read_numbers(f"{name}[{column!r}]", series)
+        arrays.append(array)
+        categories.append(found)
+
+    types = [array.dtype if array.dtype.kind == "f" else np.dtype(np.float64) for array in arrays]
+    table = np.empty((len(arrays), len(frame)), np.result_type(np.float16, *set(types)))
+    for j, array in enumerate(arrays):
+        table[j] = array
+    rounding = tuple(float(np.finfo(dtype).eps) for dtype in types)
+    return Table(table.T, tuple(names), tuple(categories), rounding)
+
+
+def frame_like(frame: Any, array: Any, names: Sequence[str]) -> Data:
+    """Return named columns (rows, columns) in the kind, column order and index of `frame`."""
+    import narwhals as nw
+
+    if not is_series(frame) and list(names) != column_names(frame):
+        array = array[:, [names.index(name) for name in column_names(frame)]]
+    if frame.implementation.is_pandas_like():
+        native, library = frame.to_native(), nw.get_native_namespace(frame)
+        if is_series(frame):
+            return library.Series(array[:, 0], index=native.index, name=native.name, copy=False)
+        return library.DataFrame(array, index=native.index, columns=native.columns, copy=False)
+    columns = dict(zip(column_names(frame), array.T, strict=True))
+    result = nw.from_dict(columns, backend=frame.implementation)
+    if np.isnan(array).any():
+        result = result.with_columns(nw.all().fill_nan(None))
+    return (result[:, 0] if is_series(frame) else result).to_native()

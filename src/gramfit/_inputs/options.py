@@ -1,0 +1,125 @@
+"""Checks on the arguments that are not data."""
+
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gramfit._inputs.arrays import as_host_floats
+from gramfit._inputs.limits import MAX_DEGREE, check_terms
+from gramfit._inputs.schema import Schema
+from gramfit._kernels.basis import Basis, basis_for
+from gramfit._types import Data
+
+
+def check_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    """Return `value` if it is an integer in the range."""
+    is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
+    if is_integer and low <= value and (high is None or value <= high):
+        return int(value)
+    span = f"of {low} or more" if high is None else f"from {low} to {high}"
+    error = ValueError if isinstance(value, numbers.Real) else TypeError
+    raise error(f"`{name}` must be an integer {span}, but it is {value!r}.")
+
+
+def check_flag(name: str, value: Any) -> bool:
+    """Return `value` if it is True or False."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"`{name}` must be True or False, but it is {value!r}.")
+    return bool(value)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    """Return `value` if it is one of the choices."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(
+            f"`{name}` must be {' or '.join(map(repr, choices))}, but it is {value!r}."
+        )
+    return value
+
+
+def check_non_negative(name: str, value: Data) -> Any:
+    """Return one or many numbers, each finite and at least 0, as a NumPy array."""
+    array = as_host_floats(name, value)
+    if (array < 0).any():
+        raise ValueError(f"`{name}` must be 0 or more, but it holds {array.min()}.")
+    return array
+
+
+class ModelOptions(NamedTuple):
+    """The keywords that say which model to fit."""
+
+    degree: int
+    intercept: bool
+    ridge: Any
+    """A NumPy array, or None for no ridge."""
+    omit: bool
+    linear: tuple[str | int, ...]
+
+    @classmethod
+    def checked(
+        cls, degree: Any, intercept: Any, ridge: Any, missing: Any, linear: Any
+    ) -> "ModelOptions":
+        """Check the keywords as users give them."""
+        one_name = isinstance(linear, str) or not isinstance(linear, Iterable)
+        if not (isinstance(ridge, int | float) and ridge == 0):
+            ridge = check_non_negative("ridge", ridge)
+        return cls(
+            check_integer("degree", degree, 0, MAX_DEGREE),
+            check_flag("intercept", intercept),
+            ridge if np.ndim(ridge) or ridge else None,
+            check_choice("missing", missing, ("raise", "omit")) == "omit",
+            (linear,) if one_name else tuple(linear),
+        )
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        """The batch axes that `ridge` brings."""
+        return () if self.ridge is None else tuple(self.ridge.shape)
+
+    def basis(self, schema: Schema) -> Basis:
+        """Return the terms of the model on these columns."""
+        once: set[int] = set()
+        if self.linear or schema.has_categories:
+            features = schema.features_of()
+            named = {self._position(entry, schema) for entry in self.linear}
+            for j, column in enumerate(schema.spelled_out()):
+                if j in named or column.levels is not None:
+                    once.update(features[j])
+        if self.degree == 0 and once:
+            raise ValueError(
+                "degree=0 fits a constant, so it cannot take `linear` or categorical columns. "
+                "Use degree=1 on those columns alone."
+            )
+        basis = basis_for(schema.n_features, self.degree, tuple(sorted(once)), self.intercept)
+        if basis.size == 0:
+            raise ValueError(
+                "There are no terms and no intercept to fit. Raise `degree`, or keep the intercept."
+            )
+        check_terms(basis)
+        return basis
+
+    @staticmethod
+    def _position(entry: Any, schema: Schema) -> int:
+        names = schema.names
+        # pandas columns may be named by integers, and then a name comes before a position.
+        if str(entry) in names:
+            return names.index(str(entry))
+        is_position = isinstance(entry, int | np.integer) and not isinstance(entry, bool)
+        if is_position and -len(names) <= entry < len(names):
+            return int(entry) % len(names)
+        raise ValueError(
+            f"`linear` names {entry!r}, which is not a column of `X`. Give positions from 0 to "
+            f"{len(names) - 1}, or names from {names[:20]}."
+        )
+
+
+def check_seed(seed: Any) -> int | None:
+    """Return `seed` if it is None or an integer that NumPy takes."""
+    return None if seed is None else check_integer("seed", seed, 0, 2**32 - 1)
+
+
+def shuffled_rows(n_rows: int, seed: Any) -> Any:
+    """Return a random order. NumPy never changes this generator, and scikit-learn uses it too."""
+    return np.random.RandomState(check_seed(seed)).permutation(n_rows)

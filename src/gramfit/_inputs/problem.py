@@ -1,0 +1,217 @@
+"""From the arguments of a call to the rows that the engine reads."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gramfit._backends import HOST, Backend
+from gramfit._engine.operand import Operand, View
+from gramfit._engine.rows import Rows, Subsets
+from gramfit._engine.tiling import tile_grid, write_tiles
+from gramfit._engine.validity import holds_nan
+from gramfit._inputs.arrays import Values, as_values, choose_backend
+from gramfit._inputs.features import Features, read_features
+from gramfit._inputs.frames import as_frame, check_indexes, column_names, is_series, read_table
+from gramfit._inputs.groups import read_groups
+from gramfit._inputs.labels import Coded, order_by_code
+from gramfit._inputs.schema import Schema
+from gramfit._inputs.shapes import (
+    Layout,
+    arrange_weights,
+    broadcast_batches,
+    find_layout,
+    rows_last,
+)
+from gramfit._types import Array, Data
+
+
+class NoGroupsError(ValueError):
+    """No row has a label. In a stream, such a chunk adds nothing."""
+
+    def __str__(self) -> str:
+        return "`groups` holds no labels, so there is nothing to fit."
+
+
+class Problem(NamedTuple):
+    """Checked data."""
+
+    rows: Rows
+    batch: tuple[int, ...]
+    layout: Layout
+    schema: Schema
+    precision: Any
+    """Each column's relative precision, on the host."""
+    groups: Any = None
+    """The sorted labels, which are the last axis of the batch."""
+    targets: tuple[str, ...] | None = None
+    """The names of y's columns, if it was a frame."""
+
+    def rounding(self, bk: Backend) -> Array:
+        """Return each feature's precision as the engine takes it."""
+        return self.schema.rounding(self.precision, bk)
+
+
+def read_numbers(
+    name: str, data: Data, frame: Any, wanted: tuple[str, ...] | None = None
+) -> Values:
+    """Read an argument that holds numbers only. A frame gives (rows, columns)."""
+    if isinstance(data, Values):
+        return data
+    if frame is None:
+        return as_values(name, data)
+    if is_series(frame):
+        return Values(name, read_table(name, frame, categorical=False).array[:, 0], HOST)
+    return Values(name, read_table(name, frame, wanted, categorical=False).array, HOST)
+
+
+def make_rows(
+    bk: Backend,
+    batch: tuple[int, ...],
+    x: Operand,
+    x_mask: Array = None,
+    y: Values | None = None,
+    w: Values | None = None,
+) -> Rows:
+    """Describe arranged arguments to the engine."""
+
+    def view(name: str, array: Array, source: Backend, *, has_features: bool = False) -> View:
+        return View.broadcast(Operand(name, array, source, has_features=has_features), batch)
+
+    masks = [] if x_mask is None else [view(x.name, x_mask, HOST, has_features=x.has_features)]
+    masks += [view(v.name, v.mask, HOST) for v in (y, w) if v is not None and v.mask is not None]
+    return Rows(
+        bk,
+        math.prod(batch),
+        x.n_rows,
+        View.broadcast(x, batch),
+        y and view(y.name, y.array, y.source),
+        w and view(w.name, w.array, w.source),
+        tuple(masks),
+    )
+
+
+def with_gaps(rows: Rows) -> Rows:
+    """Let NaN mark absent rows. Only arguments that hold some pay for that."""
+    views = {"x": rows.x, "y": rows.y, "w": rows.w}
+    return rows._replace(
+        gaps=tuple(name for name, v in views.items() if v and holds_nan(v.operand))
+    )
+
+
+def rows_in_use(rows: Rows, groups: Coded | None) -> Any:
+    """Return whether some problem counts each row, or None if all do."""
+    in_use = None if groups is None else groups.codes >= 0
+    if not (rows.weighted and rows.n_rows):
+        return in_use
+    bk = rows.bk
+    with bk.scope():
+        grid = tile_grid(rows, rows.x.operand.n_features + 2)
+        present = write_tiles(rows, grid, lambda tile, *_: (tile.w != 0)[None, ...], 1, bk.xp.bool)
+        counted = bk.to_numpy(bk.xp.any(present, axis=(0, 1)))
+    return counted if in_use is None else counted & in_use
+
+
+def _subsets(groups: Coded, batch: tuple[int, ...]) -> Subsets:
+    order, starts, lengths = order_by_code(groups.codes, len(groups.labels))
+    return Subsets(order, *(np.broadcast_to(a, batch).ravel() for a in (starts, lengths)))
+
+
+def _before_groups(values: Values) -> Values:
+    return values.indexed((..., None, slice(None)))
+
+
+class Known(NamedTuple):
+    """What earlier data has settled, which new data must agree with."""
+
+    schema: Schema | None = None
+    levels_may_grow: bool = False
+    groups: Any = None
+    targets: tuple[str, ...] | None = None
+
+
+_NOTHING_KNOWN = Known()
+
+
+def _with_levels(features: Features, rows: Rows, groups: Coded | None, known: Known) -> Features:
+    if known.schema is None or known.levels_may_grow:
+        return features.with_levels(rows_in_use(rows, groups), known.schema)
+    features.check_levels_are_known()
+    return features
+
+
+def read_problem(
+    X: Data,
+    y: Data,
+    *,
+    weights: Data = None,
+    groups: Data = None,
+    axis: int | None = None,
+    omit: bool = False,
+    backend: str | None = None,
+    other_batches: dict[str, tuple[int, ...]] | None = None,
+    known: Known = _NOTHING_KNOWN,
+    also_placed: Values | None = None,
+    allow_empty: bool = False,
+) -> Problem:
+    """Check the data of a call.
+
+    `other_batches` are the leading axes of its other arguments, and `also_placed` is one that has
+    a say in the backend.
+    """
+    features = X if isinstance(X, Features) else read_features(X, known.schema)
+    frames = {"X": features.frame}
+    frames |= {k: as_frame(k, v) for k, v in (("y", y), ("weights", weights), ("groups", groups))}
+    check_indexes(frames)
+
+    names = None
+    if frames["y"] is not None and not is_series(frames["y"]):
+        names = known.targets or tuple(column_names(frames["y"]))
+        axis = 0 if axis is None and len(names) > 1 else axis
+    target = read_numbers("y", y, frames["y"], names if names and len(names) > 1 else None)
+    y_shape, n_rows = target.shape, features.values.shape[-2]
+    layout = find_layout(features.given_shape, y_shape, axis)
+    target = rows_last(target, layout)
+    if not (n_rows or allow_empty):
+        raise ValueError(f"`X` has shape {features.given_shape}, so there are no rows to fit.")
+
+    w = None
+    if weights is not None:
+        by_name = frames["weights"] is not None and set(column_names(frames["weights"])) == set(
+            names or ()
+        )
+        w = read_numbers("weights", weights, frames["weights"], names if by_name else None)
+        w = arrange_weights(w, y_shape, layout, n_rows)
+    coded = None
+    if groups is not None:
+        coded = read_groups(
+            groups, frames["groups"], features.given_shape, allow_gaps=omit, known=known.groups
+        )
+        if not len(coded.labels):
+            raise NoGroupsError
+        target, w = _before_groups(target), w and _before_groups(w)
+
+    batch = broadcast_batches(
+        {
+            f"`X` of shape {features.given_shape}": features.values.shape[:-2],
+            f"`y` of shape {y_shape}": target.shape[:-1],
+            "`weights`": w.shape[:-1] if w else (),
+            "`groups`": (len(coded.labels),) if coded else (),
+            **(other_batches or {}),
+        }
+    )
+    if 0 in batch:
+        raise ValueError(f"The leading axes have shape {batch}, so there are no problems to fit.")
+
+    bk = choose_backend(backend, features.values, target, w, also_placed)
+    rows = make_rows(bk, batch, features.operand(as_codes=True), features.values.mask, target, w)
+    if omit and n_rows:
+        rows = with_gaps(rows)
+    if features.schema.has_categories:
+        features = _with_levels(features, rows, coded, known)
+        rows = rows._replace(x=View.broadcast(features.operand(), batch))
+    if coded:
+        rows = rows.in_subsets(_subsets(coded, batch))
+    return Problem(
+        rows, batch, layout, features.schema, features.precision(), coded and coded.labels, names
+    )

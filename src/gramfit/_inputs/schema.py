@@ -1,0 +1,93 @@
+"""What a model knows of its columns, and the names that follow from it."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gramfit._backends import Backend
+from gramfit._kernels.basis import Basis
+from gramfit._types import Array
+
+
+class Column(NamedTuple):
+    """One column of X."""
+
+    name: str
+    levels: tuple[str, ...] | None = None
+    """For a category, its levels. Each but the first has an indicator."""
+    declared: tuple[str, ...] = ()
+    """The order that the category's type gives its levels, seen or not. Otherwise they sort."""
+
+    @property
+    def width(self) -> int:
+        """The number of features that the column becomes."""
+        return 1 if self.levels is None else max(len(self.levels) - 1, 0)
+
+    def united(self, other: "Column") -> "Column":
+        """Return the column with the levels of both."""
+        if self.levels is None or other.levels is None:
+            return self
+        declared = tuple(dict.fromkeys(self.declared + other.declared))
+        return Column(self.name, ordered({*self.levels, *other.levels}, declared), declared)
+
+
+def ordered(levels: set[str], declared: tuple[str, ...]) -> tuple[str, ...]:
+    """Put levels in their declared order, and sort those that have none."""
+    return (*(level for level in declared if level in levels), *sorted(levels - set(declared)))
+
+
+class Schema(NamedTuple):
+    """The columns of X."""
+
+    n_columns: int
+    columns: tuple[Column, ...] | None = None
+    """None if X was an array, whose columns are known by position."""
+
+    @property
+    def has_categories(self) -> bool:
+        """Whether any column becomes indicators."""
+        return any(column.levels is not None for column in self.columns or ())
+
+    @property
+    def n_features(self) -> int:
+        """The number of features, indicators included."""
+        return self.n_columns if self.columns is None else sum(c.width for c in self.columns)
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the columns."""
+        return [column.name for column in self.spelled_out()]
+
+    def spelled_out(self) -> tuple[Column, ...]:
+        """Return the columns, giving an array's the names x0, x1 and so on."""
+        return self.columns or tuple(Column(f"x{j}") for j in range(self.n_columns))
+
+    def features_of(self) -> list[range]:
+        """Return the features that each column becomes."""
+        ends = itertools.accumulate((column.width for column in self.spelled_out()), initial=0)
+        return list(itertools.starmap(range, itertools.pairwise(ends)))
+
+    def rounding(self, precision: Any, bk: Backend) -> Array:
+        """Return the relative precision of each feature, given that of each column."""
+        if self.has_categories:
+            precision = np.repeat(precision, [column.width for column in self.spelled_out()])
+        return bk.constant(np.maximum(precision, bk.eps))
+
+    def feature_names(self) -> list[str]:
+        """Return the name of each feature."""
+        names = []
+        for name, levels, _ in self.spelled_out():
+            names += [name] if levels is None else [f"{name}[{level}]" for level in levels[1:]]
+        return names
+
+    def term_names(self, basis: Basis) -> list[str]:
+        """Return the name of each term, in scikit-learn's style."""
+        features = self.feature_names()
+        names = []
+        for factors in basis.factors[1:, ::-1].tolist():
+            powers = [
+                (features[j], len(list(run))) for j, run in itertools.groupby(factors) if j >= 0
+            ]
+            names.append(" ".join(name if k == 1 else f"{name}^{k}" for name, k in powers))
+        return names

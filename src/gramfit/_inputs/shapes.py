@@ -1,0 +1,123 @@
+"""The one rule for shapes: X is (..., rows, features), y is (..., rows), and the rest broadcasts."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from gramfit._inputs.arrays import Values
+from gramfit._inputs.options import check_integer
+from gramfit._types import Array
+
+
+class Layout(NamedTuple):
+    """How y was laid out, which is how predictions are."""
+
+    axis: int | None = None
+    """The rows axis, if it is not the last."""
+    column: bool = False
+
+    def arrange(self, values: Array, n_trailing: int = 0) -> Array:
+        """Lay out (..., rows), followed by `n_trailing` further axes, as y was."""
+        if self.column and not n_trailing:
+            return values[..., None]
+        if self.axis is None:
+            return values
+        rows = values.ndim - 1 - n_trailing
+        return array_namespace(values).moveaxis(
+            values, rows, self.axis if self.axis >= 0 else rows + 1 + self.axis
+        )
+
+
+def _mismatch(x_shape: tuple[int, ...], y_shape: tuple[int, ...], n_rows: int) -> ValueError:
+    mends = []
+    if len(x_shape) > 1 and y_shape and x_shape[-1] == y_shape[-1]:
+        if x_shape[:-1] == y_shape[:-1] or len(y_shape) > 1:
+            mends.append("for a batch of curves with one feature each, pass `x[..., None]`")
+        else:
+            mends.append(
+                "if `X` is (features, rows), pass `X.T`, or for a batch of one feature `x[..., None]`"
+            )
+    if len(y_shape) > 1 and n_rows in y_shape[:-1]:
+        axis = y_shape.index(n_rows)
+        if y_shape[-1] == 1 and axis == len(y_shape) - 2:
+            mends.append("for a batch of columns, pass `y[..., 0]`")
+        else:
+            mends.append(f"if axis {axis} of `y` holds the rows, pass `axis={axis}`")
+    advice = "; ".join(mends) or "give both the same number of rows"
+    return ValueError(
+        f"`X` has shape {x_shape} and `y` has shape {y_shape}, but they must be "
+        f"(..., rows, features) and (..., rows). {advice[0].upper()}{advice[1:]}."
+    )
+
+
+def find_layout(x_shape: tuple[int, ...], y_shape: tuple[int, ...], axis: Any) -> Layout:
+    """Find the rows axis of y. The shapes are as the user gave them."""
+    n_rows = x_shape[-2] if len(x_shape) > 1 else x_shape[0]
+    if not y_shape:
+        raise _mismatch(x_shape, y_shape, n_rows)
+    if axis is not None:
+        axis = check_integer("axis", axis, -len(y_shape), len(y_shape) - 1)
+        if y_shape[axis] != n_rows:
+            raise ValueError(
+                f"`X` has shape {x_shape}, so {n_rows} rows, but axis {axis} of `y`, of shape "
+                f"{y_shape}, has {y_shape[axis]}. `axis` must name the rows axis of `y`, and a "
+                "batch of one feature is `x[..., None]`."
+            )
+        return Layout(None if axis % len(y_shape) == len(y_shape) - 1 else axis)
+    if y_shape == (n_rows, 1):
+        return Layout(column=True)
+    if y_shape[-1] != n_rows:
+        raise _mismatch(x_shape, y_shape, n_rows)
+    if len(x_shape) <= 2 and len(y_shape) > 1 and y_shape[0] == n_rows > 1:
+        curves = " For a batch of curves with one feature each, pass `x[..., None]`." * (
+            x_shape == y_shape
+        )
+        raise ValueError(
+            f"`X` has shape {x_shape} and `y` has shape {y_shape}, so either its first or its last "
+            f"axis could hold the rows. Pass `axis=0` or `axis=-1`.{curves}"
+        )
+    return Layout()
+
+
+def rows_last(values: Values, layout: Layout) -> Values:
+    """Arrange something that is shaped like y as (..., rows)."""
+    if layout.column:
+        return values.indexed((..., 0))
+    return values if layout.axis is None else values.with_last(layout.axis)
+
+
+def arrange_weights(
+    weights: Values, y_shape: tuple[int, ...], layout: Layout, n_rows: int
+) -> Values:
+    """Arrange weights that are shaped like y, or like its rows, as (..., rows)."""
+    shape = weights.shape
+    if shape == (n_rows,):
+        return weights
+    if layout.column:
+        fits = shape == y_shape
+    elif layout.axis is None:
+        fits = shape[-1:] == (n_rows,)
+    else:
+        fits = len(shape) == len(y_shape) and shape[layout.axis] == n_rows
+    if not fits:
+        raise ValueError(
+            f"`weights` has shape {shape}, but it must be shaped like `y`, {y_shape}, or like its "
+            f"rows, ({n_rows},)."
+        )
+    return rows_last(weights, layout)
+
+
+def broadcast_batches(batches: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    """Return the shape of the batch, given the leading axes of each argument."""
+    batched = {name: shape for name, shape in batches.items() if shape}
+    if len(batched) < 2:
+        return next(iter(batched.values()), ())
+    try:
+        return np.broadcast_shapes(*batched.values())
+    except ValueError:
+        found = " and ".join(f"{name} has {shape}" for name, shape in batched.items())
+        raise ValueError(
+            f"Leading axes are independent problems and must broadcast, but {found}. "
+            "To pair each with each, add an axis of length 1, as in `a[:, None]`."
+        ) from None

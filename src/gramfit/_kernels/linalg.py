@@ -1,0 +1,184 @@
+"""Factorizations of many matrices at once, with the batch on the last axis.
+
+None of them raises or waits for the device. Many small matrices are worked with whole-array
+steps, because libraries loop over them, and a few large ones go to the library.
+"""
+
+import numpy as np
+
+from gramfit._backends import Backend, kernel
+from gramfit._types import Array
+
+_SMALL_MATRIX = 24
+_MANY_MATRICES = 48
+_INVERSE_BLOCK = 48
+
+
+def _many_and_small(size: int, count: int) -> bool:
+    return size <= _SMALL_MATRIX and count >= _MANY_MATRICES
+
+
+def batch_first(matrices: Array, bk: Backend) -> Array:
+    """Move the batch axis: (r, c, B) -> (B, r, c)."""
+    return bk.xp.permute_dims(matrices, (2, 0, 1))
+
+
+def batch_last(matrices: Array, bk: Backend) -> Array:
+    """Move the batch axis: (B, r, c) -> (r, c, B)."""
+    return bk.xp.permute_dims(matrices, (1, 2, 0))
+
+
+def transposed(matrices: Array, bk: Backend) -> Array:
+    """Transpose each matrix: (r, c, B) -> (c, r, B)."""
+    return bk.xp.permute_dims(matrices, (1, 0, 2))
+
+
+def apply(matrices: Array, vectors: Array, bk: Backend) -> Array:
+    """Multiply: (r, c, 1 or B), (c, 1 or B) -> (r, B)."""
+    return bk.combine(vectors, transposed(matrices, bk))
+
+
+def diagonal(matrices: Array, bk: Backend) -> Array:
+    """Return the diagonals: (p, p, B) -> (p, B)."""
+    return bk.xp.linalg.diagonal(batch_first(matrices, bk)).T
+
+
+def sum_squares(values: Array, bk: Backend) -> Array:
+    """Sum squares along the first axis."""
+    return bk.sum_products(values, values)
+
+
+def safe_norm(values: Array, bk: Backend) -> Array:
+    """Return norms along the first axis, even where the squares would overflow or underflow."""
+    largest = nonzero(bk.xp.max(bk.xp.abs(values), axis=0), bk)
+    return largest * bk.xp.sqrt(sum_squares(values / largest, bk))
+
+
+def nonzero(values: Array, bk: Backend) -> Array:
+    """Replace zeros with ones, to make a divisor."""
+    return bk.xp.where(values == 0, 1.0, values)
+
+
+def finite_or_zero(values: Array, bk: Backend) -> Array:
+    """Replace NaN and infinity, on which some libraries raise for the whole batch."""
+    return bk.xp.where(bk.xp.isfinite(values), values, 0.0)
+
+
+def stack_rows(blocks: list[Array], bk: Backend) -> Array:
+    """Join arrays along the first axis, broadcasting the batch axis."""
+    count = max(block.shape[-1] for block in blocks)
+    return bk.xp.concat([bk.xp.broadcast_to(b, (*b.shape[:-1], count)) for b in blocks])
+
+
+def _invert_upper(upper: Array, bk: Backend) -> Array:
+    """Invert a stack (B, p, p) by halves, since the standard has no triangular solve."""
+    size = upper.shape[-1]
+    if size <= _INVERSE_BLOCK:
+        return bk.invert(upper)
+    head, tail = slice(0, size // 2), slice(size // 2, size)
+    top, bottom = _invert_upper(upper[:, head, head], bk), _invert_upper(upper[:, tail, tail], bk)
+    inverse = bk.put(bk.full(upper.shape, 0.0), (..., head, head), top)
+    inverse = bk.put(inverse, (..., tail, tail), bottom)
+    return bk.put(inverse, (..., head, tail), -(top @ upper[:, head, tail]) @ bottom)
+
+
+def whitener_of(factor: Array, bk: Backend, usable: Array | None = None) -> Array:
+    """Return the inverse transpose of upper factors (p, p, B), or NaN for a singular one."""
+    xp = bk.xp
+    if usable is None:
+        usable = xp.all(diagonal(factor, bk) != 0, axis=0) & xp.all(
+            xp.isfinite(factor), axis=(0, 1)
+        )
+    safe = xp.where(usable, factor, bk.eye(factor.shape[0])[..., None])
+    inverse = _invert_upper(batch_first(safe, bk), bk)
+    return xp.where(usable, xp.permute_dims(inverse, (2, 1, 0)), float("nan"))
+
+
+def cholesky(gram: Array, bk: Backend) -> Array:
+    """Factor Gram matrices (p, p, B) as R'R, and return the whiteners W = inverse(R').
+
+    W holds NaN or infinity where the matrix is not positive definite.
+    """
+    xp = bk.xp
+    size, _, count = gram.shape
+    if not _many_and_small(size, count):
+        factor = xp.permute_dims(bk.cholesky(batch_first(gram, bk)), (2, 1, 0))
+        # A library that gives up part way leaves numbers that do not rebuild the diagonal.
+        wanted = diagonal(gram, bk)
+        rebuilt = xp.abs(sum_squares(factor, bk) - wanted) <= 8 * size * bk.eps * wanted
+        return whitener_of(factor, bk, xp.all(rebuilt & (diagonal(factor, bk) > 0), axis=0))
+
+    # Row k of [R | W] follows from the rows above it, and is zero outside these columns.
+    rows = bk.full((size, 2 * size, count), 0.0)
+    for k in range(size):
+        live = slice(k, size + k)
+        row = bk.put(bk.full((size, count), 0.0), (slice(0, size - k), ...), gram[k, k:, :])
+        if k:
+            row = row - bk.combine(rows[:k, k, :], rows[:k, live, :])
+        reciprocal = 1 / xp.sqrt(row[0, :])
+        rows = bk.compute_into(rows, (k, live, ...), "multiply", row, reciprocal)
+        rows = bk.put(rows, (k, size + k, ...), reciprocal)
+    return rows[:, size:, :]
+
+
+def _gram_schmidt(columns: Array, bk: Backend) -> Array:
+    """Return R by modified Gram-Schmidt, as stable as Householder's: (p, B, m) -> (p, p, B)."""
+    size, count, _ = columns.shape
+    factor = bk.full((size, size, count), 0.0)
+    for k in range(size):
+        first = columns[0, ...]
+        products = bk.project(columns, first)
+        square = nonzero(products[0, :], bk)
+        factor = bk.put(factor, (k, slice(k, size), ...), products / bk.xp.sqrt(square))
+        if k + 1 < size:
+            columns = columns[1:, ...] - (products[1:, :] / square)[..., None] * first
+    return factor
+
+
+def _pad_rows(array: Array, n_rows: int, bk: Backend) -> Array:
+    missing = n_rows - array.shape[0]
+    return bk.xp.concat([array, bk.full((missing, *array.shape[1:]), 0.0)]) if missing else array
+
+
+@kernel
+def triangularize(columns: Array, targets: Array, *, bk: Backend) -> tuple[Array, Array, Array]:
+    """Reduce least-squares problems by QR.
+
+    columns (p, 1 or B, m), targets (1 or B, m) -> R (p, p, 1 or B), Q'y (p, B) and the sum of
+    squares of y outside Q (B). Columns that the targets share are factored once.
+    """
+    xp = bk.xp
+    size, count, length = columns.shape
+    if count < targets.shape[0]:
+        q, r = xp.linalg.qr(columns[:, 0, :].T)
+        projected = targets @ q
+        rest = targets - projected @ q.T
+        factor = _pad_rows(r[..., None], size, bk)
+        return factor, _pad_rows(projected.T, size, bk), bk.dot_rows(rest, rest)
+    both = xp.concat([columns, xp.broadcast_to(targets, (1, count, length))])
+    if _many_and_small(size, count):
+        r = _gram_schmidt(both, bk)
+    else:
+        r = _pad_rows(batch_last(bk.qr_r(xp.permute_dims(both, (1, 2, 0))), bk), size + 1, bk)
+    return r[:size, :size, :], r[:size, size, :], r[size, size, :] ** 2
+
+
+def retriangularize(factor: Array, projected: Array, bk: Backend) -> tuple[Array, Array, Array]:
+    """Apply `triangularize` to matrices (r, p, 1 or B) and their right-hand sides (r, 1 or B)."""
+    return triangularize(bk.xp.permute_dims(factor, (1, 2, 0)), projected.T, bk=bk)
+
+
+def power_of_two_above(values: Array, bk: Backend) -> Array:
+    """Round up to a power of two whose reciprocal is a normal number. Zero becomes one."""
+    xp = bk.xp
+    limit = bk.constant(-bk.limits.minexp - 1)
+    exponent = xp.ceil(xp.log2(nonzero(values, bk)))
+    return 2.0 ** xp.minimum(xp.maximum(exponent, -limit), limit)
+
+
+def split_high(values: Array, axis: int | tuple[int, ...], length: int, bk: Backend) -> Array:
+    """Keep so few leading bits that `length` products of such numbers sum with no rounding."""
+    bits = (bk.limits.nmant - int(np.ceil(np.log2(length + 1)))) // 2
+    largest = bk.xp.max(bk.xp.abs(values), axis=axis, keepdims=True)
+    grid = power_of_two_above(largest * 2.0**-bits, bk)
+    return bk.xp.round(values / grid) * grid

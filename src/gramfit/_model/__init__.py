@@ -1,0 +1,1 @@
+"""The fitted model: its results, its inference, its report and its file."""

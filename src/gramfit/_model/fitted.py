@@ -1,0 +1,99 @@
+"""Everything that a model holds, and how per-problem results reach the user."""
+
+import inspect
+import math
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gramfit._backends import HOST, Backend, pickled_by_host
+from gramfit._engine.records import copied, moved
+from gramfit._engine.solution import Solution
+from gramfit._inputs.schema import Schema
+from gramfit._inputs.shapes import Layout
+from gramfit._kernels.basis import Basis
+from gramfit._status import FitWarning, Status
+from gramfit._types import Array
+
+_PACKAGE = str(Path(__file__).parents[1])
+_MEANING = {
+    Status.RANK_DEFICIENT: "dependent terms, so the coefficients are the minimum-norm ones",
+    Status.NO_DATA: "no rows, so the coefficients are NaN",
+    Status.NOT_CONVERGED: "descent missed `tol`; raise `max_iter` or leave `learning_rate` unset",
+    Status.INACCURATE: "float arithmetic cannot hold this answer; rescale or centre the data",
+}
+
+
+class Fitted(NamedTuple):
+    """The state of a model. Its arrays have the batch flattened on their last axis."""
+
+    bk: Backend
+    solution: Solution
+    basis: Basis
+    schema: Schema
+    batch: tuple[int, ...]
+    layout: Layout
+    omit: bool
+    ridge: Any = None
+    """(1 or B,) on the host, or None."""
+    groups: Any = None
+    targets: tuple[str, ...] | None = None
+    costs: Array = None
+
+    def on(self, bk: Backend) -> "Fitted":
+        """Return the same state on another backend."""
+        with bk.scope():
+            solution, costs = moved((self.solution, self.costs), self.bk, bk)
+        return self._replace(bk=bk, solution=solution, costs=costs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickled_by_host(self)
+
+
+def flat_over(values: Any, batch: tuple[int, ...]) -> Any:
+    """Flatten host values that broadcast to `batch`: (1 or B,). None stays None."""
+    if values is None:
+        return None
+    return values.ravel() if values.size == 1 else np.broadcast_to(values, batch).flatten()
+
+
+def per_problem(values: Array, batch: tuple[int, ...], bk: Backend) -> Array:
+    """Return the engine's (..., 1 or B) as the user's (*batch, ...), in memory of its own."""
+    xp, rest = bk.xp, tuple(values.shape[:-1])
+    with bk.scope():
+        values = xp.broadcast_to(values, (*rest, math.prod(batch)))
+        values = copied(xp.permute_dims(values, (len(rest), *range(len(rest)))), bk)
+        values = xp.reshape(values, (*batch, *rest))
+    return bk.publish(values)
+
+
+def warn(message: str) -> None:
+    """Issue a `FitWarning` that points at the user's own call."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FitWarning, stacklevel=level)
+
+
+def count_statuses(status: Array, count: int, bk: Backend = HOST) -> dict[Status, int]:
+    """Count the problems of each status that occurs."""
+    codes = bk.to_numpy(status).ravel()
+    if not codes.any():
+        return {Status.OK: count}
+    counts = np.bincount(codes) * (count // codes.size)
+    return {Status(code): int(n) for code, n in enumerate(counts) if n}
+
+
+def warn_about(counts: dict[Status, int], what: str = "problems") -> None:
+    """Warn once for all the problems of a call that did not end well."""
+    total = sum(counts.values())
+    subject = "The fit is" if total == 1 else f"{{:,}} of {total:,} {what} ended"
+    found = [
+        f"{subject.format(n)} {status.name}: {_MEANING[status]}."
+        for status, n in counts.items()
+        if status != Status.OK
+    ]
+    if found:
+        warn(" ".join(found))

@@ -1,0 +1,357 @@
+"""The result of a fit."""
+
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gramfit._backends import Backend
+from gramfit._engine import evaluate
+from gramfit._engine.evaluate import Curves
+from gramfit._engine.solution import user_coefficients
+from gramfit._inputs.arrays import is_dask
+from gramfit._inputs.options import check_choice
+from gramfit._model import inference, lazy, prediction
+from gramfit._model.fitted import Fitted, count_statuses, per_problem, warn_about
+from gramfit._model.report import Report, make_report
+from gramfit._model.storage import read_model, write_model
+from gramfit._types import Array, Data
+
+_TERMS_IN_REPR = 6
+
+
+class Model:
+    """One fitted polynomial, or a batch of them.
+
+    Get one from `fit`, `Accumulator.fit`, `cross_validate` or `load`. It holds no rows, and each
+    statistic is computed when it is first asked for. Shapes below write the batch as `...`,
+    which is empty for a single problem.
+    """
+
+    def __init__(self, fitted: Fitted) -> None:
+        self._fitted = fitted
+        self._prediction_curves: dict[str, Curves] = {}
+
+    def __reduce__(self) -> tuple[type["Model"], tuple[Fitted]]:
+        return Model, (self._fitted,)
+
+    def _result(self, compute: Callable[[Fitted], Array]) -> Array:
+        fitted = self._fitted
+        with fitted.bk.scope():
+            values = compute(fitted)
+        return per_problem(values, fitted.batch, fitted.bk)
+
+    @functools.cached_property
+    def _coefficients(self) -> Array:
+        fitted = self._fitted
+        with fitted.bk.scope():
+            return user_coefficients(fitted.solution, basis=fitted.basis, bk=fitted.bk)
+
+    @functools.cached_property
+    def _errors(self) -> Array:
+        with self._fitted.bk.scope():
+            return inference.standard_errors(self._fitted)
+
+    @property
+    def degree(self) -> int:
+        """The highest degree among the terms."""
+        return self._fitted.basis.degree
+
+    @property
+    def terms(self) -> list[str]:
+        """The name of each term, such as "x0^2" or "area age". The constant is not among them."""
+        return self._fitted.schema.term_names(self._fitted.basis)
+
+    @property
+    def features(self) -> list[str]:
+        """The name of each feature. A category has one for each level but its first."""
+        return self._fitted.schema.feature_names()
+
+    @property
+    def powers(self) -> NDArray[np.int64]:
+        """The power of each feature in each term, as a NumPy array: (terms, features)."""
+        basis = self._fitted.basis
+        return basis.powers.reshape(basis.n_terms, self._fitted.schema.n_features)
+
+    @property
+    def groups(self) -> NDArray[Any] | None:
+        """The sorted labels, which run along the last axis of the batch. None without groups."""
+        return None if self._fitted.groups is None else self._fitted.groups.copy()
+
+    @property
+    def targets(self) -> list[str] | None:
+        """The names of the columns of y, if it was a frame."""
+        return None if self._fitted.targets is None else list(self._fitted.targets)
+
+    @functools.cached_property
+    def coef(self) -> Array:
+        """The coefficient of each term, in the user's units: (..., terms)."""
+        return self._result(lambda _: self._coefficients[1:, :])
+
+    @functools.cached_property
+    def intercept(self) -> Array:
+        """The constant, which is 0 if none was fitted: (...)."""
+        return self._result(lambda _: self._coefficients[0, :])
+
+    @functools.cached_property
+    def status(self) -> Array:
+        """The `Status` code of each problem: (...)."""
+        return self._result(lambda fitted: fitted.solution.status)
+
+    @functools.cached_property
+    def rank(self) -> Array:
+        """The number of independent terms, the intercept among them: (...)."""
+        return self._result(lambda fitted: fitted.solution.rank)
+
+    @functools.cached_property
+    def n_obs(self) -> Array:
+        """The number of rows that counted: (...)."""
+        return self._result(lambda fitted: fitted.solution.n_obs)
+
+    @functools.cached_property
+    def r2(self) -> Array:
+        """Weighted R² on the fitted rows: (...). With no intercept it is measured about 0."""
+        return self._result(
+            lambda f: inference.explained_share(f.solution.rss, f.solution.tss, f.bk)
+        )
+
+    @functools.cached_property
+    def residual_std(self) -> Array:
+        """The noise of a row of weight 1, as sqrt(RSS / (n_obs - rank)): (...)."""
+        return self._result(inference.residual_std)
+
+    @functools.cached_property
+    def costs(self) -> Array:
+        """(RSS + penalty) / (2 n_obs) after each step of descent: (..., steps). Else None."""
+        return None if self._fitted.costs is None else self._result(lambda fitted: fitted.costs)
+
+    @functools.cached_property
+    def stderr(self) -> Array:
+        """The standard error of each coefficient, or NaN where it has none: (..., terms)."""
+        return self._result(lambda _: self._errors[1:, :])
+
+    @functools.cached_property
+    def intercept_stderr(self) -> Array:
+        """The standard error of the intercept, or NaN where it has none: (...)."""
+        return self._result(lambda _: self._errors[0, :])
+
+    @functools.cached_property
+    def pvalues(self) -> Array:
+        """The two-sided p-value of each coefficient, from Student's t: (..., terms)."""
+        return self._result(lambda fitted: inference.p_values(fitted)[1:, :])
+
+    def conf_int(self, level: float = 0.95) -> Array:
+        """Return a confidence interval for each coefficient.
+
+        Parameters
+        ----------
+        level : float, default 0.95
+            The coverage, between 0 and 1.
+
+        Returns
+        -------
+        array, shape (..., terms, 2)
+            The lower and upper ends.
+        """
+
+        def ends(fitted: Fitted) -> Array:
+            coef = self._coefficients[1:, :]
+            half = inference.quantile(fitted, level) * self._errors[1:, :]
+            return fitted.bk.xp.stack([coef - half, coef + half], axis=1)
+
+        return self._result(ends)
+
+    def summary(self) -> Report:
+        """Return a table of the coefficients and their statistics.
+
+        Returns
+        -------
+        str
+            Text for a terminal, which a notebook shows as HTML. For more than four problems it
+            gives the spread across them.
+        """
+        return make_report(self._fitted)
+
+    def predict(self, X: Data, *, groups: Data = None) -> Array:
+        """Return the fitted polynomials at new rows.
+
+        Parameters
+        ----------
+        X : array or frame, shape (..., rows, features)
+            Its leading axes broadcast against the model's. A frame's columns are matched by
+            name. A row with NaN gives NaN, and a Dask array gives a lazy result.
+        groups : array, shape (rows,), optional
+            Each row's label, for a model that was fitted by groups.
+
+        Returns
+        -------
+        array, shape (..., rows)
+            In the library and float type of `X`, with the rows where `y` had them.
+        """
+        fitted = self._fitted
+        if is_dask(X):
+            return lazy.predict(fitted, X, groups)
+
+        def cached_curves(bk: Backend) -> Curves:
+            if bk.place not in self._prediction_curves:
+                self._prediction_curves[bk.place] = prediction.plain_curves(fitted, bk)
+            return self._prediction_curves[bk.place]
+
+        return prediction.predict(fitted, X, groups, cached_curves)
+
+    def _curves_with_errors(self, bk: Backend, level: float | None = None) -> Curves:
+        fitted, solution = self._fitted, self._fitted.solution
+        with fitted.bk.scope():
+            noise = inference.scaled_noise(fitted)
+            quantile = None if level is None else inference.quantile(fitted, level)
+        curves = Curves(
+            solution.scaling, solution.coef, solution.whitener, noise, quantile, solution.defined
+        )
+        return prediction.curves_on(bk, curves, fitted.bk)
+
+    def predict_interval(
+        self,
+        X: Data,
+        level: float = 0.95,
+        kind: Literal["observation", "mean"] = "observation",
+        *,
+        groups: Data = None,
+    ) -> tuple[Array, Array]:
+        """Return intervals around the predictions.
+
+        Parameters
+        ----------
+        X : array or frame, shape (..., rows, features)
+            As for `predict`.
+        level : float, default 0.95
+            The coverage, between 0 and 1.
+        kind : {"observation", "mean"}
+            Whether to cover a new row of weight 1, or the true curve.
+        groups : array, shape (rows,), optional
+            As for `predict`.
+
+        Returns
+        -------
+        lower, upper : array, shape (..., rows)
+            NaN where the model has no standard errors.
+        """
+        fitted = self._fitted
+        observation = check_choice("kind", kind, ("observation", "mean")) == "observation"
+        lower, upper = prediction.evaluate(
+            fitted,
+            X,
+            groups,
+            lambda bk: self._curves_with_errors(bk, level),
+            lambda points, c: evaluate.interval(points, c, fitted.basis, observation=observation),
+            lambda out, _: [fitted.layout.arrange(out[end, ...]) for end in (0, 1)],
+        )
+        return lower, upper
+
+    def slope(self, X: Data, *, groups: Data = None) -> tuple[Array, Array]:
+        """Return the derivative with respect to each feature, and its standard error.
+
+        Parameters
+        ----------
+        X : array or frame, shape (..., rows, features)
+            As for `predict`.
+        groups : array, shape (rows,), optional
+            As for `predict`.
+
+        Returns
+        -------
+        value, stderr : array, shape (..., rows, features)
+            In the order of `features`. An indicator's slope is its step from the first level,
+            and a date's is per day.
+        """
+        fitted, n = self._fitted, self._fitted.basis.n_features
+        if self.degree == 0:
+            raise ValueError("A model of degree 0 is a constant, so it has no slopes.")
+
+        def halves(out: Array, bk: Backend) -> list[Array]:
+            parts = (bk.xp.moveaxis(out[start : start + n, ...], 0, -1) for start in (0, n))
+            return [fitted.layout.arrange(part, n_trailing=1) for part in parts]
+
+        value, stderr = prediction.evaluate(
+            fitted,
+            X,
+            groups,
+            self._curves_with_errors,
+            lambda points, curves: evaluate.slopes(points, curves, fitted.basis),
+            halves,
+        )
+        return value, stderr
+
+    def score(self, X: Data, y: Data, *, weights: Data = None, groups: Data = None) -> Array:
+        """Return R² on some rows, measured about their own mean.
+
+        Parameters
+        ----------
+        X : array or frame, shape (..., rows, features)
+        y : array or frame, shape (..., rows)
+            Laid out as in the fit. Gaps are dropped if the fit had `missing="omit"`.
+        weights, groups : array, optional
+            As for `fit`.
+
+        Returns
+        -------
+        array, shape (...)
+        """
+        is_lazy = any(map(is_dask, (X, y, weights, groups)))
+        return (lazy if is_lazy else prediction).score(self._fitted, X, y, weights, groups)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to a file that `load` and every later release can read.
+
+        Parameters
+        ----------
+        path : path
+            Used as given; `.npz` is the usual suffix. It is replaced atomically.
+        """
+        write_model(self._fitted, path)
+
+    def __repr__(self) -> str:
+        fitted = self._fitted
+        count, n_terms = math.prod(fitted.batch), fitted.basis.n_terms
+        counts = count_statuses(fitted.solution.status, count, fitted.bk)
+        if fitted.batch:
+            statuses = ", ".join(f"{n:,} {status.name}" for status, n in counts.items())
+            return f"<Model: degree {self.degree}, {n_terms:,} terms, batch {fitted.batch}, {statuses}>"
+        intercept, *coef = fitted.bk.to_numpy(self._coefficients)[: 1 + _TERMS_IN_REPR, 0]
+        formula = f"{intercept:.7g}" + "".join(
+            f" {'-' if value < 0 else '+'} {abs(value):.7g} {name}"
+            for value, name in zip(coef, self.terms, strict=False)
+        )
+        rest = f" + {n_terms - len(coef):,} more terms" if n_terms > len(coef) else ""
+        facts = f"{int(self.n_obs):,} rows, R² {float(self.r2):.6g}, {next(iter(counts)).name}"
+        return f"<Model: y = {formula}{rest}; {facts}>"
+
+
+def announced(fitted: Fitted) -> Model:
+    """Return the model of a new fit, having warned about the problems that did not end well."""
+    warn_about(count_statuses(fitted.solution.status, math.prod(fitted.batch), fitted.bk))
+    return Model(fitted)
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Read a model that `Model.save` wrote.
+
+    Parameters
+    ----------
+    path : path
+        The file. It holds no pickle, so reading it runs no code.
+
+    Returns
+    -------
+    Model
+        With NumPy arrays, wherever it was fitted. It predicts on any backend.
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, is not a model, or comes from a newer format.
+    """
+    return Model(read_model(path))

@@ -1,0 +1,131 @@
+"""Model files: a versioned `.npz` of plain arrays. `docs/saved-models.md` gives the format."""
+
+import json
+import math
+import os
+import secrets
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gramfit._backends import HOST
+from gramfit._engine.scaling import Scaling
+from gramfit._engine.solution import Solution
+from gramfit._inputs.limits import check_terms
+from gramfit._inputs.schema import Column, Schema
+from gramfit._inputs.shapes import Layout
+from gramfit._kernels.basis import basis_for
+from gramfit._model.fitted import Fitted
+
+FORMAT = "gramfit-model"
+VERSION = 1
+
+# These names are the format. They stay as they are if the engine's fields are renamed.
+_SCALING = ("center", "y_center", "scale", "y_scale", "w_scale")
+_SOLUTION = ("coef", "whitener", "rss", "tss", "n_obs", "rank", "status", "defined")
+_EXTRAS = ("ridge", "groups", "costs")
+
+
+def write_model(fitted: Fitted, path: str | os.PathLike[str]) -> None:
+    """Write a model, so that `path` holds either its old content or the whole of the new."""
+    fitted = fitted.on(HOST)
+    basis, solution = fitted.basis, fitted.solution
+    owners = ((solution.scaling, _SCALING), (solution, _SOLUTION), (fitted, _EXTRAS))
+    arrays = {name: getattr(owner, name) for owner, names in owners for name in names}
+    arrays = {name: array for name, array in arrays.items() if array is not None}
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        "arrays": list(arrays),
+        "degree": basis.degree,
+        "intercept": basis.intercept,
+        "linear": basis.uncrossed.tolist(),
+        "n_columns": fitted.schema.n_columns,
+        "columns": fitted.schema.columns
+        and [{"name": column.name, "levels": column.levels} for column in fitted.schema.columns],
+        "batch": fitted.batch,
+        "axis": fitted.layout.axis,
+        "column": fitted.layout.column,
+        "missing": "omit" if fitted.omit else "raise",
+        "targets": fitted.targets,
+    }
+    target = Path(path).resolve()
+    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            np.savez(file, allow_pickle=False, header=json.dumps(header), **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _check_shapes(fitted: Fitted) -> None:
+    solution, count = fitted.solution, math.prod(fitted.batch)
+    features, size = (fitted.basis.n_features,), (fitted.basis.size,)
+    leads = {"center": features, "scale": features, "coef": size, "defined": size}
+    leads["whitener"] = (solution.whitener.shape[0], *size)
+    for owner, names in ((solution.scaling, _SCALING), (solution, _SOLUTION)):
+        for name in names:
+            array = getattr(owner, name)
+            if array is not None and array.shape not in [
+                (*leads.get(name, ()), n) for n in (1, count)
+            ]:
+                raise ValueError(f"{name} has shape {array.shape}")
+
+
+def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Fitted:
+    def optional(names: Any) -> Any:
+        return None if names is None else tuple(names)
+
+    columns = header["columns"] and tuple(
+        Column(column["name"], optional(column["levels"])) for column in header["columns"]
+    )
+    schema = Schema(header["n_columns"], columns)
+    basis = basis_for(
+        schema.n_features, header["degree"], tuple(header["linear"]), header["intercept"]
+    )
+    check_terms(basis)
+    scaling = Scaling(**{name: arrays[name] for name in _SCALING if name in arrays})
+    solution = Solution(scaling, **{name: arrays[name] for name in _SOLUTION if name in arrays})
+    fitted = Fitted(
+        HOST,
+        solution,
+        basis,
+        schema,
+        tuple(header["batch"]),
+        Layout(header["axis"], header["column"]),
+        header["missing"] == "omit",
+        targets=optional(header["targets"]),
+        **{name: arrays.get(name) for name in _EXTRAS},
+    )
+    _check_shapes(fitted)
+    return fitted
+
+
+def read_model(path: str | os.PathLike[str]) -> Fitted:
+    """Read a model onto the host."""
+    foreign = f"{path} is not a gramfit model file. `gf.load` reads what `model.save` wrote."
+    with Path(path).open("rb") as file:
+        try:
+            if file.read(2) != b"PK":
+                raise ValueError("it is no zip archive")
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                header = json.loads(archive["header"].item()) if "header" in archive else None
+                if not isinstance(header, dict) or header.get("format") != FORMAT:
+                    problem = foreign
+                elif header["version"] > VERSION:
+                    problem = (
+                        f"{path} has format version {header['version']}, which is newer than "
+                        f"this gramfit's {VERSION}. Upgrade gramfit to read it."
+                    )
+                else:
+                    return _rebuild(header, {name: archive[name] for name in header["arrays"]})
+        except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError, OSError) as error:
+            problem = f"{path} is truncated, damaged or not a gramfit model file ({error})."
+    raise ValueError(problem)

@@ -1,0 +1,32 @@
+"""How a fit ended, and the warning that reports it."""
+
+from enum import IntEnum
+
+
+class Status(IntEnum):
+    """The outcome of one problem, as held in `Model.status`.
+
+    Attributes
+    ----------
+    OK
+        The scaled coefficients are good to about 1e-10, or as good as QR gives.
+    RANK_DEFICIENT
+        Terms are dependent to within the input's rounding. Fitted values are right, and
+        the coefficients have minimum norm once each centred term has unit norm.
+    NO_DATA
+        No rows were left. The coefficients are NaN.
+    NOT_CONVERGED
+        Descent missed its tolerance.
+    INACCURATE
+        The error target was missed for another reason.
+    """
+
+    OK = 0
+    RANK_DEFICIENT = 1
+    NO_DATA = 2
+    NOT_CONVERGED = 3
+    INACCURATE = 4
+
+
+class FitWarning(RuntimeWarning):
+    """Some problems in a call did not end as `Status.OK`, or a descent diverged."""

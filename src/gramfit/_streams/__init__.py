@@ -1,0 +1,1 @@
+"""Rows that arrive in parts: summaries with their labels, and Dask partitions."""

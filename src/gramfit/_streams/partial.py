@@ -1,0 +1,197 @@
+"""The summary of part of the rows, with what it takes to merge it with another part's."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gramfit._backends import Backend, pickled_by_host, run_within_memory
+from gramfit._engine.ladder import summarize
+from gramfit._engine.operand import broadcast_ids
+from gramfit._engine.records import map_fields, map_slabs, moved, pick
+from gramfit._engine.scaling import Scaling
+from gramfit._engine.solution import Solution
+from gramfit._engine.summary import Summary, merge, rescaled, restrict, with_columns
+from gramfit._engine.triangular import solve_summary
+from gramfit._inputs.limits import check_matrices
+from gramfit._inputs.options import ModelOptions
+from gramfit._inputs.problem import Problem
+from gramfit._inputs.schema import Column, Schema
+from gramfit._inputs.shapes import Layout
+from gramfit._kernels.basis import Basis
+from gramfit._kernels.linalg import batch_first, batch_last
+from gramfit._types import Indices
+
+
+def _feature_map(old: Column, new: Column) -> Any:
+    """Express a column's new features by the constant and its old ones: (1 + old, new)."""
+    if old.levels is None or new.levels is None:
+        return np.array([[0.0], [1.0]])
+    mapping = np.zeros((1 + old.width, new.width))
+    place = {level: k for k, level in enumerate(old.levels)}
+    for j, level in enumerate(new.levels[1:]):
+        if level in place:
+            mapping[place[level], j] = 1
+            # The old first level is the constant less all the other indicators.
+            mapping[1:, j] -= place[level] == 0
+    return mapping
+
+
+class Partial(NamedTuple):
+    """A summary and its labels. It has an intercept whatever the model, as merging needs one."""
+
+    bk: Backend
+    summary: Summary
+    options: ModelOptions
+    schema: Schema
+    batch: tuple[int, ...]
+    layout: Layout
+    precision: Any
+    """The relative precision of each column of X, on the host."""
+    groups: Any = None
+    targets: tuple[str, ...] | None = None
+    n_merges: int = 0
+
+    @classmethod
+    def of(cls, problem: Problem, options: ModelOptions) -> "Partial":
+        """Read a problem's rows once."""
+        rows = problem.rows
+        basis = options._replace(intercept=True).basis(problem.schema)
+        check_matrices(basis, basis.size, 1 if rows.shares_design else rows.n_problems)
+        summary = run_within_memory(
+            rows.bk, lambda bk: summarize(rows._replace(bk=bk), problem.rounding(bk), basis)
+        )
+        labels = (problem.precision, problem.groups, problem.targets)
+        return cls(
+            rows.bk, summary, options, problem.schema, problem.batch, problem.layout, *labels
+        )
+
+    @property
+    def basis(self) -> Basis:
+        """The summary's columns."""
+        return self.options._replace(intercept=True).basis(self.schema)
+
+    def on(self, bk: Backend) -> "Partial":
+        """Return the same summary on another backend."""
+        with bk.scope():
+            return self._replace(bk=bk, summary=moved(self.summary, self.bk, bk))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickled_by_host(self)
+
+    def _with_levels(self, schema: Schema) -> "Partial":
+        """Return the summary under a schema whose categories have more levels."""
+        if schema == self.schema:
+            return self
+        bk, old, wider = self.bk, self.basis, self._replace(schema=schema)
+        new = wider.basis
+        mapping = np.zeros((old.size, new.size))
+        mapping[0, 0] = 1
+        mapping[1 + old.n_features :, 1 + new.n_features :] = np.eye(old.n_terms - old.n_features)
+        # Numbers keep their units. Indicators go back to plain 0 and 1, where they can be combined.
+        keeps, source = np.full(old.n_features, False), np.full(new.n_features, old.n_features)
+        columns = (self.schema.spelled_out(), schema.spelled_out())
+        for was, now, before, after in zip(
+            *columns, self.schema.features_of(), schema.features_of(), strict=True
+        ):
+            mapping[np.ix_([0, *(1 + j for j in before)], [1 + j for j in after])] = _feature_map(
+                was, now
+            )
+            if was.levels is None:
+                keeps[before[0]], source[after[0]] = True, before[0]
+
+        def units(features: Indices) -> Scaling:
+            scaling = self.summary.scaling.with_scales(bk)
+            center, scale = (
+                bk.take(bk.xp.concat([values, bk.full((1, values.shape[1]), plain)]), features)
+                for values, plain in ((scaling.center, 0.0), (scaling.scale, 1.0))
+            )
+            return scaling._replace(center=center, scale=scale)
+
+        plain = units(np.where(keeps, np.arange(old.n_features), old.n_features))
+        summary = rescaled(self.summary, plain, basis=old, bk=bk)
+        factor = batch_last(batch_first(summary.factor, bk) @ bk.constant(mapping), bk)
+        return wider._replace(
+            summary=with_columns(summary, factor, bk)._replace(scaling=units(source))
+        )
+
+    def with_groups(self, groups: Any) -> "Partial":
+        """Return the summary for more groups, of which the new ones have no rows."""
+        if groups is None or np.array_equal(groups, self.groups):
+            return self._replace(groups=groups)
+        bk, lead = self.bk, self.batch[:-1]
+        places = np.searchsorted(self.groups, groups).clip(max=len(self.groups) - 1)
+        ids = (np.arange(math.prod(lead))[:, None] * len(self.groups) + places).ravel()
+        seen = bk.from_numpy(np.tile(self.groups[places] == groups, math.prod(lead)))
+        scaling, *sums = pick(self.summary, ids, bk)
+        sums = map_fields(lambda a: bk.xp.where(seen, a, bk.xp.zeros_like(a)), tuple(sums))
+        return self._replace(
+            summary=Summary(scaling, *sums), groups=groups, batch=(*lead, len(groups))
+        )
+
+    def _check_agrees(self, other: "Partial") -> None:
+        def facts(part: "Partial") -> dict[str, Any]:
+            columns = part.schema.spelled_out()
+            text = part.groups is not None and part.groups.dtype.kind in "USM"
+            return {
+                "columns": [
+                    (c.name, "category") if c.levels is not None else c.name for c in columns
+                ],
+                "leading axes": part.batch if part.groups is None else part.batch[:-1],
+                "groups": part.groups is not None
+                and (part.groups.dtype.kind if text else "numbers"),
+            }
+
+        for (name, ours), theirs in zip(facts(self).items(), facts(other).values(), strict=True):
+            if ours != theirs:
+                raise ValueError(
+                    f"The {name} must be the same in every chunk, but {ours} is followed by {theirs}."
+                )
+        if self.targets and other.targets and self.targets != other.targets:
+            raise ValueError(
+                f"The targets must be the same in every chunk, but {self.targets} is followed by {other.targets}."
+            )
+
+    def merged(self, other: "Partial") -> "Partial":
+        """Return the summary of both parts' rows. Neither part changes."""
+        self._check_agrees(other)
+        bk, schema = self.bk, self.schema
+        if schema.has_categories:
+            united = map(Column.united, schema.spelled_out(), other.schema.spelled_out())
+            schema = Schema(schema.n_columns, tuple(united))
+            other_schema = schema
+        else:
+            other_schema = other.schema
+        groups = None if self.groups is None else np.union1d(self.groups, other.groups)
+        with bk.scope():
+            a = self._with_levels(schema).with_groups(groups)
+            b = other.on(bk)._with_levels(other_schema).with_groups(groups)
+            basis, both, count = a.basis, (a.summary, b.summary), math.prod(a.batch)
+            check_matrices(basis, basis.size, 1)
+            shared = all(summary.factor.shape[-1] == 1 for summary in both)
+            summary = map_slabs(
+                lambda ids: merge(*pick(both, ids, bk), basis=basis, bk=bk),
+                [range(count)],
+                0 if shared else basis.size**2,
+                bk,
+            )
+        return a._replace(
+            summary=summary,
+            precision=np.maximum(a.precision, b.precision),
+            n_merges=max(a.n_merges, b.n_merges) + 1,
+        )
+
+    def solve(self, basis: Basis, ridge: Any, batch: tuple[int, ...]) -> Solution:
+        """Fit `basis`, whose terms are among the summary's, with a flat ridge over `batch`."""
+        bk = self.bk
+        with bk.scope():
+            summary = restrict(self.summary, self.basis, basis, bk)
+            summary = pick(summary, broadcast_ids(self.batch, batch), bk)
+            strength = None if ridge is None else bk.constant(ridge)
+            rounding = self.schema.rounding(self.precision, bk)
+            return solve_summary(summary, strength, rounding, basis, bk, self.n_merges)
+
+
+def merge_parts(a: Partial | None, b: Partial | None) -> Partial | None:
+    """Merge two parts, either of which may be absent."""
+    return a.merged(b) if a and b else a or b

@@ -1,0 +1,157 @@
+"""Dask arrays: a summary for each partition, merged as a tree."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gramfit._backends import HOST
+from gramfit._engine.progress import progress_bar
+from gramfit._engine.records import join_classes
+from gramfit._engine.tiling import fold_pairwise
+from gramfit._inputs.arrays import Values, as_values, is_dask
+from gramfit._inputs.frames import as_frame
+from gramfit._inputs.groups import check_one_label_each, labels_on_host
+from gramfit._inputs.options import ModelOptions
+from gramfit._inputs.problem import NoGroupsError, read_problem
+from gramfit._inputs.schema import Schema
+from gramfit._inputs.shapes import arrange_weights, broadcast_batches, find_layout, rows_last
+from gramfit._streams.partial import Partial, merge_parts
+from gramfit._types import Array, Data
+
+
+def as_dask(name: str, data: Data) -> Array:
+    """Return an argument as a Dask array of known shape."""
+    import dask.array as da
+
+    if not is_dask(data):
+        frame = as_frame(name, data)
+        if name == "groups":
+            return da.from_array(labels_on_host(data, frame), chunks=-1, name=False)
+        if frame is not None:
+            raise TypeError(
+                f"`{name}` is a frame, which cannot be mixed with Dask arrays. Pass an array."
+            )
+        values = as_values(name, data)
+        array = values.array if values.mask is None else np.ma.array(values.array, mask=values.mask)
+        return da.from_array(array, chunks=-1, name=False, asarray=False)
+    if np.isnan(data.shape).any():
+        raise ValueError(
+            f"`{name}` has chunks of unknown size. Call `.compute_chunk_sizes()` first."
+        )
+    return data
+
+
+def as_dask_features(X: Data) -> Array:
+    """Return X as (..., rows, features), with each row in one chunk."""
+    X = as_dask("X", X)
+    if not X.ndim:
+        raise ValueError("`X` must have rows, but it is a single value.")
+    return X[:, None] if X.ndim == 1 else X.rechunk({X.ndim - 1: -1})
+
+
+def _summarize_partition(
+    arrays: dict[str, Array], options: ModelOptions, backend: str | None, first_row: int
+) -> Partial | None:
+    try:
+        problem = read_problem(
+            **arrays, axis=-1, omit=options.omit, backend=backend, allow_empty=True
+        )
+    except NoGroupsError:
+        return None
+    return Partial.of(problem._replace(rows=problem.rows._replace(first_row=first_row)), options)
+
+
+def _compute(roots: Sequence[Any], leaves: Sequence[Any], *, progress: bool) -> Sequence[Partial]:
+    import dask
+    from dask.callbacks import Callback
+
+    scheduler = getattr(dask.base.get_scheduler(), "__self__", None)
+    with progress_bar(progress, len(leaves), "partitions") as bar:
+        if bar is None:
+            return dask.compute(*roots)  # type: ignore[no-any-return]
+        if hasattr(scheduler, "submit") and hasattr(scheduler, "gather"):
+            from distributed import as_completed
+
+            futures = scheduler.compute([*roots, *leaves])  # type: ignore[union-attr]
+            roots, pending = futures[: len(roots)], as_completed(futures[len(roots) :])
+            del futures
+            for _ in pending:
+                bar.advance(1)
+            return [root.result() for root in roots]
+        keys = {leaf.key for leaf in leaves}
+        with Callback(posttask=lambda key, *_: bar.advance(key in keys)):
+            return dask.compute(*roots)  # type: ignore[no-any-return]
+
+
+def _joined(parts: Sequence[Partial], places: Sequence[Any], batch: tuple[int, ...]) -> Partial:
+    """Put the summaries of blocks of the batch side by side."""
+    first, bk = parts[0], parts[0].bk
+    groups = None
+    if first.groups is not None:
+        groups = np.unique(np.concatenate([part.groups for part in parts]))
+        batch = (*batch, len(groups))
+    numbers = np.arange(math.prod(batch)).reshape(batch)
+    with bk.scope():
+        summaries = [part.on(bk).with_groups(groups).summary for part in parts]
+        summary = join_classes(summaries, [numbers[place].ravel() for place in places], bk)
+    return first._replace(summary=summary, batch=batch, groups=groups)
+
+
+def summarize_dask(
+    X: Data,
+    y: Data,
+    weights: Data,
+    groups: Data,
+    axis: int | None,
+    options: ModelOptions,
+    backend: str | None = None,
+    *,
+    progress: bool = False,
+) -> Partial:
+    """Compute the summary of arguments of which at least one is a Dask array."""
+    import dask
+    import dask.array as da
+
+    X, y = as_dask("X", X), as_dask("y", y)
+    layout = find_layout(X.shape, y.shape, axis)
+    arrays = {"X": as_dask_features(X), "y": rows_last(Values("y", y, HOST), layout).array}
+    n_rows, n_features = arrays["X"].shape[-2:]
+    options.basis(Schema(n_features))
+    if weights is not None:
+        weights = Values("weights", as_dask("weights", weights), HOST)
+        arrays["weights"] = arrange_weights(weights, y.shape, layout, n_rows).array
+    if groups is not None:
+        arrays["groups"] = as_dask("groups", groups)
+        check_one_label_each(arrays["groups"].shape, X.shape)
+
+    n_lead = {name: array.ndim - 1 - (name == "X") for name, array in arrays.items()}
+    batch = broadcast_batches({f"`{name}`": arrays[name].shape[:n] for name, n in n_lead.items()})
+    axes = {name: (*range(len(batch) - n, len(batch)), "rows") for name, n in n_lead.items()}
+    axes["X"] += ("features",)
+    pairs = itertools.chain.from_iterable((arrays[name], axes[name]) for name in arrays)
+    chunks, aligned = da.core.unify_chunks(*pairs, warn=False)
+    blocks = {name: array.to_delayed() for name, array in zip(arrays, aligned, strict=True)}
+    edges = {key: [0, *itertools.accumulate(sizes)] for key, sizes in chunks.items()}
+
+    def partition(place: tuple[int, ...], run: int) -> Any:
+        position = {**dict(enumerate(place)), "rows": run, "features": 0}
+        parts = {
+            name: grid[
+                tuple(min(position[a], n - 1) for a, n in zip(axes[name], grid.shape, strict=True))
+            ]
+            for name, grid in blocks.items()
+        }
+        return dask.delayed(_summarize_partition)(parts, settings, backend, edges["rows"][run])
+
+    settings = dask.delayed(options, traverse=False)
+    places = list(np.ndindex(*(len(chunks[k]) for k in range(len(batch)))))
+    leaves = [[partition(place, run) for run in range(len(chunks["rows"]))] for place in places]
+    roots = [fold_pairwise(column, dask.delayed(merge_parts)) for column in leaves]
+    parts = _compute(roots, [leaf for column in leaves for leaf in column], progress=progress)
+    if parts[0] is None:
+        raise NoGroupsError
+    boxes = [(*(slice(*edges[k][i : i + 2]) for k, i in enumerate(place)), ...) for place in places]
+    return _joined(parts, boxes, batch)._replace(layout=layout)

@@ -1,0 +1,174 @@
+"""A scikit-learn estimator. It needs the `sklearn` extra."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, Self
+
+from gramfit._api.accumulator import Accumulator
+from gramfit._api.fitting import fit
+from gramfit._api.transfer import to_numpy
+from gramfit._engine.wide import is_wide
+from gramfit._inputs.frames import as_frame, is_series
+from gramfit._inputs.options import ModelOptions
+from gramfit._inputs.schema import Column, Schema
+from gramfit._model.model import Model
+from gramfit._types import Array, Data
+
+try:
+    from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+    from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+except ImportError as error:
+    raise ImportError("gramfit.sklearn needs scikit-learn. Install the `sklearn` extra.") from error
+
+__all__ = ["PolynomialRegression"]
+
+# gramfit finds NaN and infinity at no cost, and names the row.
+_LIGHT_CHECKS = {"dtype": "numeric", "ensure_all_finite": False}
+
+
+class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    """Polynomial least squares, in place of `PolynomialFeatures` followed by `Ridge`.
+
+    Parameters
+    ----------
+    degree : int, default 2
+    intercept, ridge, missing, linear, backend
+        As for `gramfit.fit`. `ridge` is one number, or one for each output.
+
+    Attributes
+    ----------
+    model_ : gramfit.Model
+        The fit, with its statistics.
+    coef_ : array, shape (terms,) or (outputs, terms)
+    intercept_ : float or array, shape (outputs,)
+    n_features_in_ : int
+    feature_names_in_ : array of str
+        Present if `X` was a frame with text column names.
+
+    Examples
+    --------
+    >>> from gramfit.sklearn import PolynomialRegression
+    >>> regression = PolynomialRegression(degree=2).fit([[0], [1], [2], [3]], [1, 2, 5, 10])
+    >>> regression.predict([[4]]).round(9)
+    array([17.])
+    """
+
+    model_: Model
+
+    def __init__(
+        self,
+        degree: int = 2,
+        *,
+        intercept: bool = True,
+        ridge: Data = 0.0,
+        missing: Literal["raise", "omit"] = "raise",
+        linear: Iterable[str | int] = (),
+        backend: str | None = None,
+    ) -> None:
+        self.degree = degree
+        self.intercept = intercept
+        self.ridge = ridge
+        self.missing = missing
+        self.linear = linear
+        self.backend = backend
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.array_api_support = True
+        tags.input_tags.allow_nan = self.missing == "omit"
+        return tags
+
+    def _checked_features(self, X: Data, *, reset: bool, y: Data = "no_validation") -> Data:
+        # A frame goes through whole, so that its names and categories reach the model.
+        frame = as_frame("X", X)
+        if frame is None or is_series(frame):
+            X = check_array(X, estimator=self, input_name="X", **_LIGHT_CHECKS)
+        validate_data(self, X, y, reset=reset, skip_check_array=True)
+        return X
+
+    def _checked(self, X: Data, y: Data, weights: Data, *, reset: bool) -> tuple[Data, Data]:
+        X = self._checked_features(X, reset=reset, y=y)
+        if as_frame("y", y) is None:
+            y = check_array(y, ensure_2d=False, estimator=self, input_name="y", **_LIGHT_CHECKS)
+        if weights is not None and as_frame("sample_weight", weights) is None:
+            shape = check_array(
+                weights, ensure_2d=False, input_name="sample_weight", **_LIGHT_CHECKS
+            ).shape
+            if len(shape) != 1:
+                raise ValueError(f"`sample_weight` must be a vector, but it has shape {shape}.")
+        return X, y
+
+    def _keep(self, model: Model, accumulator: Accumulator | None) -> Self:
+        if not to_numpy(model.n_obs).any():
+            raise ValueError(
+                "No rows are left to fit: every sample weight is zero, or every row has a gap."
+            )
+        self.model_, self._accumulator = model, accumulator
+        self.coef_, self.intercept_ = model.coef, model.intercept
+        return self
+
+    def _add(self, accumulator: Accumulator | None, X: Data, y: Data, weights: Data) -> Self:
+        # The copy leaves this estimator as it was if the chunk is refused.
+        fresh = Accumulator(axis=0, **self.get_params(deep=False))
+        accumulator = (fresh if accumulator is None else fresh.merge(accumulator)).update(
+            X, y, weights=weights
+        )
+        return self._keep(accumulator.fit(), accumulator)
+
+    def fit(self, X: Data, y: Data, sample_weight: Data = None) -> Self:
+        """Fit the model afresh.
+
+        Parameters
+        ----------
+        X : array or frame, shape (rows, features)
+        y : array, shape (rows,) or (rows, outputs)
+        sample_weight : array, shape (rows,), optional
+
+        Returns
+        -------
+        PolynomialRegression
+        """
+        X, y = self._checked(X, y, sample_weight, reset=True)
+        n_rows, n_columns = X.shape
+        options = ModelOptions.checked(self.degree, self.intercept, 0.0, self.missing, self.linear)
+        columns = getattr(self, "feature_names_in_", None)
+        schema = Schema(n_columns, None if columns is None else tuple(map(Column, columns)))
+        if is_wide(n_rows, options.basis(schema)):
+            return self._keep(
+                fit(X, y, weights=sample_weight, axis=0, **self.get_params(deep=False)), None
+            )
+        return self._add(None, X, y, sample_weight)
+
+    def partial_fit(self, X: Data, y: Data, sample_weight: Data = None) -> Self:
+        """Add rows to the fit, which stays exact. The arguments are those of `fit`.
+
+        Returns
+        -------
+        PolynomialRegression
+        """
+        first = not hasattr(self, "model_")
+        X, y = self._checked(X, y, sample_weight, reset=first)
+        if not first and self._accumulator is None:
+            raise ValueError(
+                "`fit` had more terms than rows, so it kept no summary to add to. "
+                "Use `partial_fit` for the first rows too."
+            )
+        return self._add(None if first else self._accumulator, X, y, sample_weight)
+
+    def predict(self, X: Data) -> Array:
+        """Predict new rows.
+
+        Parameters
+        ----------
+        X : array or frame, shape (rows, features)
+
+        Returns
+        -------
+        array, shape (rows,) or (rows, outputs)
+        """
+        check_is_fitted(self, "model_")
+        X = self._checked_features(X, reset=False)
+        values = self.model_.predict(X)
+        # scikit-learn expects an error here, where `Model.predict` passes NaN through.
+        if self.missing != "omit":
+            check_array(values, ensure_2d=False, input_name="X", estimator=self)
+        return values

@@ -1,0 +1,64 @@
+"""The array libraries that the `xp` fixture stands for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import array_api_compat as compat
+import numpy as np
+
+import gramfit as gf
+
+LIBRARIES = {
+    "numpy": "numpy",
+    "numpy:read-only": "numpy",
+    "strict": "array_api_strict",
+    "strict:device1": "array_api_strict",
+    "torch": "torch",
+    "torch:cuda": "torch",
+    "jax": "jax",
+    "cupy": "cupy",
+}
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    convert: Callable
+    backend: str | None
+    """The matching value of `backend=`, if there is one."""
+    compiles: bool = False
+    """Whether each new shape costs a compilation."""
+
+    def asarray(self, values):
+        return self.convert(np.array(values, order="K"))
+
+    def host(self, array):
+        """Return a result as NumPy, having checked that it came back in this library and device."""
+        probe = self.asarray([0.0])
+        assert compat.array_namespace(array) is compat.array_namespace(probe)
+        assert compat.device(array) == compat.device(probe)
+        return gf.to_numpy(array)
+
+
+def _read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+def load_library(name):
+    if name.startswith("numpy"):
+        return Library(name, _read_only if ":" in name else np.asarray, "numpy")
+    if name.startswith("strict"):
+        import array_api_strict as strict
+
+        device = strict.Device("device1") if ":" in name else None
+        backend = None if device else "array_api_strict"
+        return Library(name, lambda array: strict.asarray(array, device=device), backend)
+    if name == "jax":
+        import jax
+
+        jax.config.update("jax_enable_x64", True)
+        # The tests spend their time compiling, not running.
+        jax.config.update("jax_disable_most_optimizations", True)
+    gf.asarray([0.0], name)
+    return Library(name, lambda array: gf.asarray(array, name), name, compiles=name == "jax")
