@@ -103,7 +103,7 @@ def test_a_full_one_hot_block(xp, n_rows):
     assert int(model.rank) == 5
     assert_close(answer(model), least_norm(X, y))
     reduced = gf.fit(X[:, 1:], y)
-    assert_close(model.predict(X), reduced.predict(X))
+    assert_close(model.predict(X), reduced.predict(X[:, 1:]))
     assert_close(model.stderr, [np.nan] * 4 + [reduced.stderr[-1]])
     assert np.isnan(float(model.intercept_stderr))
 
@@ -305,15 +305,22 @@ def test_a_ridge_far_from_the_origin(either_path, degree):
 )
 @pytest.mark.parametrize("weighted", [False, True])
 def test_data_as_users_hold_it(xp, form, weighted):
-    if xp.backend is None or xp.compiles:
-        xp = None
     X, y, w = (rng(18).integers(1, 200, shape).astype(float) for shape in ((40, 2), 40, 40))
     y = y[::-1].copy()
-    model = gf.fit(
-        form(X), form(y), 3, weights=form(w) if weighted else None, backend=xp and xp.backend
-    )
+    model = gf.fit(form(X), form(y), 3, weights=form(w) if weighted else None, backend=xp.backend)
     assert_close(answer(model), exact_fit(X, y, 3, weights=w if weighted else None).coef)
     assert_close(model.predict(form(X)), model.predict(X), 1e-3)
+
+
+@pytest.mark.many_shapes
+@pytest.mark.parametrize("n_rows", [250, 3000, 200_000])
+@pytest.mark.parametrize("n_levels", [2, 7, 30])
+def test_rounding_on_sorted_indicators_does_not_hide_their_dependence(xp, n_rows, n_levels):
+    level = np.sort(rng(n_levels).integers(0, n_levels, n_rows))
+    X = xp.asarray(0.7 * np.eye(n_levels)[level])
+    for y in (level, np.stack([level, -level])):
+        model = flagged(X, xp.asarray(y), match="RANK_DEFICIENT")
+        assert (xp.host(model.rank) == n_levels).all()
 
 
 def test_booleans(xp):

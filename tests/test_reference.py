@@ -98,7 +98,8 @@ def test_a_frame_equals_the_statsmodels_formula(data):
 def test_california_housing_as_pandas_reads_it(data):
     houses = pd.read_csv(data / "tables/california_housing.csv")
     X, y = houses.drop(columns="median_house_value"), houses["median_house_value"]
-    with pytest.raises(ValueError, match="NaN at row 290, column 'total_bedrooms'"):
+    first_gap = X["total_bedrooms"].isna().argmax()
+    with pytest.raises(ValueError, match=f"NaN at row {first_gap}, column 'total_bedrooms'"):
         gf.fit(X, y)
     model = gf.fit(X, y, missing="omit")
     peer = smf.ols(f"median_house_value ~ {' + '.join(X.columns)}", houses).fit()

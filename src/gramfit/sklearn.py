@@ -5,7 +5,8 @@ from typing import Any, Literal, Self
 
 from gramfit._api.accumulator import Accumulator
 from gramfit._api.fitting import fit
-from gramfit._api.transfer import to_numpy
+from gramfit._api.transfer import asarray, to_numpy
+from gramfit._backends import HOST, Backend, backend_of
 from gramfit._engine.wide import is_wide
 from gramfit._inputs.frames import as_frame, is_series
 from gramfit._inputs.options import ModelOptions
@@ -14,6 +15,7 @@ from gramfit._model.model import Model
 from gramfit._types import Array, Data
 
 try:
+    from sklearn import get_config
     from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
     from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 except ImportError as error:
@@ -23,6 +25,10 @@ __all__ = ["PolynomialRegression"]
 
 # gramfit finds NaN and infinity at no cost, and names the row.
 _LIGHT_CHECKS = {"dtype": "numeric", "ensure_all_finite": False}
+
+
+def _backend(X: Data) -> Backend:
+    return backend_of(X) if as_frame("X", X) is None else HOST
 
 
 class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -85,17 +91,32 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         validate_data(self, X, y, reset=reset, skip_check_array=True)
         return X
 
-    def _checked(self, X: Data, y: Data, weights: Data, *, reset: bool) -> tuple[Data, Data]:
+    def _checked(self, X: Data, y: Data, weights: Data, *, reset: bool) -> tuple[Data, Data, Data]:
         X = self._checked_features(X, reset=reset, y=y)
-        if as_frame("y", y) is None:
-            y = check_array(y, ensure_2d=False, estimator=self, input_name="y", **_LIGHT_CHECKS)
-        if weights is not None and as_frame("sample_weight", weights) is None:
-            shape = check_array(
-                weights, ensure_2d=False, input_name="sample_weight", **_LIGHT_CHECKS
-            ).shape
-            if len(shape) != 1:
-                raise ValueError(f"`sample_weight` must be a vector, but it has shape {shape}.")
-        return X, y
+        place = _backend(X).spec
+
+        def following_x(name: str, data: Data) -> Data:
+            if data is None or as_frame(name, data) is not None:
+                return data
+            data = check_array(
+                data, ensure_2d=False, estimator=self, input_name=name, **_LIGHT_CHECKS
+            )
+            return asarray(data, place)
+
+        y, weights = following_x("y", y), following_x("sample_weight", weights)
+        if weights is not None and getattr(weights, "ndim", 1) != 1:
+            raise ValueError(f"`sample_weight` must be a vector, but it has shape {weights.shape}.")
+        return X, y, weights
+
+    def _check_same_library(self, X: Data) -> None:
+        if not get_config()["array_api_dispatch"] or self.backend is not None:
+            return
+        fitted, given = backend_of(self.coef_), _backend(X)
+        if not fitted.same_place(given):
+            raise ValueError(
+                f"Inputs to {type(self).__name__}.predict() must use the same namespace and device "
+                f"as in `fit`, {fitted.place}, but `X` is on {given.place}. `model_.predict` takes any."
+            )
 
     def _keep(self, model: Model, accumulator: Accumulator | None) -> Self:
         if not to_numpy(model.n_obs).any():
@@ -127,7 +148,7 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         -------
         PolynomialRegression
         """
-        X, y = self._checked(X, y, sample_weight, reset=True)
+        X, y, sample_weight = self._checked(X, y, sample_weight, reset=True)
         n_rows, n_columns = X.shape
         options = ModelOptions.checked(self.degree, self.intercept, 0.0, self.missing, self.linear)
         columns = getattr(self, "feature_names_in_", None)
@@ -146,7 +167,7 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         PolynomialRegression
         """
         first = not hasattr(self, "model_")
-        X, y = self._checked(X, y, sample_weight, reset=first)
+        X, y, sample_weight = self._checked(X, y, sample_weight, reset=first)
         if not first and self._accumulator is None:
             raise ValueError(
                 "`fit` had more terms than rows, so it kept no summary to add to. "
@@ -167,6 +188,7 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         """
         check_is_fitted(self, "model_")
         X = self._checked_features(X, reset=False)
+        self._check_same_library(X)
         values = self.model_.predict(X)
         # scikit-learn expects an error here, where `Model.predict` passes NaN through.
         if self.missing != "omit":

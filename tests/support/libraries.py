@@ -24,8 +24,8 @@ LIBRARIES = {
 class Library:
     name: str
     convert: Callable
-    backend: str | None
-    """The matching value of `backend=`, if there is one."""
+    backend: str
+    """The matching value of `backend=`."""
     compiles: bool = False
     """Whether each new shape costs a compilation."""
 
@@ -52,7 +52,7 @@ def load_library(name):
         import array_api_strict as strict
 
         device = strict.Device("device1") if ":" in name else None
-        backend = None if device else "array_api_strict"
+        backend = f"array_api_strict:{device or ''}"
         return Library(name, lambda array: strict.asarray(array, device=device), backend)
     if name == "jax":
         import jax

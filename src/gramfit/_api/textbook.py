@@ -224,4 +224,5 @@ def coefficients(x: Data, y: Data) -> tuple[Array, Array]:
     line = announced(
         fit_problem(read_problem(features, ys, axis=-1), _AS_GIVEN._replace(intercept=True))
     )
-    return line.intercept, line.coef[..., 0][()]
+    slope = line.coef[..., 0]
+    return line.intercept, slope if slope.ndim else slope[()]

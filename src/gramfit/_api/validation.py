@@ -181,6 +181,7 @@ def cross_validate(
             f"`cross_validate` takes one problem, but `X` and `y` hold a batch of shape "
             f"{problem.batch}. Call it for each."
         )
+    highest.basis(problem.schema)
     split = _split(problem, folds, shuffle=check_flag("shuffle", shuffle), seed=seed)
     n_pieces, n_folds = len(split.pieces.lengths), len(split.train)
     with progress_bar(progress, 0) as bar:

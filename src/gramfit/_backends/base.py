@@ -52,7 +52,7 @@ class Backend:
     @property
     def spec(self) -> str:
         """The value of `backend=` that asks for this backend."""
-        return self.name
+        return f"{self.name}:{self.device}"
 
     @property
     def place(self) -> str:

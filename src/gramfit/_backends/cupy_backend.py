@@ -93,6 +93,11 @@ class CupyBackend(IndexedBackend):
     def _has(self, dtype: Any) -> bool:
         return True
 
+    @property
+    def spec(self) -> str:
+        # With no device number, each process of a cluster uses its own GPU.
+        return "cupy"
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         # A Device object remembers what it replaced, so threads cannot share one.

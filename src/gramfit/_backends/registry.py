@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import sys
 from typing import Any
 
 import array_api_compat as compat
@@ -57,19 +58,30 @@ def backend_of(array: Array) -> Backend:
     return _portable(compat.array_namespace(array), compat.device(array))
 
 
+def _other_library(name: str, device: str) -> Backend:
+    xp = importlib.import_module(name)
+    info = xp.__array_namespace_info__()
+    found = [d for d in info.devices() if str(d) == device] if device else [info.default_device()]
+    if not found:
+        raise RuntimeError("it has no such device")
+    return _portable(xp, found[0])
+
+
 def backend_named(spec: str) -> Backend:
     """Return the backend for a name such as "cupy" or "torch:cuda", or raise if it cannot run."""
     name, _, device = spec.partition(":") if isinstance(spec, str) else ("", "", "")
-    if spec == "numpy":
+    if name == "numpy" and device in ("", "cpu"):
         return HOST
-    if name not in (*_INSTALL, "array_api_strict"):
+    # Any library that follows the standard can be named, once the program has imported it.
+    is_other = name != "numpy" and hasattr(sys.modules.get(name), "__array_namespace_info__")
+    if name not in _INSTALL and not is_other:
         raise ValueError(
             f"backend={spec!r} is unknown. Pass one of {', '.join(map(repr, NAMES))}, "
             "with a device after a colon if needed, as in 'torch:cuda'."
         )
     try:
         if name not in _INSTALL:
-            return backend_of(importlib.import_module(name).empty(0))
+            return _other_library(name, device)
         return _on_device(name, _class_for(name).find_device(device or None))
     except (ImportError, RuntimeError, AssertionError) as error:
         raise RuntimeError(

@@ -30,10 +30,6 @@ class TorchBackend(IndexedBackend):
     def _has(self, dtype: Any) -> bool:
         return not (dtype == torch.float64 and self.device.type == "mps")
 
-    @property
-    def spec(self) -> str:
-        return f"torch:{self.device}"
-
     def from_numpy(self, array: Any) -> Array:
         # PyTorch takes neither read-only memory nor negative strides.
         return super().from_numpy(np.array(array, order="K"))

@@ -21,18 +21,15 @@ from gramfit._engine.solution import (
 )
 from gramfit._engine.summary import Summary, with_columns
 from gramfit._kernels.basis import Basis
-from gramfit._kernels.linalg import apply, nonzero, safe_norm, stack_rows, whitener_of
+from gramfit._kernels.linalg import apply, nonzero, qr_run, safe_norm, stack_rows, whitener_of
 from gramfit._status import Status
 from gramfit._types import Array, Selection
 
-# Pairwise merging stops QR's rounding from growing past that of a tile of about this many rows.
-_ROWS_THAT_ADD_ERROR = 4096.0
 
-
-def rounding_floor(n_obs: Array, n_merges: int, bk: Backend) -> Array:
+def rounding_floor(n_obs: Array, n_merges: int, basis: Basis, bk: Backend) -> Array:
     """Return the relative error that our own arithmetic leaves in a factor's columns: (B,)."""
-    n_rows = bk.xp.minimum(bk.floats(n_obs), bk.constant(_ROWS_THAT_ADD_ERROR))
-    return bk.eps * (8 + 2 * math.sqrt(n_merges) + bk.xp.sqrt(n_rows))
+    longest_sum = bk.xp.minimum(bk.floats(n_obs), bk.constant(qr_run(basis.size))) + basis.size
+    return bk.eps * (8 + 2 * math.sqrt(n_merges) + longest_sum / 4)
 
 
 def with_penalty(summary: Summary, ridge: Array, basis: Basis, bk: Backend) -> Summary:
@@ -103,7 +100,7 @@ def solve_summary(
 ) -> Solution:
     """Solve each problem of a summary. `rounding` (features,) is the input's relative precision."""
     count = max(summary.rss.shape[0], 1 if ridge is None else ridge.shape[0])
-    floor = rounding_floor(summary.n_obs, n_merges, bk)
+    floor = rounding_floor(summary.n_obs, n_merges, basis, bk)
     one_matrix = summary.factor.shape[-1] == 1 and (ridge is None or ridge.shape[0] == 1)
 
     def run(solver: Callable[..., Solution], ids: Selection) -> Solution:

@@ -23,6 +23,7 @@ from gramfit._kernels.linalg import (
     cholesky,
     diagonal,
     nonzero,
+    padded,
     stack_rows,
     sum_squares,
     transposed,
@@ -58,9 +59,7 @@ def _rows_as_summary(
         along = mirror / mirror[:, :1]
         terms = terms - bk.project(terms, mirror)[..., None] * along
         y = y - bk.dot_rows(y, mirror)[:, None] * along
-    padding = height - y.shape[-1]
-    factor = xp.concat([terms, bk.full((*terms.shape[:2], padding), 0.0)], axis=-1)
-    projected = xp.concat([y, bk.full((y.shape[0], padding), 0.0)], axis=-1).T
+    factor, projected = padded(terms, height, -1, bk), padded(y, height, -1, bk).T
     rss = xp.zeros_like(projected[0, :])
     return Summary(
         scaling, xp.permute_dims(factor, (2, 0, 1)), projected, rss, count_rows(tile, bk)
@@ -135,7 +134,7 @@ def fit_wide(
     scaling = measure_scaling(rows, basis)
     tile = rows.read(range(rows.n_problems), range(rows.n_rows))
     summary = _rows_as_summary(tile, scaling, height=max(height, 2), basis=basis, bk=bk)
-    floor = rounding_floor(summary.n_obs, 0, bk)
+    floor = rounding_floor(summary.n_obs, 0, basis, bk)
     if stage is Pending.DECOMPOSE:
         return decompose(summary, None, rounding, floor, basis=basis, bk=bk)
     by_qr = stage is Pending.FACTOR

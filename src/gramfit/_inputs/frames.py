@@ -86,11 +86,11 @@ def _label(value: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def _refuse_numbers_as_text(name: str, column: str, labels: Sequence[str]) -> None:
-    numeric = [label for label in labels if _LOOKS_LIKE_A_NUMBER.fullmatch(label)]
-    if not numeric or 2 * len(numeric) < len(labels):
+def _refuse_numbers_as_text(name: str, column: str, labels: Sequence[str], codes: Any) -> None:
+    numeric = np.array([bool(_LOOKS_LIKE_A_NUMBER.fullmatch(label)) for label in labels])
+    if not numeric.any() or max(numeric.mean(), numeric[codes[codes >= 0]].mean()) < 0.5:
         return
-    sample = numeric[0]
+    sample = labels[np.argmax(numeric)]
     for label in labels:
         try:
             float(label)
@@ -114,10 +114,10 @@ def _read_categories(name: str, column: str, series: Any, *, known: bool) -> tup
         declared = series.dtype.categories
     elif series.dtype == nw.Categorical:
         # Only pandas lets users order plain categories. Elsewhere the order is one of arrival.
-        if series.implementation.is_pandas_like():
-            declared = series.cat.get_categories().to_list()
+        if series.implementation.is_pandas():
+            declared = series.to_native().cat.categories
     elif not known:
-        _refuse_numbers_as_text(name, column, labels)
+        _refuse_numbers_as_text(name, column, labels, codes)
     return np.where(codes < 0, np.nan, codes), Categories(labels, tuple(map(_label, declared)))
 
 
@@ -158,6 +158,24 @@ def _matching(name: str, frame: Any, wanted: Sequence[str]) -> list[int]:
     return [place[column] for column in wanted]
 
 
+def _float_block(frame: Any) -> Any:
+    """Return (rows, columns) if all are one type of float, with no copy where that can be done."""
+    import narwhals as nw
+
+    if frame.implementation.is_pandas():
+        native = frame.to_native()
+        types = {native.dtype} if is_series(frame) else set(native.dtypes)
+        if types not in ({np.dtype(np.float64)}, {np.dtype(np.float32)}):
+            return None
+        block = native.to_numpy()
+    else:
+        types = {frame.dtype} if is_series(frame) else set(frame.schema.dtypes())
+        if types not in ({nw.Float64()}, {nw.Float32()}):
+            return None
+        block = frame.to_numpy()
+    return block[:, None] if block.ndim == 1 else block
+
+
 def read_table(
     name: str,
     frame: Any,
@@ -165,30 +183,17 @@ def read_table(
     categorical: Sequence[bool] | bool | None = None,
 ) -> Table:
     """Read the `wanted` columns, or all. `categorical` says which are, or None to go by type."""
-    import narwhals as nw
-
     names = column_names(frame)
     places = range(len(names)) if wanted is None else _matching(name, frame, wanted)
     if categorical is None or isinstance(categorical, bool):
         categorical = [categorical] * len(places)  # type: ignore[list-item]
     names = [names[j] for j in places]
 
-    if (
-        not is_series(frame)
-        and not any(categorical)
-        and list(places) == list(range(frame.shape[1]))
-    ):
-        # Floats that pandas holds as one block are read in place.
-        dtypes = set(frame.schema.dtypes())
-        if dtypes in ({nw.Float64()}, {nw.Float32()}):
-            array = (
-                frame.to_numpy(copy=False)
-                if frame.implementation.is_pandas_like()
-                else frame.to_numpy()
-            )
-            if array.dtype.kind == "f":
-                eps = float(np.finfo(array.dtype).eps)
-                return Table(array, tuple(names), (None,) * len(names), (eps,) * len(names))
+    if not any(categorical) and list(places) == list(range(len(column_names(frame)))):
+        block = _float_block(frame)
+        if block is not None:
+            eps = float(np.finfo(block.dtype).eps)
+            return Table(block, tuple(names), (None,) * len(names), (eps,) * len(names))
 
     all_series = [frame] if is_series(frame) else list(frame.iter_columns())
     arrays, categories = [], []

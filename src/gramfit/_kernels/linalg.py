@@ -12,6 +12,8 @@ from gramfit._types import Array
 _SMALL_MATRIX = 24
 _MANY_MATRICES = 48
 _INVERSE_BLOCK = 48
+# On longer columns the host's library outruns whole-array steps, even though it loops.
+_SHORT_RUN = 100
 
 
 def _many_and_small(size: int, count: int) -> bool:
@@ -135,32 +137,67 @@ def _gram_schmidt(columns: Array, bk: Backend) -> Array:
     return factor
 
 
-def _pad_rows(array: Array, n_rows: int, bk: Backend) -> Array:
-    missing = n_rows - array.shape[0]
-    return bk.xp.concat([array, bk.full((missing, *array.shape[1:]), 0.0)]) if missing else array
+def padded(array: Array, length: int, axis: int, bk: Backend) -> Array:
+    """Lengthen one axis with zeros."""
+    shape = list(array.shape)
+    shape[axis] = length - shape[axis]
+    return bk.xp.concat([array, bk.full(tuple(shape), 0.0)], axis=axis) if shape[axis] else array
+
+
+def qr_run(size: int) -> int:
+    """Return the most rows that one QR of `size` columns is given.
+
+    On repeated values, such as indicators, a library's rounding grows in line with the rows.
+    Short runs keep it below what the ruling on rank allows for.
+    """
+    return max(256, 8 * size)
+
+
+def _reduce_runs(columns: Array, targets: Array, bk: Backend) -> tuple[Array, Array, Array]:
+    """Factor each of k runs: (p, U, k, m), (B, k, m) -> R' (p, U, k, p), Q'y (B, k, p), rss (B, k)."""
+    xp = bk.xp
+    size, count, n_runs, length = columns.shape
+    if count < targets.shape[0]:
+        q, r = xp.linalg.qr(xp.permute_dims(columns[:, 0, ...], (1, 2, 0)))
+        targets = transposed(targets, bk)
+        projected = targets @ q
+        rest = targets - projected @ q.mT
+        factor = padded(batch_first(r, bk), size, -1, bk)[:, None, ...]
+        return factor, padded(transposed(projected, bk), size, -1, bk), bk.dot_rows(rest, rest).T
+
+    both = xp.concat([columns, xp.broadcast_to(targets, (1, *columns.shape[1:]))])
+    both = xp.reshape(both, (size + 1, count * n_runs, length))
+    if _many_and_small(size, count * n_runs) and (length <= _SHORT_RUN or not bk.on_host):
+        r = xp.permute_dims(_gram_schmidt(both, bk), (1, 2, 0))
+    else:
+        r = padded(batch_first(bk.qr_r(batch_last(both, bk)), bk), size + 1, -1, bk)
+    r = xp.reshape(r, (size + 1, count, n_runs, size + 1))
+    return r[:size, ..., :size], r[size, ..., :size], r[size, ..., size] ** 2
 
 
 @kernel
 def triangularize(columns: Array, targets: Array, *, bk: Backend) -> tuple[Array, Array, Array]:
-    """Reduce least-squares problems by QR.
+    """Reduce least-squares problems by QR, a run of rows at a time.
 
     columns (p, 1 or B, m), targets (1 or B, m) -> R (p, p, 1 or B), Q'y (p, B) and the sum of
     squares of y outside Q (B). Columns that the targets share are factored once.
     """
     xp = bk.xp
-    size, count, length = columns.shape
-    if count < targets.shape[0]:
-        q, r = xp.linalg.qr(columns[:, 0, :].T)
-        projected = targets @ q
-        rest = targets - projected @ q.T
-        factor = _pad_rows(r[..., None], size, bk)
-        return factor, _pad_rows(projected.T, size, bk), bk.dot_rows(rest, rest)
-    both = xp.concat([columns, xp.broadcast_to(targets, (1, count, length))])
-    if _many_and_small(size, count):
-        r = _gram_schmidt(both, bk)
-    else:
-        r = _pad_rows(batch_last(bk.qr_r(xp.permute_dims(both, (1, 2, 0))), bk), size + 1, bk)
-    return r[:size, :size, :], r[:size, size, :], r[size, size, :] ** 2
+    size, rss = columns.shape[0], 0.0
+    while True:
+        n_runs = -(-columns.shape[-1] // qr_run(size))
+        run = -(-columns.shape[-1] // n_runs)
+        columns, targets = (
+            xp.reshape(padded(a, n_runs * run, -1, bk), (*a.shape[:-1], n_runs, run))
+            for a in (columns, targets)
+        )
+        columns, targets, outside = _reduce_runs(columns, targets, bk)
+        columns, targets = (
+            xp.reshape(a, (*a.shape[:-2], n_runs * size)) for a in (columns, targets)
+        )
+        rss = rss + xp.sum(outside, axis=-1)
+        if n_runs == 1:
+            return batch_first(columns, bk), targets.T, rss
 
 
 def retriangularize(factor: Array, projected: Array, bk: Backend) -> tuple[Array, Array, Array]:

@@ -20,6 +20,10 @@ from gramfit._streams.partitions import as_dask, as_dask_features, summarize_das
 from gramfit._types import Array, Data
 
 
+# Dask sorts the labels of axes, so these are numbers, as those of the batch are.
+_ROWS, _FEATURES = -1, -2
+
+
 def _predict_block(X: Array, ids: Any, groups: Array = None, *, fitted: Fitted) -> Array:
     batch = ids.shape
     if fitted.groups is not None:
@@ -52,16 +56,16 @@ def predict(fitted: Fitted, X: Array, groups: Data) -> Array:
     limit = dask.utils.parse_bytes(dask.config.get("array.chunk-size")) // max(1, *X.chunks[-2])
     chunks = da.core.normalize_chunks("auto", own, limit=max(limit, 8), dtype=np.intp)
     ids = da.from_array(np.arange(math.prod(own)).reshape(own), chunks=chunks)
-    arguments = [X, (*range(n_axes - X.ndim + 2, n_axes), "rows", "features")]
+    arguments = [X, (*range(n_axes - X.ndim + 2, n_axes), _ROWS, _FEATURES)]
     arguments += [ids, tuple(range(n_axes - len(own), n_axes))]
     if groups is not None:
-        arguments += [as_dask("groups", groups), ("rows",)]
+        arguments += [as_dask("groups", groups), (_ROWS,)]
         check_one_label_each(arguments[-2].shape, given_shape)
 
     light = fitted._replace(solution=fitted.solution._replace(whitener=None), costs=None)
     values = da.blockwise(
         _predict_block,
-        (*range(n_axes), "rows"),
+        (*range(n_axes), _ROWS),
         *arguments,
         fitted=dask.delayed(light, traverse=False),
         concatenate=True,

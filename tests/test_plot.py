@@ -1,0 +1,68 @@
+"""What the plots draw."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+
+import gramfit as gf
+from gramfit import plot
+from support.oracle import assert_close, sample
+
+X, y = sample(50, 1)
+
+
+@pytest.fixture
+def ax():
+    yield plt.subplots()[1]
+    plt.close("all")
+
+
+def test_fitted_curve(xp, ax):
+    parts = [xp.asarray(part) for part in (X[:40], y[:40], X[40:], y[40:])]
+    model = gf.fit(*parts[:2], 2)
+    assert plot.fitted_curve(model, *parts, ax=ax) is ax
+    train, test, curve = ax.lines
+    assert_close(train.get_xydata(), np.c_[X, y][:40])
+    assert_close(test.get_xydata(), np.c_[X, y][40:])
+    assert_close(curve.get_ydata(), model.predict(np.linspace(X.min(), X.max(), 400)))
+
+
+def test_residuals_and_predictions(xp, ax):
+    assert_close(
+        plot.residuals(xp.asarray(y), xp.asarray(X), ax=ax).lines[0].get_xydata(),
+        np.c_[X, y - X[:, 0]],
+    )
+    assert_close(
+        plot.predicted_vs_actual(xp.asarray(y), xp.asarray(X)).lines[0].get_xydata(), np.c_[y, X]
+    )
+
+
+def test_cost_history(ax):
+    with pytest.warns(gf.FitWarning):
+        _, costs = gf.gradient_descent(X, y, [0], [0.1, 9], 400)
+    plot.cost_history(costs, ax=ax).figure.canvas.draw()
+    assert_close(ax.lines[0].get_ydata(), costs[0])
+    with pytest.raises(ValueError, match="no costs"):
+        plot.cost_history(gf.fit(X, y))
+
+
+def test_validation_curve(ax):
+    cv = gf.cross_validate(X, y, [3, 1, 2], [0, 1])
+    assert_close(plot.validation_curve(cv, ax=ax).lines[1].get_ydata(), cv.mse[[1, 2, 0], 1])
+
+
+def test_millions_of_points_are_thinned_but_outliers_stay(ax):
+    actual, pred = np.random.default_rng(0).normal(size=(2, 2_000_000))
+    actual[1234], pred[5] = 40, np.nan
+    drawn = plot.predicted_vs_actual(actual, pred, ax=ax).lines[0].get_xdata()
+    assert len(drawn) < 90_000
+    assert drawn.max() == 40
+
+
+def test_names_stay_text_and_dates_stay_dates(ax):
+    table = pd.DataFrame({r"$\oops{$": pd.date_range("2020", periods=50), "cost in $ or $k": y})
+    when, cost = (table[name] for name in table)
+    plot.fitted_curve(gf.fit(when, cost), table, cost, ax=ax).figure.canvas.draw()
+    assert (ax.get_xlabel(), ax.get_ylabel()) == tuple(table.columns)
+    assert ax.lines[-1].get_xdata()[0] == np.datetime64("2020-01-01")

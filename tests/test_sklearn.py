@@ -1,0 +1,62 @@
+"""The scikit-learn estimator."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
+
+import gramfit as gf
+from gramfit.sklearn import PolynomialRegression
+from support.oracle import assert_close, assert_same_fit, sample
+
+X, y = sample()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("options", [{}, {"degree": 1, "ridge": 0.01, "missing": "omit"}])
+def test_check_estimator(options):
+    results = check_estimator(PolynomialRegression(**options), on_fail=None)
+    assert [
+        (r["check_name"], r["exception"])
+        for r in results
+        if r["status"] not in ("passed", "skipped")
+    ] == []
+    check_dataframe_column_names_consistency(
+        "PolynomialRegression", PolynomialRegression(**options)
+    )
+
+
+def test_in_a_pipeline_and_a_grid_search():
+    pipeline = make_pipeline(StandardScaler(), PolynomialRegression())
+    search = GridSearchCV(
+        pipeline, {"polynomialregression__degree": [1, 2, 3]}, scoring="neg_mean_squared_error"
+    )
+    expected = gf.cross_validate(X, y, shuffle=False)
+    assert_close(-search.fit(X, y).cv_results_["mean_test_score"], expected.mse[:, 0])
+
+
+def test_several_outputs_weights_and_partial_fit():
+    Y, w = np.c_[y, y**2], np.arange(200) % 3
+    regression = PolynomialRegression(3, ridge=[0, 1]).fit(X[:50], Y[:50], w[:50])
+    with pytest.raises(ValueError, match="NaN"):
+        regression.partial_fit(X, Y * np.nan)
+    regression.partial_fit(X[50:], Y[50:], w[50:])
+    assert_same_fit(regression.model_, gf.fit(X, Y, 3, axis=0, weights=w, ridge=[0, 1]))
+    assert (regression.coef_.shape, regression.predict(X).shape) == ((2, 9), (200, 2))
+
+
+def test_frames_keep_their_names_and_categories():
+    table = pd.DataFrame({"a": X[:, 0], "kind": list("pq") * 100, "b": X[:, 1]})
+    regression = PolynomialRegression(linear=["b"]).fit(table, pd.Series(y))
+    assert regression.model_.terms == ["a", "kind[q]", "b", "a^2"]
+    assert_close(regression.score(table, y), regression.model_.r2)
+
+
+def test_array_api_input(xp):
+    with sklearn.config_context(array_api_dispatch=True):
+        regression = PolynomialRegression().fit(xp.asarray(X), xp.asarray(y))
+        assert_close(xp.host(regression.predict(xp.asarray(X))), gf.fit(X, y, 2).predict(X))

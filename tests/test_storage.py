@@ -1,0 +1,135 @@
+"""`save` and `load`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import gramfit as gf
+from support.oracle import answer, assert_close, sample
+
+FIXTURES = Path(__file__).parent / "fixtures"
+X, y = sample(60)
+TABLE = pd.DataFrame({"a": X[:, 0] + 1e6, "kind": list("pqr") * 20, "é $b$": X[:, 1]})
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        ((X, y[:, None]), {"degree": 6}),
+        ((X, y), {"degree": 0}),
+        ((X[:, [0, 0]], np.c_[y, y * np.nan]), {"axis": 0, "missing": "omit", "intercept": False}),
+        (sample(20, 2, (70,)), {"degree": 2, "ridge": [[0], [1]]}),
+        ((X[:5], y[:5]), {"degree": 25}),
+        (
+            (TABLE, pd.DataFrame({"u": y, "v": -y})),
+            {"degree": 2, "groups": ["n", "s"] * 30, "linear": "a"},
+        ),
+        (
+            (X, y),
+            {
+                "solver": gf.GradientDescent(),
+                "groups": np.arange(60).astype("M8[D]").astype("M8[M]"),
+            },
+        ),
+    ],
+)
+def test_a_model_comes_back_whole(tmp_path, data, options):
+    model = gf.fit(*data, **options)
+    model.save(tmp_path / "model")
+    loaded = gf.load(str(tmp_path / "model"))
+    groups = options.get("groups")
+    for method in ("predict", "predict_interval"):
+        np.testing.assert_array_equal(
+            *(getattr(m, method)(data[0], groups=groups) for m in (loaded, model)), strict=True
+        )
+    for name in (
+        "coef",
+        "status",
+        "rank",
+        "n_obs",
+        "terms",
+        "powers",
+        "groups",
+        "targets",
+        "costs",
+    ):
+        np.testing.assert_array_equal(getattr(loaded, name), getattr(model, name), strict=True)
+    assert loaded.summary() == model.summary()
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_a_model_from_any_backend_loads_as_numpy(xp, tmp_path):
+    model = gf.fit(xp.asarray(X), xp.asarray(y), 2)
+    model.save(tmp_path / "model.npz")
+    loaded = gf.load(tmp_path / "model.npz")
+    assert isinstance(loaded.coef, np.ndarray)
+    assert np.array_equal(
+        xp.host(loaded.predict(xp.asarray(X))), xp.host(model.predict(xp.asarray(X)))
+    )
+
+
+def test_version_1_files_keep_opening():
+    """The fixtures were written by release 0.1.0, and must never be written again."""
+    model = gf.load(FIXTURES / "model-v1-frame.npz")
+    assert model.terms == ["x", "kind[b]", "x^2"]
+    assert (model.targets, model.groups.tolist()) == (["u", "v"], ["north", "south"])
+    assert_close(
+        answer(model), [[[1, 2, 4, 3], [11, 2, 4, 3]], [[-1, -2, -4, -3], [-11, -2, -4, -3]]]
+    )
+    new = pd.DataFrame({"kind": ["b", "a"], "x": [1.0, 2.0]})
+    assert_close(model.predict(new, groups=["north", "south"]), [[10, -10], [27, -27]])
+    assert model.n_obs.tolist() == [[8, 8], [8, 8]]
+
+    # Twin columns with Sxx = 5 and Sxy = 4, at ridges 0 and 10/3: slopes of 0.8 and 0.6 in all.
+    model = gf.load(FIXTURES / "model-v1-descent.npz")
+    assert model.status.tolist() == [gf.Status.RANK_DEFICIENT, gf.Status.OK]
+    assert_close(model.predict([[2.0, 2.0]]), [[[1.9]], [[1.8]]])
+    assert_close(model.costs[:, -1], [0.225, 0.325])
+    assert_close(model.intercept_stderr, [np.sqrt(0.63), np.nan])
+
+
+def rewritten(path, **changes):
+    with np.load(path) as archive:
+        arrays = dict(archive)
+    header = json.loads(arrays["header"].item()) | changes.pop("header", {})
+    np.savez(path, **(arrays | changes | {"header": json.dumps(header)}))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda p: p.write_bytes(p.read_bytes()[:-40]), "truncated"),
+        (lambda p: p.write_bytes(b""), "truncated"),
+        (lambda p: p.write_text("a,b\n1,2\n"), "not a gramfit model"),
+        (lambda p: np.savez(p, x=np.ones(3)), "not a gramfit model"),
+        (lambda p: np.savez(p, header=np.array([{}], dtype=object)), "not a gramfit model"),
+        (lambda p: rewritten(p, header={"version": 2}), "version 2.*newer"),
+        (lambda p: rewritten(p, coef=np.ones((9, 1))), "damaged"),
+    ],
+)
+def test_bad_files_get_a_clear_error(tmp_path, damage, message):
+    path = tmp_path / "model.npz"
+    gf.fit(X, y).save(path)
+    damage(path)
+    with pytest.raises(ValueError, match=message):
+        gf.load(path)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "model.npz"
+    gf.fit(X, y).save(path)
+    before = path.read_bytes()
+
+    def fill_the_disk(file, **_):
+        file.write(b"PK")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(np, "savez", fill_the_disk)
+    with pytest.raises(OSError, match=r"No space.*model\.npz"):
+        gf.fit(X, y, 2).save(path)
+    assert path.read_bytes() == before
+    assert list(tmp_path.iterdir()) == [path]
