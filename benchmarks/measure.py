@@ -152,7 +152,10 @@ def race(work, budget=1.0):
 
 
 def fastest(timings, names):
-    return min(((name, timings[name]) for name in names if name in timings), key=lambda pair: pair[1].seconds)
+    return min(
+        ((name, timings[name]) for name in names if name in timings),
+        key=lambda pair: pair[1].seconds,
+    )
 
 
 def duration(seconds):

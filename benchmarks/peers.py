@@ -36,7 +36,9 @@ def sklearn_pipeline(X, y, degree):
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import PolynomialFeatures
 
-    return make_pipeline(PolynomialFeatures(degree, include_bias=False), LinearRegression()).fit(X, y)
+    return make_pipeline(PolynomialFeatures(degree, include_bias=False), LinearRegression()).fit(
+        X, y
+    )
 
 
 def sklearn_default(X, y, degree):
@@ -65,7 +67,9 @@ def linear(X, y):
 
         makers["intelex LinearRegression"] = intel.LinearRegression
         makers["intelex Ridge"] = lambda: intel.Ridge(1e-10)
-    return {name: lambda make=make: _coefficients(make().fit(X, y)) for name, make in makers.items()}
+    return {
+        name: lambda make=make: _coefficients(make().fit(X, y)) for name, make in makers.items()
+    }
 
 
 def _split(beta):
@@ -101,7 +105,9 @@ def batched_torch(X, y, degree, device="cpu"):
         return _split(torch.cholesky_solve(design.mT @ y, factor)[..., 0])
 
     def lstsq():
-        return _split(torch.linalg.lstsq(design_of(X, degree, xp), y, driver="gels").solution[..., 0])
+        return _split(
+            torch.linalg.lstsq(design_of(X, degree, xp), y, driver="gels").solution[..., 0]
+        )
 
     return {"torch cholesky_ex": cholesky, "torch.linalg.lstsq": lstsq}
 
@@ -176,7 +182,9 @@ def torch_mini_batches(X, y, alpha, batch_size, n_epochs):
     beta, random = torch.zeros(X.shape[1], dtype=X.dtype), torch.Generator().manual_seed(0)
     for _ in range(n_epochs):
         order = torch.randperm(len(y), generator=random)
-        for rows, targets in zip(X[order].split(batch_size), y[order].split(batch_size), strict=True):
+        for rows, targets in zip(
+            X[order].split(batch_size), y[order].split(batch_size), strict=True
+        ):
             beta.addmv_(rows.T, torch.addmv(targets, rows, beta, alpha=-1), alpha=alpha / len(rows))
     return beta
 
@@ -203,7 +211,10 @@ def normalizers(X, method):
     from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
     scaler = StandardScaler if method == "z" else MinMaxScaler
-    found = {"NumPy": lambda: normalize_plainly(X, method), scaler.__name__: lambda: scaler().fit_transform(X)}
+    found = {
+        "NumPy": lambda: normalize_plainly(X, method),
+        scaler.__name__: lambda: scaler().fit_transform(X),
+    }
     if installed("torch"):
         import torch
 

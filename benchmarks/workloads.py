@@ -63,11 +63,17 @@ def _through(way, X, y, degree):
 
 
 def _describe(what, dtype=np.float64, order="C", way="numpy"):
-    notes = ["float32"] * (dtype == np.float32) + ["F order"] * (order == "F") + [way] * (way != "numpy")
+    notes = (
+        ["float32"] * (dtype == np.float32)
+        + ["F order"] * (order == "F")
+        + [way] * (way != "numpy")
+    )
     return ", ".join([what, *notes])
 
 
-def single_fit(n_rows, n_features, degree, dtype=np.float64, order="C", way="numpy", *, extras=False):
+def single_fit(
+    n_rows, n_features, degree, dtype=np.float64, order="C", way="numpy", *, extras=False
+):
     X, y, reference = table_of(n_rows, n_features, degree, dtype, order)
     if degree == 1:
         others = peers.linear(X, y)
@@ -109,7 +115,9 @@ def batch_of(n_problems, n_rows, n_features, degree, dtype=np.float64):
 def batch_fit(n_problems, n_rows, n_features, degree, dtype=np.float64, way="numpy"):
     X, y, reference = batch_of(n_problems, n_rows, n_features, degree, dtype)
     return Work(
-        _describe(f"{n_problems:,} fits of {n_rows} × {n_features}, degree {degree}", dtype, way=way),
+        _describe(
+            f"{n_problems:,} fits of {n_rows} × {n_features}, degree {degree}", dtype, way=way
+        ),
         y.size,
         reference,
         _through(way, X, y, degree),
@@ -182,10 +190,15 @@ def prediction(n_rows, n_features, degree, dtype=np.float64, order="C", way="num
 
 def expansion(n_rows, n_features, degree, dtype=np.float64, order="C", way="numpy"):
     X = np.asarray(np.random.default_rng(0).uniform(-1, 1, (n_rows, n_features)), dtype, order)
-    peer, (placed,) = PolynomialFeatures(degree, include_bias=False, order="F").fit(X), place(way, X)
+    peer, (placed,) = (
+        PolynomialFeatures(degree, include_bias=False, order="F").fit(X),
+        place(way, X),
+    )
     some = slice(None, None, 1 + n_rows // 1000)
     return Work(
-        _describe(f"polynomial_features {n_rows:,} × {n_features}, degree {degree}", dtype, order, way),
+        _describe(
+            f"polynomial_features {n_rows:,} × {n_features}, degree {degree}", dtype, order, way
+        ),
         n_rows,
         peer.transform(X[some].astype(np.float64)),
         lambda: gf.polynomial_features(placed, degree),
@@ -274,7 +287,9 @@ def mini_batch_descent(n_rows, n_columns, batch_size):
     rate = 0.006 / n_columns
     others = {"SGDRegressor": lambda: peers.sgd_regressor(X, y, rate, 1)}
     if peers.installed("torch"):
-        others["torch loop"] = lambda: peers.torch_mini_batches(X, y, rate * batch_size, batch_size, 1)
+        others["torch loop"] = lambda: peers.torch_mini_batches(
+            X, y, rate * batch_size, batch_size, 1
+        )
 
     def cost(beta):
         return np.mean((X @ beta - y) ** 2) / 2

@@ -135,7 +135,7 @@ def fit_problem(
                 return solve(here, strength, problem.rounding(bk), basis), None
             return solve_by_descent(here, strength, problem.rounding(bk), basis, solver)
 
-        solution, costs = run_within_memory(rows.bk, job)
+        solution, costs = run_within_memory(rows.bk, job, basis.size)
     labels: tuple[Any, ...] = (problem.schema, problem.batch, problem.layout, options.omit)
     return Fitted(rows.bk, solution, basis, *labels, ridge, problem.groups, problem.targets, costs)
 

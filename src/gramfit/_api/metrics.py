@@ -52,7 +52,7 @@ def _pair_rows(y: Data, pred: Data, axis: int | None) -> tuple[Rows, tuple[int, 
 
 
 def _gaps(tile: Tile, bk: Backend) -> Array:
-    out = bk.scratch_like(tile.y, tile.y.shape[0], "target")
+    out = bk.scratch_like(tile.y, tile.y.shape, "target")
     gaps = bk.compute_into(out, ..., "subtract", bk.floats(tile.y), tile.x[0, ...])
     return gaps if tile.w is None else bk.keep_where(tile.w != 0, gaps)
 

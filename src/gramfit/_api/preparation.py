@@ -7,17 +7,28 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from gramfit._backends import Backend, backend_of, run_within_memory
+from gramfit._backends import Backend, backend_of, kernel, run_within_memory
 from gramfit._engine.rows import Tile
-from gramfit._engine.scaling import expand, no_scaling
-from gramfit._engine.tiling import tile_grid, write_tiles
+from gramfit._engine.tiling import fill_tiles, tile_grid
 from gramfit._inputs.arrays import is_dask
 from gramfit._inputs.features import read_features
 from gramfit._inputs.frames import as_frame, check_indexes
 from gramfit._inputs.limits import check_result
 from gramfit._inputs.options import ModelOptions, check_flag, check_integer, shuffled_rows
 from gramfit._inputs.problem import make_rows
+from gramfit._kernels.basis import Basis
+from gramfit._kernels.polynomials import fill_products
 from gramfit._types import Array, Data, Indices
+
+
+@kernel
+def _write_terms(tile: Tile, out: Array, *, basis: Basis, bk: Backend) -> Array:
+    first = int(basis.intercept)
+    if basis.intercept:
+        out = bk.put(out, (0, ...), 1.0)
+    x = bk.xp.astype(tile.x[: basis.n_features, ...], out.dtype, copy=False)
+    out = fill_products(bk.put(out, (slice(first, first + basis.n_features), ...), x), basis, bk)
+    return out if tile.w is None else bk.put(out, ..., bk.xp.where(tile.w != 0, out, float("nan")))
 
 
 def polynomial_features(X: Data, degree: int, bias: bool = False) -> Array:
@@ -44,17 +55,15 @@ def polynomial_features(X: Data, degree: int, bias: bool = False) -> Array:
     check_result(basis, 8 * math.prod(shape), f"the matrix for {math.prod(shape[:-1]):,} rows")
 
     def job(bk: Backend) -> Array:
-        rows, scaling = (
-            make_rows(bk, shape[:-2], features.operand(), values.mask),
-            no_scaling(basis, bk),
-        )
-
-        def block(tile: Tile, *_: range) -> Array:
-            terms = expand(tile.x, scaling, basis, bk)[int(not bias) :, ...]
-            return terms if tile.w is None else bk.xp.where(tile.w != 0, terms, float("nan"))
-
-        out = write_tiles(
-            rows, tile_grid(rows, basis.size), block, basis.size, values.float_type, (1, 0, 2)
+        rows = make_rows(bk, shape[:-2], features.operand(), values.mask)
+        # The output is the only buffer, so tiles need only keep their features in cache.
+        out = fill_tiles(
+            rows,
+            tile_grid(rows, 4 * basis.n_features + 4),
+            lambda tile, _, __, out: _write_terms(tile, out, basis=basis, bk=bk),
+            basis.size,
+            values.float_type,
+            (1, 0, 2) if basis.crossed else features.memory_order,
         )
         return bk.xp.reshape(bk.xp.permute_dims(out, (1, 2, 0)), shape)
 

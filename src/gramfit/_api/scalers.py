@@ -6,13 +6,13 @@ from typing import Any, Literal
 import numpy as np
 
 from gramfit._backends import HOST, Backend, kernel, run_within_memory
+from gramfit._engine.centering import find_extremes
 from gramfit._engine.ladder import fit_mean
 from gramfit._engine.operand import Operand, View, broadcast_ids
 from gramfit._engine.records import moved, pick
 from gramfit._engine.rows import Rows, Tile
-from gramfit._engine.scaling import find_extremes
 from gramfit._engine.solution import user_coefficients
-from gramfit._engine.tiling import tile_grid, write_tiles
+from gramfit._engine.tiling import fill_tiles, tile_grid
 from gramfit._engine.validity import NotFiniteError, check_finite
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import column_names, frame_like
@@ -71,15 +71,18 @@ def _least_and_range(rows: Rows) -> tuple[Array, Array]:
 
 
 @kernel
-def _rescale(x: Array, center: Array, scale: Array, *, inverse: bool, bk: Backend) -> Array:
-    center, scale = center[..., None], scale[..., None]
-    values = x * scale if inverse else x - center
-    # The temporary is our own, so the second step can be in place.
-    if inverse:
-        values += center
-    else:
-        values /= scale
-    return values
+def _rescale(
+    x: Array, out: Array, center: Array, scale: Array, *, inverse: bool, bk: Backend
+) -> Array:
+    steps = (
+        [("multiply", scale), ("add", center)]
+        if inverse
+        else [("subtract", center), ("divide", scale)]
+    )
+    work = out if out.dtype == bk.dtype else bk.scratch_like(out, tuple(out.shape), "features")
+    for operation, values in steps:
+        x = work = bk.by_column(work, operation, x, values)
+    return work if out.dtype == bk.dtype else bk.put(out, ..., bk.xp.astype(work, out.dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,8 +134,6 @@ class Scaler:
             raise ValueError(
                 f"`X` has columns that the scaler was not fitted on: {extra}. Drop them."
             )
-        strides = values.source.strides(values.array)
-        by_columns = strides is not None and abs(strides[-1]) > abs(strides[-2])
 
         def job(bk: Backend) -> Array:
             rows = make_rows(bk, batch, features.operand())
@@ -140,19 +141,14 @@ class Scaler:
                 moved(self._statistics, self._bk, bk), broadcast_ids(self._batch, batch), bk
             )
 
-            def block(tile: Tile, problems: range, _: range) -> Array:
-                return _rescale(tile.x, *pick(statistics, problems, bk), inverse=inverse, bk=bk)
+            def fill(tile: Tile, problems: range, _: range, out: Array) -> Array:
+                return _rescale(
+                    tile.x, out, *pick(statistics, problems, bk), inverse=inverse, bk=bk
+                )
 
             n_columns = values.shape[-1]
-            grid = tile_grid(rows, 4 * n_columns)
-            out = write_tiles(
-                rows,
-                grid,
-                block,
-                n_columns,
-                values.float_type,
-                (1, 0, 2) if by_columns else (1, 2, 0),
-            )
+            grid = tile_grid(rows, n_columns)
+            out = fill_tiles(rows, grid, fill, n_columns, values.float_type, features.memory_order)
             out = bk.xp.reshape(bk.xp.permute_dims(out, (1, 2, 0)), (*batch, *values.shape[-2:]))
             return out[..., 0] if len(features.given_shape) == 1 and frame is None else out
 

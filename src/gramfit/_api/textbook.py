@@ -16,10 +16,10 @@ from gramfit._engine.validity import check_finite
 from gramfit._inputs.arrays import Values
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import as_frame, check_indexes
-from gramfit._inputs.schema import Schema
 from gramfit._inputs.limits import check_result
 from gramfit._inputs.options import ModelOptions, check_integer, check_non_negative, check_seed
 from gramfit._inputs.problem import Problem, read_numbers, read_problem
+from gramfit._inputs.schema import Schema
 from gramfit._kernels.basis import Basis
 from gramfit._model.fitted import flat_over, per_problem, warn
 from gramfit._model.model import announced
@@ -173,7 +173,7 @@ def gradient_descent(
         )
 
     bk = problem.rows.bk
-    history = run_within_memory(bk, job)
+    history = run_within_memory(bk, job, start.basis.size)
     _warn_if_diverged(history, rates, count, bk, mini=batch_size is not None)
     final = per_problem(history.beta, batch, bk)
     return final[..., None] if start.is_column else final, per_problem(history.costs, batch, bk)

@@ -2,26 +2,23 @@
 
 import numbers
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from gramfit._api.fitting import fit_partial
-from gramfit._backends import Backend
+from gramfit._engine.centering import guess_scaling
 from gramfit._engine.progress import progress_bar
-from gramfit._engine.records import join, pick
-from gramfit._engine.summary import Summary, held_out_sums, merge, restrict
 from gramfit._inputs.folds import Folds, given_folds, k_folds
 from gramfit._inputs.options import ModelOptions, check_flag, check_non_negative
 from gramfit._inputs.problem import Problem, read_problem, rows_in_use
-from gramfit._kernels.basis import Basis
 from gramfit._model.fitted import count_statuses, warn_about
 from gramfit._model.model import Model
-from gramfit._status import Status
+from gramfit._streams.folds import FoldFitter
 from gramfit._streams.partial import Partial
-from gramfit._types import Array, Data, Indices
+from gramfit._types import Array, Data
 
 # Errors this close, relative to the variance of y, differ only by rounding.
 _TIE = 1e-24
@@ -60,35 +57,6 @@ class CrossValidation:
         return f"<CrossValidation: degree {self.degree} and ridge {self.ridge:g} are best of {grid} fits>"
 
 
-class _Unions:
-    """Summaries of sets of pieces. Sets that share a subtree of pieces share its merges."""
-
-    def __init__(self, pieces: Summary, n_pieces: int, basis: Basis, bk: Backend) -> None:
-        self._pieces, self._n_pieces, self._basis, self._bk = pieces, n_pieces, basis, bk
-        self._whole: dict[range, Summary] = {}
-
-    def of(self, members: Indices, span: range | None = None) -> Summary:
-        span = span or range(self._n_pieces)
-        if len(span) == 1:
-            return pick(self._pieces, span, self._bk)
-        if len(members) == len(span) and span in self._whole:
-            return self._whole[span]
-        middle = len(span) // 2
-        halves = zip(
-            np.split(members, [np.searchsorted(members, span[middle])]),
-            (span[:middle], span[middle:]),
-            strict=True,
-        )
-        parts = [self.of(part, half) for part, half in halves if len(part)]
-        union = parts[0] if len(parts) == 1 else merge(*parts, basis=self._basis, bk=self._bk)
-        if len(members) == len(span):
-            self._whole[span] = union
-        return union
-
-    def side_by_side(self, sets: Sequence[Indices]) -> Summary:
-        return join([self.of(members) for members in sets], [1] * len(sets), self._bk)
-
-
 def _split(problem: Problem, folds: Any, *, shuffle: bool, seed: int | None) -> Folds:
     n_rows = problem.rows.n_rows
     if isinstance(folds, numbers.Number | str) or not (
@@ -109,19 +77,10 @@ def _candidates(name: str, values: Any) -> list[Any]:
     return listed
 
 
-def _fold_errors(
-    train: Partial, test: Summary, options: ModelOptions, ridges: Any
-) -> tuple[Array, dict[Status, int]]:
-    """Fit every ridge and fold at one degree, and return their errors (ridges, folds)."""
-    bk, (n_folds,) = train.bk, train.batch
-    fitted = fit_partial(train, options._replace(ridge=ridges[:, None] if ridges.any() else None))
-    basis, solution = fitted.basis, fitted.solution
-    test = restrict(test, train.basis, basis.at_degree(basis.degree, intercept=True), bk)
-    count = int(np.prod(fitted.batch))
-    rss, _, weight = held_out_sums(pick(test, np.arange(count) % n_folds, bk), solution, basis, bk)
-    mse = rss / weight * solution.scaling.with_scales(bk).y_scale ** 2
-    errors = bk.xp.broadcast_to(bk.xp.reshape(mse, (-1, n_folds)), (len(ridges), n_folds))
-    return errors, count_statuses(solution.status, count, bk)
+def _variance(part: Partial) -> float:
+    summary, bk = part.summary, part.bk
+    unit = summary.scaling.with_scales(bk).y_scale / summary.factor[0, 0, :]
+    return float(bk.to_numpy(summary.total(part.basis, bk) * unit**2)[0])
 
 
 def cross_validate(
@@ -183,28 +142,20 @@ def cross_validate(
         )
     highest.basis(problem.schema)
     split = _split(problem, folds, shuffle=check_flag("shuffle", shuffle), seed=seed)
-    n_pieces, n_folds = len(split.pieces.lengths), len(split.train)
+    n_pieces = len(split.pieces.lengths)
     with progress_bar(progress, 0) as bar:
         rows = problem.rows._replace(n_problems=n_pieces, progress=bar).in_subsets(split.pieces)
         pieces = Partial.of(problem._replace(rows=rows, batch=(n_pieces,)), highest)
 
     bk = pieces.bk
-    with bk.scope():
-        unions = _Unions(pieces.summary, n_pieces, pieces.basis, bk)
-        train = pieces._replace(summary=unions.side_by_side(split.train), batch=(n_folds,))
-        test = unions.side_by_side(split.test)
-        whole = pieces._replace(summary=unions.of(split.everything), batch=())
-        errors, counts = zip(
-            *(_fold_errors(train, test, options, strengths) for options in each), strict=True
-        )
-        fold_mse = bk.xp.stack(errors)
+    with bk.scope(pieces.basis.size):
+        scaling = guess_scaling(problem.rows, highest.basis(problem.schema))
+        fitter = FoldFitter(pieces, split, scaling)
+        results = [fitter.errors(options.basis(problem.schema), strengths) for options in each]
+        fold_mse = bk.xp.stack([errors for errors, _ in results])
         mse = bk.xp.mean(fold_mse, axis=-1)
-        summary = whole.summary
-        variance = (
-            summary.total(whole.basis, bk)
-            * (summary.scaling.with_scales(bk).y_scale / summary.factor[0, 0, :]) ** 2
-        )
-        scores, tie = bk.to_numpy(mse), _TIE * bk.to_numpy(variance)[0]
+        whole = fitter.whole
+        scores, tie = bk.to_numpy(mse), _TIE * _variance(whole)
     if not np.isfinite(scores).any():
         raise ValueError(
             "No candidate has a finite error. Each fold needs training and test rows that count, "
@@ -215,8 +166,10 @@ def cross_validate(
     row, column = min(near_best.tolist(), key=lambda at: (each[at[0]].degree, scores[at[0], at[1]]))
     ridge = float(strengths[column])
     best = fit_partial(whole, each[row]._replace(ridge=np.array(ridge) if ridge else None))
-    final = count_statuses(best.solution.status, 1, bk)
-    warn_about(sum(map(Counter, counts), Counter(final)), "fits")
+    counts = Counter(count_statuses(best.solution.status, 1, bk))
+    for _, status in results:
+        counts.update(count_statuses(status, len(split.train) * len(strengths), bk))
+    warn_about(counts, "fits")
     return CrossValidation(
         tuple(options.degree for options in each),
         tuple(strengths.tolist()),

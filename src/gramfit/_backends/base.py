@@ -17,6 +17,8 @@ Arguments = ParamSpec("Arguments")
 
 # A device reduces a long last axis with one thread block, so it is cut into runs first.
 _REDUCTION_RUN = 1024
+# With fewer columns than this, turning a block costs less than working it as it lies.
+_ROW_MAJOR_COLUMNS = 4
 
 
 class Backend:
@@ -65,8 +67,11 @@ class Backend:
 
     # Running
 
-    def scope(self) -> AbstractContextManager[Any]:
-        """Set the library up for our arithmetic, in which inf and NaN are tested for later."""
+    def scope(self, size: int | None = None) -> AbstractContextManager[Any]:
+        """Set the library up for our arithmetic, in which inf and NaN are tested for later.
+
+        Work that passes over rows gives the `size` of its matrices.
+        """
         return np.errstate(all="ignore")
 
     def call(self, kernel: Callable[..., Result], args: Any, static: dict[str, Any]) -> Result:
@@ -144,16 +149,28 @@ class Backend:
             shape, dtype=self.dtype if dtype is None else dtype, device=self.device
         )
 
-    def scratch(self, shape: tuple[int, ...], purpose: str) -> Array:
+    def scratch(self, shape: tuple[int, ...], purpose: str, dtype: Any = None) -> Array:
         """Make a buffer that stays valid until this thread next asks with the same purpose."""
-        return self.empty(shape)
+        return self.empty(shape, dtype)
 
-    def scratch_like(self, block: Array, count: int, purpose: str) -> Array:
-        """Make a `scratch` buffer (count, rows), laid out in memory as `block` is."""
-        strides, n_rows = self.strides(block), block.shape[1]
-        if strides and block.shape[0] > 1 and 0 < abs(strides[0]) < abs(strides[1]):
-            return self.scratch((n_rows, count), purpose).T
-        return self.scratch((count, n_rows), purpose)
+    def is_row_major(self, block: Array) -> bool:
+        """Tell whether a block (columns, ..., rows) is best worked with its columns innermost."""
+        strides = self.strides(block)
+        wide = self.on_host and block.shape[0] >= _ROW_MAJOR_COLUMNS
+        return bool(wide and strides and 0 < abs(strides[0]) < abs(strides[-1]))
+
+    def scratch_like(
+        self, block: Array, shape: tuple[int, ...], purpose: str, dtype: Any = None
+    ) -> Array:
+        """Make a `scratch` buffer (columns, ..., rows) that suits the layout of `block`."""
+        if not self.is_row_major(block):
+            return self.scratch(shape, purpose, dtype)
+        turned = self.scratch((*shape[1:], shape[0]), purpose, dtype)
+        return self.xp.permute_dims(turned, (len(shape) - 1, *range(len(shape) - 1)))
+
+    def ones_row(self, length: int) -> Array:
+        """Return ones of shape (1, length), which must not be written to."""
+        return self.full((1, length), 1.0)
 
     def eye(self, size: int) -> Array:
         """Make an identity matrix."""
@@ -202,6 +219,11 @@ class Backend:
         """Write the elementwise `operation` of `a` and `b` to `out[key]`."""
         return self.put(out, key, getattr(self.xp, operation)(a, b))
 
+    def by_column(self, out: Array, operation: str, block: Array, values: Array) -> Array:
+        """Write the `operation` of a block (..., rows) and one value per column (...) to `out`."""
+        block, values = (self.xp.astype(a, out.dtype, copy=False) for a in (block, values))
+        return self.compute_into(out, ..., operation, block, values[..., None])
+
     def keep_where(self, keep: Array, values: Array) -> Array:
         """Return `values` where `keep` is true and 0 elsewhere, whatever was there."""
         return self.xp.where(keep, values, 0.0)
@@ -246,6 +268,8 @@ class Backend:
         """Multiply each term by each problem's values: (p, 1 or B, m), (1 or B, m) -> (p, B)."""
         if terms.shape[1] == 1:
             return self.matmul(terms[:, 0, :], values.T)
+        if self.is_row_major(terms):
+            return (values[:, None, :] @ self.xp.permute_dims(terms, (1, 2, 0)))[:, 0, :].T
         return self.dot_rows(terms, values[None, ...])
 
     def combine(self, weights: Array, rows: Array) -> Array:
@@ -258,7 +282,9 @@ class Backend:
         """Sum terms with coefficients: (p, 1 or B), (p, 1 or B, m) -> (B, m)."""
         if terms.shape[1] == 1:
             return self.matmul(coef.T, terms[:, 0, :])
-        return self.xp.sum(coef[..., None] * terms, axis=0)
+        if self.is_row_major(terms):
+            return (self.xp.permute_dims(terms, (1, 2, 0)) @ coef.T[..., None])[..., 0]
+        return self.sum_products(coef[..., None], terms)
 
     # Factorizations, on stacks (B, m, p)
 

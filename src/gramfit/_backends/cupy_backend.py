@@ -99,7 +99,7 @@ class CupyBackend(IndexedBackend):
         return "cupy"
 
     @contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self, size: int | None = None) -> Iterator[None]:
         # A Device object remembers what it replaced, so threads cannot share one.
         with (
             cupy.cuda.Device(self.device.id),

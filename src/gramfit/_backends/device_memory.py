@@ -19,11 +19,14 @@ def tile_elements_for(free_bytes: int) -> int:
     return max(_SMALLEST_TILE, min(_LARGEST_TILE, free_bytes // 8 // _TILES_IN_FREE_MEMORY))
 
 
-def run_within_memory(bk: Backend, job: Callable[[Backend], Result]) -> Result:
-    """Run `job` in the backend's scope, again with smaller blocks each time memory runs out."""
+def run_within_memory(bk: Backend, job: Callable[[Backend], Result], size: int = 0) -> Result:
+    """Run `job` in the backend's scope, again with smaller blocks each time memory runs out.
+
+    `size` is that of the matrices that it factors.
+    """
     while True:
         try:
-            with bk.scope():
+            with bk.scope(size):
                 return job(bk)
         except bk.memory_errors as error:
             if bk.tile_elements <= _SMALLEST_TILE:

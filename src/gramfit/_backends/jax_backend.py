@@ -39,7 +39,7 @@ class JaxBackend(IndexedBackend):
         return f"jax:{self.device.platform}"
 
     @contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self, size: int | None = None) -> Iterator[None]:
         with (
             jax.enable_x64(True),
             jax.default_matmul_precision("highest"),

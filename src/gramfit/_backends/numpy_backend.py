@@ -1,15 +1,16 @@
 """NumPy: cache-sized blocks, reused buffers and threads."""
 
 import contextvars
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from threading import get_ident
 from typing import Any, TypeVar
 
 import numpy as np
 
-from gramfit._backends import threads
+from gramfit._backends import folding, threads
 from gramfit._backends.base import IndexedBackend
 from gramfit._types import Array, Indices
 
@@ -20,10 +21,18 @@ Result = TypeVar("Result")
 _SMALL_BUFFER = 2**13
 # BLAS packs both operands of a matrix product, which does not pay for so few rows.
 _FEW_ROWS = 4
+_WORTH_BLAS_THREADS = 1200
 
 _buffers: contextvars.ContextVar[dict[tuple[int, str], Array] | None] = contextvars.ContextVar(
     "buffers", default=None
 )
+
+
+@functools.cache
+def _ones(length: int) -> Array:
+    ones = np.ones((1, length))
+    ones.flags.writeable = False
+    return ones
 
 
 class NumpyBackend(IndexedBackend):
@@ -32,13 +41,15 @@ class NumpyBackend(IndexedBackend):
     on_host = True
 
     def __init__(self) -> None:
-        super().__init__("numpy", np, "cpu", tile_elements=2**19)
+        super().__init__("numpy", np, "cpu", tile_elements=2**20)
 
     @contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self, size: int | None = None) -> Iterator[None]:
         token = _buffers.set({})
+        # BLAS's threads spin for a while after any call that wakes them, on the cores of ours.
+        quiet = size is not None and size <= _WORTH_BLAS_THREADS
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), threads.one_blas_thread() if quiet else nullcontext():
                 yield
         finally:
             _buffers.reset(token)
@@ -70,14 +81,30 @@ class NumpyBackend(IndexedBackend):
         # NumPy converts on the fly, which saves a copy.
         return array if array.itemsize <= 8 else self.floats(array)
 
-    def scratch(self, shape: tuple[int, ...], purpose: str) -> Array:
+    def scratch(self, shape: tuple[int, ...], purpose: str, dtype: Any = None) -> Array:
         size, buffers = math.prod(shape), _buffers.get()
         if size < _SMALL_BUFFER or buffers is None:
-            return np.empty(shape)
+            return np.empty(shape, dtype)
         key = (get_ident(), purpose)
         if key not in buffers or buffers[key].size < size:
             buffers[key] = np.empty(size)
-        return buffers[key][:size].reshape(shape)
+        return buffers[key].view(np.dtype(dtype))[:size].reshape(shape)
+
+    def ones_row(self, length: int) -> Array:
+        return _ones(1 << length.bit_length())[:, :length]
+
+    def by_column(self, out: Array, operation: str, block: Array, values: Array) -> Array:
+        ufunc, values = getattr(np, operation), values.astype(out.dtype, copy=False)
+        if out.size < _SMALL_BUFFER:
+            return ufunc(block, values[..., None], out=out)
+        if block.dtype != out.dtype:
+            # A plain conversion and a second pass are quicker than converting on the fly.
+            out[...] = block
+            block = out
+        if block.shape == out.shape and folding.is_row_major(block) and folding.is_row_major(out):
+            folding.apply_by_column(ufunc, block, values, out)
+            return out
+        return ufunc(block, values[..., None], out=out)
 
     def take(self, array: Array, index: slice | Indices, axis: int = 0) -> Array:
         # `take` would first copy the whole of a strided array.
@@ -100,16 +127,29 @@ class NumpyBackend(IndexedBackend):
 
     def reduce_rows(self, operation: str, array: Array) -> Array:
         if operation == "sum":
-            return array @ np.ones(array.shape[-1])
+            return array @ self.ones_row(array.shape[-1])[0]
+        if array.ndim == 3 and array.shape[1] == 1:
+            return self.reduce_rows(operation, array[:, 0])[:, None]
+        if array.ndim == 2 and folding.is_row_major(array):
+            return folding.reduce_by_column(
+                lambda a: getattr(a, operation)(axis=0), operation, array
+            )
         return getattr(array, operation)(axis=-1)
 
     def dot_rows(self, a: Array, b: Array) -> Array:
-        # `vecdot` is quicker on unit strides, but holds the GIL unless it has many outputs.
         if a.strides[-1] == b.strides[-1] == 8:
             if a.size == b.size == a.shape[-1]:
                 return np.dot(a.ravel(), b.ravel()).reshape(a.shape[:-1])
-            if a.size > 500 * a.shape[-1]:
+            # `vecdot` is the quickest, but holds the GIL unless it has many outputs.
+            if a.size > 500 * a.shape[-1] or a.size < _SMALL_BUFFER:
                 return np.vecdot(a, b)
+        elif (
+            a.ndim == 2
+            and a.shape == b.shape
+            and folding.is_row_major(a)
+            and folding.is_row_major(b)
+        ):
+            return folding.reduce_by_column(self.sum_products, "sum", a, b)
         return np.einsum("...i,...i->...", a, b)
 
     def sum_products(self, a: Array, b: Array) -> Array:
@@ -117,6 +157,8 @@ class NumpyBackend(IndexedBackend):
 
     def matmul(self, a: Array, b: Array) -> Array:
         # `@` holds the GIL when its result is small, however long the sums are.
+        if a.shape[1] == 1:
+            return a * b
         if a.shape[0] * b.shape[1] > 500 or not (a.flags.forc and b.flags.forc):
             return a @ b
         if 1 < a.shape[0] < _FEW_ROWS and a.shape[1] > 1000:
@@ -124,7 +166,7 @@ class NumpyBackend(IndexedBackend):
         return np.dot(a, b)
 
     def cross(self, left: Array, right: Array) -> Array:
-        if left.shape[1] > 1 and left.shape[0] * right.shape[0] <= 16:
+        if left.shape[1] > 1 and left.shape[0] * right.shape[0] <= 16 and left.strides[-1] == 8:
             return np.vecdot(left[:, None], right[None])
         return super().cross(left, right)
 
@@ -132,11 +174,6 @@ class NumpyBackend(IndexedBackend):
         if rows.shape[-1] == 1:
             return super().combine(weights, rows)
         return np.einsum("kb,kjb->jb", weights, rows)
-
-    def evaluate(self, coef: Array, terms: Array) -> Array:
-        if terms.shape[1] == 1:
-            return super().evaluate(coef, terms)
-        return np.einsum("pb,pbm->bm", coef, terms)
 
     def qr_r(self, matrices: Array) -> Array:
         return np.linalg.qr(matrices, mode="r")

@@ -33,7 +33,7 @@ class _BlasLimit:
         """Return the number of threads that the user allows BLAS."""
         with self._lock:
             counts = self._saved or [lib.num_threads for lib in _blas_libraries()]
-        return min(counts, default=os.cpu_count() or 1)
+        return min(counts) if counts else os.cpu_count() or 1
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -56,6 +56,7 @@ class _BlasLimit:
 
 
 _blas = _BlasLimit()
+one_blas_thread = _blas.held
 _stop: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop", default=None)
 
 

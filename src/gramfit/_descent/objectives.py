@@ -4,16 +4,13 @@ import math
 from abc import ABC, abstractmethod
 
 from gramfit._backends import Backend, kernel
+from gramfit._engine.centering import measure_scaling
+from gramfit._engine.design import weighted_system
 from gramfit._engine.ladder import summarize
 from gramfit._engine.records import pick
 from gramfit._engine.residuals import sum_residuals
 from gramfit._engine.rows import Rows, Tile, count_rows
-from gramfit._engine.scaling import (
-    Scaling,
-    about_user_origin,
-    measure_scaling,
-    weighted_system,
-)
+from gramfit._engine.scaling import Scaling, about_user_origin
 from gramfit._engine.solution import (
     Solution,
     all_ok,

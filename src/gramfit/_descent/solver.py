@@ -8,9 +8,9 @@ import numpy as np
 
 from gramfit._descent.objectives import Objective, RowsObjective, SummaryObjective
 from gramfit._descent.steps import largest_eigenvalue, mini_batches
+from gramfit._engine.design import weighted_system
 from gramfit._engine.records import join_classes, pick
 from gramfit._engine.rows import Rows, Tile
-from gramfit._engine.scaling import weighted_system
 from gramfit._engine.solution import Solution, recode, solve_with
 from gramfit._engine.tiling import reduce_tiles, tile_grid
 from gramfit._kernels.basis import Basis

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from gramfit._backends import Backend
+from gramfit._engine.design import design_of, weighted_system
 from gramfit._engine.rows import Rows
-from gramfit._engine.scaling import Scaling, weighted_system
+from gramfit._engine.scaling import Scaling
 from gramfit._kernels.basis import Basis
 from gramfit._kernels.linalg import nonzero, safe_norm
 from gramfit._types import Array
@@ -23,8 +24,11 @@ def mini_batches(
     tile_rows = batch_size * max(1, bk.tile_elements // 4 // (per_row * batch_size))
     for first in range(0, rows.n_rows, tile_rows):
         run = range(first, min(first + tile_rows, rows.n_rows))
-        terms, y = weighted_system(shuffled.read(range(rows.n_problems), run), scaling, basis, bk)
-        terms = terms[int(not basis.intercept) :, ...]
+        tile = shuffled.read(range(rows.n_problems), run)
+        if basis.intercept:
+            terms, y = weighted_system(tile, scaling, basis, bk)
+        else:
+            (terms, _), y = design_of(tile, scaling, basis, bk)
         for start in range(0, len(run), batch_size):
             part = slice(start, min(start + batch_size, len(run)))
             yield terms[..., part], y[..., part]

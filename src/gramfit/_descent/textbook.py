@@ -8,12 +8,12 @@ import numpy as np
 from gramfit._backends import Backend, kernel
 from gramfit._descent.steps import largest_eigenvalue, mini_batches
 from gramfit._engine.ladder import summarize
-from gramfit._engine.tiling import count_present
 from gramfit._engine.records import map_slabs, pick
 from gramfit._engine.residuals import sum_residuals
 from gramfit._engine.rows import Rows
 from gramfit._engine.scaling import no_scaling
 from gramfit._engine.summary import Summary
+from gramfit._engine.tiling import count_present
 from gramfit._engine.validity import check_finite
 from gramfit._kernels.basis import Basis
 from gramfit._kernels.linalg import apply, batch_first, batch_last, nonzero
@@ -73,53 +73,56 @@ def _in_closed_form(
     return History(beta, costs, alpha > stable_rate * (1 + 8 * bk.eps), stable_rate)
 
 
+def _epoch(
+    rows: Rows, basis: Basis, beta: Array, rate: Array, batch_size: int, rng: np.random.Generator
+) -> Array:
+    bk = rows.bk
+    full_rate = rate / batch_size
+    for terms, y in mini_batches(rows, no_scaling(basis, bk), basis, batch_size, rng):
+        descent = bk.project(terms, y - bk.evaluate(beta, terms))
+        beta = beta + (full_rate if y.shape[-1] == batch_size else rate / y.shape[-1]) * descent
+    return beta
+
+
 def _on_the_rows(
     rows: Rows,
     basis: Basis,
-    beta: Array,
+    start: Array,
     alpha: Array,
     n_steps: int,
     batch_size: int | None,
     seed: int | None,
 ) -> History:
     bk, xp = rows.bk, rows.bk.xp
-    check_finite(rows)
     scaling, m = no_scaling(basis, bk), bk.floats(count_present(rows))
-    beta = beta + bk.full((1, rows.n_problems), 0.0)
+    beta = start + bk.full((1, rows.n_problems), 0.0)
     rng = np.random.default_rng(seed)
-    descent, rss = sum_residuals(rows, scaling, beta, basis)
-    history = [rss]
+    descent, initial = sum_residuals(rows, scaling, beta, basis)
+    if not bk.to_numpy(xp.isfinite(initial)).all():
+        check_finite(rows)
+    history = [initial]
     for _ in range(n_steps):
         if batch_size is None:
             beta = beta + alpha / m * descent
         else:
-            rate = alpha * rows.n_rows / m
-            full_rate = rate / batch_size
-            for terms, y in mini_batches(rows, scaling, basis, batch_size, rng):
-                descent = bk.project(terms, y - bk.evaluate(beta, terms))
-                size = y.shape[-1]
-                beta = beta + (full_rate if size == batch_size else rate / size) * descent
+            beta = _epoch(rows, basis, beta, alpha * rows.n_rows / m, batch_size, rng)
         descent, rss = sum_residuals(rows, scaling, beta, basis)
         history.append(rss)
 
-    at_zero = sum_residuals(rows, scaling, xp.zeros_like(beta), basis)[1]
-    if batch_size is None:
-        ceiling = history[max(n_steps - 1, 0)] * (1 + 1e3 * bk.eps) + bk.eps * at_zero
-    else:
-        ceiling = _GROWTH * xp.maximum(history[0], at_zero)
-    diverged = ~(rss <= ceiling) | xp.isinf(rss)
-    stable_rate = bk.full((1,), float("nan"))
+    final, stable_rate = history[-1], bk.full((1,), float("nan"))
+    ceiling = history[max(n_steps - 1, 0)] if batch_size is None else _GROWTH * initial
+    diverged = ~(final <= ceiling * (1 + 1e3 * bk.eps)) | xp.isinf(final)
     if bk.to_numpy(diverged).any():
-        stable_rate = (
-            2
-            * m
-            / largest_eigenvalue(
-                lambda v: sum_residuals(rows, scaling, v, basis, with_y=False)[0],
-                basis.size,
-                _POWER_STEPS,
-                bk,
-            )
+        # Near an exact fit the cost is rounding, or the noise of the batches, and may well rise.
+        _, at_zero = sum_residuals(rows, scaling, xp.zeros_like(beta), basis)
+        diverged = diverged & ~(final <= at_zero * (bk.eps if batch_size is None else _GROWTH))
+        steepest = largest_eigenvalue(
+            lambda v: sum_residuals(rows, scaling, v, basis, with_y=False)[0],
+            basis.size,
+            _POWER_STEPS,
+            bk,
         )
+        stable_rate = 2 * m / steepest
     return History(beta, xp.stack(history)[1:, :] / (2 * m), diverged, stable_rate)
 
 

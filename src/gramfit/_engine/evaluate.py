@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gramfit._backends import Backend, kernel
+from gramfit._engine.design import Design, design_of, expand
 from gramfit._engine.records import pick
 from gramfit._engine.rows import Rows, Tile
-from gramfit._engine.scaling import Scaling, expand
+from gramfit._engine.scaling import Scaling
 from gramfit._engine.tiling import tile_grid, write_tiles
 from gramfit._kernels.basis import Basis
 from gramfit._kernels.linalg import batch_first, sum_squares, transposed
@@ -45,8 +46,8 @@ def _in_y_units(values: Array, scaling: Scaling) -> Array:
     return values if scaling.y_scale is None else values * scaling.y_scale[:, None]
 
 
-def _values(terms: Array, curves: Curves, basis: Basis, bk: Backend) -> Array:
-    scaled = bk.evaluate(curves.coef, terms[int(not basis.intercept) :, ...])
+def _values(design: Design, curves: Curves, bk: Backend) -> Array:
+    scaled = design.times(curves.coef, bk)
     return _in_y_units(scaled, curves.scaling) + curves.scaling.y_center[:, None]
 
 
@@ -60,14 +61,15 @@ def _variance(whitener: Array, vectors: Array, bk: Backend) -> Array:
 
 @kernel
 def _predict(x: Array, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
-    return _values(expand(x, curves.scaling, basis, bk), curves, basis, bk)[None, ...]
+    design, _ = design_of(Tile(x, None, None), curves.scaling, basis, bk)
+    return _values(design, curves, bk)[None, ...]
 
 
 @kernel
 def _interval(x: Array, curves: Curves, *, observation: bool, basis: Basis, bk: Backend) -> Array:
-    terms = expand(x, curves.scaling, basis, bk)
-    middle = _values(terms, curves, basis, bk)
-    spread = bk.xp.sqrt(_variance(curves.whitener, terms[int(not basis.intercept) :, ...], bk))
+    terms = expand(x, curves.scaling, basis, bk)[int(not basis.intercept) :, ...]
+    middle = _values(Design(terms), curves, bk)
+    spread = bk.xp.sqrt(_variance(curves.whitener, terms, bk))
     if observation:
         w_scale = curves.scaling.w_scale
         spread = bk.xp.hypot(spread, bk.constant(1.0) if w_scale is None else w_scale[:, None])
@@ -141,7 +143,7 @@ def predict(points: Points, curves: Curves, basis: Basis) -> Array:
     """Return the fitted values: (1, problems, rows)."""
     bk = points.rows.bk
     return _over_points(
-        points, curves, lambda x, c: _predict(x, c, basis=basis, bk=bk), 1, basis.size + 3, bk
+        points, curves, lambda x, c: _predict(x, c, basis=basis, bk=bk), 1, basis.size + 1, bk
     )
 
 

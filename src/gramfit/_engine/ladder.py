@@ -14,11 +14,12 @@ from functools import partial
 
 import numpy as np
 
+from gramfit._engine.centering import guess_scaling, measure_scaling
+from gramfit._engine.float32 import fit_in_float32
 from gramfit._engine.normal import fit_normal
 from gramfit._engine.records import patch, pick
 from gramfit._engine.residuals import refine
 from gramfit._engine.rows import Rows, over_slabs
-from gramfit._engine.scaling import guess_scaling, measure_scaling
 from gramfit._engine.solution import Goal, Pending, Solution, mark_unrepresentable
 from gramfit._engine.summary import Summary, factor_rows, summary_of
 from gramfit._engine.triangular import solve_summary
@@ -140,6 +141,8 @@ def solve(rows: Rows, ridge: Array, rounding: Array, basis: Basis) -> Solution:
             return over_slabs(polished, part, basis.size, None, solution)
         return solution
 
+    if (quick := fit_in_float32(rows, ridge, rounding, basis, goal)) is not None:
+        return quick
     climb = _climb_normal(rows, ridge, rounding, basis, goal)
     if not climb.done:
         climb.redo(climb.waiting(Pending.FACTOR), by_qr)

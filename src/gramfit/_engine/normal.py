@@ -1,11 +1,20 @@
 """The fast path: one pass for the moments, a Cholesky solve, and an estimate of its error."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gramfit._backends import Backend, kernel
+from gramfit._engine.centering import pools_targets
+from gramfit._engine.design import (
+    Design,
+    design_of,
+    expand,
+    keeps_layout,
+    scaled_target,
+    weighted_system,
+)
 from gramfit._engine.records import pick
 from gramfit._engine.rows import Rows, Tile, count_rows
-from gramfit._engine.scaling import Scaling, expand, pools_targets, scaled_target, weighted_system
+from gramfit._engine.scaling import Scaling
 from gramfit._engine.solution import (
     Goal,
     Pending,
@@ -20,8 +29,8 @@ from gramfit._engine.solution import (
 )
 from gramfit._engine.tiling import reduce_tiles, tile_grid
 from gramfit._kernels.basis import Basis
-from gramfit._kernels.gram import gram_plan, moment_pairs, multiply_blocks, unpack_gram
-from gramfit._kernels.linalg import apply, cholesky, diagonal, sum_squares
+from gramfit._kernels.gram import bordered, gram_plan, moment_pairs, multiply_blocks, unpack_gram
+from gramfit._kernels.linalg import apply, batch_first, batch_last, cholesky, diagonal, sum_squares
 from gramfit._types import Array
 
 # A Gram entry's rounding error, in units of eps times the norms of its two columns.
@@ -43,15 +52,17 @@ class Moments(NamedTuple):
 
 @kernel
 def _tile_moments(
-    tile: Tile, scaling: Scaling, *, basis: Basis, many_rows: bool, bk: Backend
+    tile: Tile, scaling: Scaling, *, basis: Basis, many_rows: bool, dtype: Any, bk: Backend
 ) -> Moments:
-    terms, y = weighted_system(tile, scaling, basis, bk)
-    return Moments(
-        multiply_blocks(terms, gram_plan(basis, many_rows=many_rows), bk),
-        bk.project(terms[int(not basis.intercept) :, ...], y),
-        bk.dot_rows(y, y),
-        count_rows(tile, bk),
-    )
+    if keeps_layout(basis):
+        design, y = design_of(tile, scaling, basis, bk, dtype)
+        gram = bk.floats(bk.cross(design.columns, design.columns))
+        gram = (gram, None if design.constant is None else design.project(design.constant, bk))
+    else:
+        terms, y = weighted_system(tile, scaling, basis, bk)
+        design = Design(terms[int(not basis.intercept) :, ...])
+        gram = multiply_blocks(terms, gram_plan(basis, many_rows=many_rows), bk)
+    return Moments(gram, design.project(y, bk), bk.dot_rows(y, y), count_rows(tile, bk))
 
 
 @kernel
@@ -69,8 +80,8 @@ def _pooled_moments(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) 
     )
 
 
-def sum_moments(rows: Rows, scaling: Scaling, basis: Basis) -> Moments:
-    """Read the rows once."""
+def sum_moments(rows: Rows, scaling: Scaling, basis: Basis, dtype: Any = None) -> Moments:
+    """Read the rows once. Products of linear terms are made in `dtype`, if one is given."""
     bk, size = rows.bk, basis.size
     if pools_targets(rows) and scaling.scale is None:
         pairs = moment_pairs(basis)
@@ -87,21 +98,24 @@ def sum_moments(rows: Rows, scaling: Scaling, basis: Basis) -> Moments:
         min_rows = min(2 * size, 4096)
         sums = reduce_tiles(
             rows,
-            tile_grid(rows, size + 3, shared=rows.shares_design, min_rows=min_rows),
+            tile_grid(rows, basis.size + 1, shared=rows.shares_design, min_rows=min_rows),
             lambda tile, ids: _tile_moments(
-                tile, pick(scaling, ids, bk), basis=basis, many_rows=many, bk=bk
+                tile, pick(scaling, ids, bk), basis=basis, many_rows=many, dtype=dtype, bk=bk
             ),
         )
+        if keeps_layout(basis):
+            return sums._replace(gram=bordered(*sums.gram, bk=bk))
         layout = plan.layout  # type: ignore[assignment]
     return sums._replace(gram=unpack_gram(sums.gram, layout, size, bk))
 
 
 def _penalty(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array:
-    root = penalty_root(scaling, ridge, basis, bk)
+    # Problems that share a scaling share the matrix for a ridge of 1.
+    root = penalty_root(scaling, bk.full((1,), 1.0), basis, bk)
     if not (basis.crossed and basis.intercept):
-        return root * root
+        return root * root * ridge
     columns = bk.xp.permute_dims(root, (1, 2, 0))
-    return bk.cross(columns, columns)
+    return batch_last(batch_first(bk.cross(columns, columns), bk) * ridge[:, None, None], bk)
 
 
 def _in_range(moments: Moments, squared_norms: Array, scaling: Scaling, bk: Backend) -> Array:
@@ -147,7 +161,8 @@ def solve_normal(
     yardstick = size - (yy - tss + sizes[0, :]) if basis.intercept else size
     gram_error = _ENTRY_ERROR * bk.eps * trace
     accurate = gram_error**2 * size <= goal.coef**2 * yardstick
-    accurate = accurate & (_ENTRY_ERROR * bk.eps * size <= goal.rss * rss)
+    if goal.rss is not None:
+        accurate = accurate & (_ENTRY_ERROR * bk.eps * size <= goal.rss * rss)
 
     doubtful = near_rounding(trace, norms, scaling, rounding, basis, bk)
     if ridge is not None:

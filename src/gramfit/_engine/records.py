@@ -3,18 +3,21 @@
 A last axis of length 1 is shared by every problem, and None stands for all ones.
 """
 
+import itertools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from gramfit._backends import Backend
+from gramfit._kernels.linalg import SMALL_MATRIX, batch_last
 from gramfit._types import Array, Indices, Selection
 
 Record = TypeVar("Record")
 
 # A slab's matrices stay in cache, and its whole-array steps are long enough to hide their calls.
-_SLABS_PER_TILE = 2
+_SLABS_PER_TILE = 4
 
 
 def map_fields(function: Callable[..., Any], first: Record, *others: Any) -> Record:
@@ -81,7 +84,8 @@ def join(
 def join_classes(parts: Sequence[Record], classes: Sequence[Selection], bk: Backend) -> Record:
     """Join the records of sets of problems that may interleave, into the problems' own order."""
     joined = join(parts, [len(ids) for ids in classes], bk)
-    return joined if len(parts) == 1 else pick(joined, np.argsort(np.concatenate(classes)), bk)
+    in_order = len(parts) == 1 or all(isinstance(ids, range) for ids in classes)
+    return joined if in_order else pick(joined, np.argsort(np.concatenate(classes)), bk)
 
 
 def patch(record: Record, ids: Indices, part: Record, count: int, bk: Backend) -> Record:
@@ -108,6 +112,13 @@ def cut(ids: Selection, size: int, multiple: int = 1) -> list[Selection]:
     return [ids[start : start + size] for start in range(0, len(ids), size)]
 
 
+def _room_for(like: Array, count: int, bk: Backend) -> Array:
+    """Make an empty field. Large matrices are each kept in one piece, as libraries want them."""
+    if like.ndim == 3 and like.shape[1] > SMALL_MATRIX:
+        return batch_last(bk.empty((count, *like.shape[:-1]), like.dtype), bk)
+    return bk.empty((*like.shape[:-1], count), like.dtype)
+
+
 def map_slabs(
     function: Callable[[Selection], Record],
     classes: Sequence[Selection],
@@ -125,7 +136,22 @@ def map_slabs(
     n_threads = bk.thread_count()
     slabs = [slab for ids in classes for slab in cut(ids, size, n_threads)]
     # With fewer slabs than threads, the threads are better spent inside each slab.
-    parts = bk.map(function, slabs) if len(slabs) >= n_threads else [function(s) for s in slabs]
-    if len(classes) == 1:
-        return join(parts, [len(slab) for slab in slabs], bk)
-    return join_classes(parts, slabs, bk)
+    run = bk.map if len(slabs) >= n_threads else lambda f, items: [f(item) for item in items]
+    ends = itertools.accumulate(map(len, slabs), initial=0)
+    places = slabs if len(classes) > 1 else list(itertools.starmap(range, itertools.pairwise(ends)))
+    if not bk.mutable:
+        return join_classes(run(function, slabs), places, bk)
+
+    # Each slab is stored as soon as it is done, so that the results exist only once.
+    count, lock = sum(map(len, slabs)), threading.Lock()
+    results: list[Record] = []
+
+    def store(task: tuple[Selection, Selection]) -> None:
+        part, place = function(task[0]), as_index(task[1])
+        with lock:
+            if not results:
+                results.append(map_fields(lambda a: _room_for(a, count, bk), part))
+        results[0] = map_fields(lambda out, a: bk.put_along(out, place, a, -1), results[0], part)
+
+    run(store, list(zip(slabs, places, strict=True)))
+    return results[0]

@@ -1,9 +1,10 @@
 """Residuals taken from the rows, and the refinement that uses them."""
 
 from gramfit._backends import Backend, kernel
+from gramfit._engine.design import design_of, weighted_system
 from gramfit._engine.records import pick
 from gramfit._engine.rows import Rows, Tile
-from gramfit._engine.scaling import Scaling, weighted_system
+from gramfit._engine.scaling import Scaling
 from gramfit._engine.solution import Pending, Solution, penalty_root, recode, solve_with
 from gramfit._engine.tiling import reduce_tiles, tile_grid
 from gramfit._kernels.basis import Basis
@@ -23,12 +24,13 @@ def _tile_residuals(
     with_y: bool,
     bk: Backend,
 ) -> tuple[Array, Array]:
+    if not extended:
+        design, y = design_of(tile, scaling, basis, bk)
+        residual = (y if with_y else 0.0) - design.times(coef, bk)
+        return design.project(residual, bk), bk.dot_rows(residual, residual)
+
     terms, y = weighted_system(tile, scaling, basis, bk)
     terms = terms[int(not basis.intercept) :, ...]
-    if not extended:
-        residual = (y if with_y else 0.0) - bk.evaluate(coef, terms)
-        return bk.project(terms, residual), bk.dot_rows(residual, residual)
-
     # Products of the leading parts are exact, so cancellation leaves about 20 more bits.
     length = max(terms.shape[0], terms.shape[2])
     terms_high, coef_high = split_high(terms, (0, 2), length, bk), split_high(coef, 0, length, bk)
@@ -59,7 +61,7 @@ def sum_residuals(
     shared = rows.shares_design and scaling.center.shape[-1] == 1
     return reduce_tiles(
         rows,
-        tile_grid(rows, basis.size + 4, shared=shared),
+        tile_grid(rows, basis.size + 2, shared=shared),
         lambda tile, ids: _tile_residuals(
             tile,
             *pick((scaling, coef), ids, bk),

@@ -6,24 +6,15 @@ path therefore goes without them, and checks afterwards that it stayed in range.
 
 from typing import NamedTuple
 
-from gramfit._backends import Backend, kernel
-from gramfit._engine.records import pick
-from gramfit._engine.rows import Rows, Tile
-from gramfit._engine.tiling import reduce_tiles, tile_grid
+from gramfit._backends import Backend
 from gramfit._kernels.basis import Basis
-from gramfit._kernels.linalg import nonzero, power_of_two_above
+from gramfit._kernels.linalg import power_of_two_above
 from gramfit._kernels.polynomials import (
-    fill_products,
     per_term,
     shift_coefficients,
     with_constant,
 )
 from gramfit._types import Array
-
-# With this many targets on one X, their weighted Gram matrices are best made as one product.
-_POOLED_TARGETS = 16
-# Centres keep this few bits of the range, so that whole numbers are centred with no rounding.
-_CENTRE_BITS = 30
 
 
 class Scaling(NamedTuple):
@@ -55,171 +46,10 @@ def no_scaling(basis: Basis, bk: Backend) -> Scaling:
     return Scaling(bk.full((basis.n_features, 1), 0.0), bk.full((1,), 0.0))
 
 
-def pools_targets(rows: Rows) -> bool:
-    """Tell whether many targets share X but have weights or gaps of their own."""
-    return rows.n_problems >= _POOLED_TARGETS and rows.shares_x and not rows.shares_design
-
-
-def _standardize(
-    values: Array, center: Array, scale: Array, out: Array, key: object, bk: Backend
-) -> Array:
-    if scale is not None:
-        # Scaling first keeps the difference from overflowing.
-        values, center = values * (1 / scale[..., None]), center / scale
-    return bk.compute_into(out, key, "subtract", values, center[..., None])
-
-
-def expand(x: Array, scaling: Scaling, basis: Basis, bk: Backend, keep: Array = None) -> Array:
-    """Build the scaled terms of a tile: (features, B, m) -> (1 + terms, B, m), in scratch memory.
-
-    Where `keep` is false the features count as 0, whatever they hold.
-    """
-    count = max(x.shape[1], scaling.center.shape[1], 1 if keep is None else keep.shape[0])
-    terms = bk.put(bk.scratch((1 + basis.n_terms, count, x.shape[2]), "terms"), (0, ...), 1.0)
-    if not basis.n_features:
-        return terms
-    features = (slice(1, 1 + basis.n_features), ...)
-    terms = _standardize(x, scaling.center, scaling.scale, terms, features, bk)
-    if keep is not None:
-        terms = bk.put(terms, features, bk.keep_where(keep, terms[features]))
-    return fill_products(terms, basis, bk)
-
-
-def scaled_target(tile: Tile, scaling: Scaling, bk: Backend) -> Array:
-    """Return a tile's scaled y (B, m), with 0 in absent rows."""
-    count = max(tile.y.shape[0], scaling.y_center.shape[0])
-    out = bk.scratch_like(tile.y, count, "target")
-    y = _standardize(tile.y, scaling.y_center, scaling.y_scale, out, ..., bk)
-    return y if tile.w is None else bk.keep_where(tile.w != 0, y)
-
-
-def weighted_system(tile: Tile, scaling: Scaling, basis: Basis, bk: Backend) -> tuple[Array, Array]:
-    """Return the terms (1 + terms, B, m) and y (B, m), times the roots of the weights."""
-    y = scaled_target(tile, scaling, bk)
-    if tile.w is None:
-        return expand(tile.x, scaling, basis, bk), y
-    root = bk.xp.sqrt(tile.w)
-    if scaling.w_scale is not None:
-        root = root / scaling.w_scale[:, None]
-    terms = expand(tile.x, scaling, basis, bk, keep=root != 0)
-    return bk.compute_into(terms, ..., "multiply", terms, root), y * root
-
-
-@kernel
-def _sums(tile: Tile, *, n_features: int, bk: Backend) -> tuple[Array, Array, Array]:
-    """Return the sums of the weights (B,), of weighted x (features, B) and of weighted y (B,)."""
-    x, y, w = bk.floats(tile.x[:n_features, ...]), bk.floats(tile.y), tile.w
-    if w is None:
-        total = bk.full((1,), float(y.shape[-1]))
-        return total, bk.reduce_rows("sum", x), bk.reduce_rows("sum", y)
-    present = w != 0
-    in_use = bk.xp.any(present, axis=0, keepdims=True) if x.shape[1] == 1 else present
-    sum_x = bk.project(bk.keep_where(in_use, x), w)
-    return bk.reduce_rows("sum", w), sum_x, bk.dot_rows(bk.keep_where(present, y), w)
-
-
-def _grid(rows: Rows) -> tuple[list[range], list[range]]:
-    return tile_grid(rows, rows.x.operand.n_features + 3, shared=rows.shares_design)
-
-
-def guess_scaling(rows: Rows, basis: Basis) -> Scaling:
-    """Centre on the means of a few rows. The solver finds out if that was not good enough."""
-    bk = rows.bk
-    if not basis.intercept:
-        return no_scaling(basis, bk)
-    # High powers suffer more from a centre that is a little off.
-    sample = rows.sample(16 * max(1, basis.degree - 1) ** 2 if rows.n_problems > 1 else 256)
-    total, sum_x, sum_y = reduce_tiles(
-        sample, _grid(sample), lambda tile, _: _sums(tile, n_features=basis.n_features, bk=bk)
-    )
-    if not rows.weighted:
-        return Scaling(sum_x / total, sum_y / total)
-    y_center = sum_y / nonzero(total, bk)
-    if pools_targets(rows):
-        sum_x, total = (bk.xp.sum(a, axis=-1, keepdims=True) for a in (sum_x, total))
-    return Scaling(sum_x / nonzero(total, bk), y_center)
-
-
-class Extremes(NamedTuple):
-    """The largest of each quantity over the rows that count, or -inf if none does."""
-
-    x: Array
-    minus_x: Array
-    y: Array
-    minus_y: Array
-    w: Array
-
-
-@kernel
-def _extremes(tile: Tile, *, n_features: int, bk: Backend) -> Extremes:
-    xp = bk.xp
-    found = []
-    for values in (bk.floats(tile.x[:n_features, ...]), bk.floats(tile.y)):
-        high = low = values
-        if tile.w is not None:
-            present = tile.w != 0
-            high, low = xp.where(present, values, -xp.inf), xp.where(present, values, xp.inf)
-        found += [bk.reduce_rows("max", high), -bk.reduce_rows("min", low)]
-    heaviest = bk.full((1,), 1.0) if tile.w is None else bk.reduce_rows("max", tile.w)
-    return Extremes(*found, heaviest)
-
-
-def find_extremes(rows: Rows, n_features: int) -> Extremes:
-    """Return the range of each feature and target, in one pass."""
-    bk = rows.bk
-    return reduce_tiles(
-        rows,
-        _grid(rows),
-        lambda tile, _: _extremes(tile, n_features=n_features, bk=bk),
-        lambda a, b: Extremes._make(map(bk.xp.maximum, a, b)),
-    )
-
-
 def scale_for(spread: Array, center: Array, bk: Backend) -> Array:
     """Return the scale for a column. A constant one is scaled by its size."""
     size = bk.xp.abs(center)
     return power_of_two_above(bk.xp.where(spread > 0, spread, size), bk)
-
-
-@kernel
-def _cover(high: Array, minus_low: Array, *, centred: bool, bk: Backend) -> tuple[Array, Array]:
-    """Return a centre and a scale that bring a range within [-1, 1]."""
-    xp = bk.xp
-    seen = high >= -minus_low
-    high, low = xp.where(seen, high, 0.0), xp.where(seen, -minus_low, 0.0)
-    if not centred:
-        return xp.zeros_like(high), power_of_two_above(xp.maximum(high, -low), bk)
-    half = high / 2 - low / 2
-    return low + half, scale_for(half, high, bk)
-
-
-@kernel
-def _scaled_sums(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) -> tuple[Array, Array]:
-    terms, y = weighted_system(tile, scaling, basis, bk)
-    return bk.project(terms, terms[0, ...]), bk.dot_rows(y, terms[0, ...])
-
-
-def measure_scaling(rows: Rows, basis: Basis) -> Scaling:
-    """Centre each problem on its own weighted means, and scale it by its own range."""
-    bk, xp = rows.bk, rows.bk.xp
-    extremes = find_extremes(rows, basis.n_features)
-    center, scale = _cover(extremes.x, extremes.minus_x, centred=basis.intercept, bk=bk)
-    y_center, y_scale = _cover(extremes.y, extremes.minus_y, centred=basis.intercept, bk=bk)
-    rough = Scaling(center, y_center, scale, y_scale, power_of_two_above(xp.sqrt(extremes.w), bk))
-    if not basis.intercept:
-        return rough
-
-    linear = basis.at_degree(1, intercept=True)
-    sums, sum_y = reduce_tiles(
-        rows,
-        _grid(rows),
-        lambda tile, ids: _scaled_sums(tile, pick(rough, ids, bk), basis=linear, bk=bk),
-    )
-    steps = 2.0**_CENTRE_BITS / nonzero(sums[0, :], bk)
-    return rough._replace(
-        center=center + xp.round(sums[1:, :] * steps) * 2.0**-_CENTRE_BITS * scale,
-        y_center=y_center + xp.round(sum_y * steps) * 2.0**-_CENTRE_BITS * y_scale,
-    )
 
 
 def about_user_origin(coef: Array, scaling: Scaling, basis: Basis, bk: Backend) -> Array:

@@ -51,7 +51,7 @@ class Goal(NamedTuple):
     """The largest estimated relative errors that let a problem stop climbing."""
 
     coef: float
-    rss: float
+    rss: float | None
     refinable: float
     """Past this error in the inverse Gram matrix, standard errors would suffer too."""
     thorough: bool

@@ -7,9 +7,11 @@ win them back. A triangular factor keeps them, and two of them merge by QR.
 from typing import NamedTuple
 
 from gramfit._backends import Backend, kernel
+from gramfit._engine.centering import measure_scaling
+from gramfit._engine.design import weighted_system
 from gramfit._engine.records import pick
 from gramfit._engine.rows import Rows, Tile, count_rows
-from gramfit._engine.scaling import Scaling, measure_scaling, scale_for, weighted_system
+from gramfit._engine.scaling import Scaling, scale_for
 from gramfit._engine.solution import Solution
 from gramfit._engine.tiling import reduce_tiles, tile_grid
 from gramfit._kernels.basis import Basis

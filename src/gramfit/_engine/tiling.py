@@ -14,7 +14,7 @@ Record = TypeVar("Record")
 _TARGETS_PER_TILE = 512
 _FEWEST_ROWS = 64
 # Temporaries that are as large as a tile of targets.
-_COPIES_OF_TARGETS = 4
+_COPIES_OF_TARGETS = 2
 _RUNS_PER_THREAD = 4
 
 
@@ -119,36 +119,55 @@ def count_present(rows: Rows) -> Array:
     return reduce_tiles(rows, grid, lambda tile, _: count_rows(tile, rows.bk))
 
 
+def fill_tiles(
+    rows: Rows,
+    grid: tuple[Sequence[range], Sequence[range]],
+    function: Callable[[Tile, range, range, Array], Array],
+    n_outputs: int,
+    dtype: Any,
+    order: tuple[int, int, int] = (0, 1, 2),
+) -> Array:
+    """Make an array (outputs, problems, rows), whose axes lie in memory in `order`.
+
+    `function(tile, problems, run, out)` fills and returns the part `out`.
+    """
+    bk, xp = rows.bk, rows.bk.xp
+    problem_runs, row_runs = grid
+    shape = (n_outputs, rows.n_problems, rows.n_rows)
+    if not all(shape):
+        return bk.empty(shape, dtype)
+
+    if not bk.mutable:
+        visit = _visitor(
+            rows,
+            lambda tile, p, run: function(
+                tile, p, run, bk.empty((n_outputs, len(p), len(run)), dtype)
+            ),
+        )
+        strips = [xp.concat([visit(p, run) for run in row_runs], axis=2) for p in problem_runs]
+        return xp.concat(strips, axis=1)
+
+    stored = bk.empty(tuple(shape[axis] for axis in order), dtype)
+    out = xp.permute_dims(stored, tuple(order.index(axis) for axis in range(3)))
+    visit = _visitor(
+        rows,
+        lambda tile, p, run: function(tile, p, run, out[:, p.start : p.stop, run.start : run.stop]),
+    )
+    bk.map(lambda task: visit(*task), [(p, run) for p in problem_runs for run in row_runs])
+    return out
+
+
 def write_tiles(
     rows: Rows,
     grid: tuple[Sequence[range], Sequence[range]],
     function: Callable[[Tile, range, range], Array],
     n_outputs: int,
     dtype: Any,
-    order: tuple[int, int, int] = (0, 1, 2),
 ) -> Array:
-    """Fill an array (outputs, problems, rows) by tiles. `order` lists its axes in memory."""
-    bk, xp = rows.bk, rows.bk.xp
-    problem_runs, row_runs = grid
-    shape = (n_outputs, rows.n_problems, rows.n_rows)
-    if not all(shape):
-        return bk.empty(shape, dtype)
-    visit = _visitor(rows, function)
+    """Collect what `function(tile, problems, run)` returns, as (outputs, problems, rows)."""
+    bk = rows.bk
 
-    def block(problems: range, run: range) -> Array:
-        values = xp.astype(visit(problems, run), dtype, copy=False)
-        return xp.broadcast_to(values, (n_outputs, len(problems), len(run)))
+    def fill(tile: Tile, problems: range, run: range, out: Array) -> Array:
+        return bk.put(out, ..., bk.xp.astype(function(tile, problems, run), dtype, copy=False))
 
-    if not bk.mutable:
-        strips = [xp.concat([block(p, run) for run in row_runs], axis=2) for p in problem_runs]
-        return xp.concat(strips, axis=1)
-
-    stored = bk.empty(tuple(shape[axis] for axis in order), dtype)
-    out = xp.permute_dims(stored, tuple(order.index(axis) for axis in range(3)))
-
-    def write(task: tuple[range, range]) -> None:
-        problems, run = task
-        out[:, problems.start : problems.stop, run.start : run.stop] = block(problems, run)
-
-    bk.map(write, [(problems, run) for problems in problem_runs for run in row_runs])
-    return out
+    return fill_tiles(rows, grid, fill, n_outputs, dtype)

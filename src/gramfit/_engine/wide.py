@@ -1,9 +1,11 @@
 """Problems with more terms than rows, solved through rows x rows matrices."""
 
 from gramfit._backends import Backend, kernel
+from gramfit._engine.centering import measure_scaling
 from gramfit._engine.deficient import UserTerms, with_intercept
+from gramfit._engine.design import weighted_system
 from gramfit._engine.rows import Rows, Tile, count_rows
-from gramfit._engine.scaling import Scaling, measure_scaling, weighted_system
+from gramfit._engine.scaling import Scaling
 from gramfit._engine.solution import (
     Pending,
     Solution,

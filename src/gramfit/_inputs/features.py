@@ -59,6 +59,12 @@ class Features(NamedTuple):
             values.name, values.array, values.source, has_features=True, column_names=names
         )
 
+    @property
+    def memory_order(self) -> tuple[int, int, int]:
+        """The order in memory of the axes (features, problems, rows), for a result to follow."""
+        strides = self.values.source.strides(self.values.array)
+        return (1, 0, 2) if strides and abs(strides[-1]) > abs(strides[-2]) else (1, 2, 0)
+
     def precision(self) -> Any:
         """Return the relative precision of each column."""
         if self.table is None:

@@ -82,6 +82,15 @@ class Basis:
         return tuple(steps)
 
     @functools.cached_property
+    def products_without_constant(self) -> tuple[Product, ...]:
+        """The same steps, for a buffer that has no row for the constant."""
+        every = np.arange(-1, self.n_terms)
+        return tuple(
+            Product(slice(target.start - 1, target.stop - 1), as_slice(every[source]), feature - 1)
+            for target, source, feature in self.products
+        )
+
+    @functools.cached_property
     def factors(self) -> Indices:
         """Each term's features from last to first, padded with -1: (1 + terms, degree)."""
         factors = np.full((1 + self.n_terms, max(self.degree, 1)), -1, dtype=np.intp)

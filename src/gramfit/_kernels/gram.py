@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gramfit._backends import Backend
+from gramfit._backends import Backend, kernel
 from gramfit._kernels.basis import Basis, as_slice
 from gramfit._types import Array, Indices
 
@@ -124,3 +124,13 @@ def unpack_gram(moments: Array, layout: Indices | None, size: int, bk: Backend) 
     """Arrange moments as Gram matrices: (moments, B) -> (size, size, B)."""
     entries = moments if layout is None else bk.take(moments, layout)
     return bk.xp.reshape(entries, (size, size, moments.shape[-1]))
+
+
+@kernel
+def bordered(inner: Array, first: Array, *, bk: Backend) -> Array:
+    """Give Gram matrices (p - 1, p - 1, B) a first row and column (p, B), if there is one."""
+    if first is None:
+        return inner
+    gram = bk.empty((first.shape[0], *first.shape))
+    gram = bk.put(gram, (slice(1, None), slice(1, None), ...), inner)
+    return bk.put(bk.put(gram, (0, ...), first), (slice(None), 0, ...), first)

@@ -9,7 +9,7 @@ import numpy as np
 from gramfit._backends import Backend, kernel
 from gramfit._types import Array
 
-_SMALL_MATRIX = 24
+SMALL_MATRIX = 24
 _MANY_MATRICES = 48
 _INVERSE_BLOCK = 48
 # On longer columns the host's library outruns whole-array steps, even though it loops.
@@ -17,7 +17,7 @@ _SHORT_RUN = 100
 
 
 def _many_and_small(size: int, count: int) -> bool:
-    return size <= _SMALL_MATRIX and count >= _MANY_MATRICES
+    return size <= SMALL_MATRIX and count >= _MANY_MATRICES
 
 
 def batch_first(matrices: Array, bk: Backend) -> Array:

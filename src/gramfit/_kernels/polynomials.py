@@ -13,8 +13,10 @@ from gramfit._types import Array, Indices
 
 
 def fill_products(terms: Array, basis: Basis, bk: Backend, operation: str = "multiply") -> Array:
-    """Complete a buffer (1 + terms, ...) whose rows for the features are already written."""
-    for target, source, feature in basis.products:
+    """Complete a buffer (1 + terms, ...) or (terms, ...) whose features are already written."""
+    for target, source, feature in (
+        basis.products if terms.shape[0] > basis.n_terms else basis.products_without_constant
+    ):
         factor = terms[feature : feature + 1, ...]
         terms = bk.compute_into(terms, (target, ...), operation, bk.take(terms, source), factor)
     return terms

@@ -19,7 +19,6 @@ from gramfit._model.inference import explained_share
 from gramfit._streams.partitions import as_dask, as_dask_features, summarize_dask
 from gramfit._types import Array, Data
 
-
 # Dask sorts the labels of axes, so these are numbers, as those of the batch are.
 _ROWS, _FEATURES = -1, -2
 

@@ -59,7 +59,9 @@ class Partial(NamedTuple):
         basis = options._replace(intercept=True).basis(problem.schema)
         check_matrices(basis, basis.size, 1 if rows.shares_design else rows.n_problems)
         summary = run_within_memory(
-            rows.bk, lambda bk: summarize(rows._replace(bk=bk), problem.rounding(bk), basis)
+            rows.bk,
+            lambda bk: summarize(rows._replace(bk=bk), problem.rounding(bk), basis),
+            basis.size,
         )
         labels = (problem.precision, problem.groups, problem.targets)
         return cls(
@@ -163,7 +165,7 @@ class Partial(NamedTuple):
         else:
             other_schema = other.schema
         groups = None if self.groups is None else np.union1d(self.groups, other.groups)
-        with bk.scope():
+        with bk.scope(self.basis.size):
             a = self._with_levels(schema).with_groups(groups)
             b = other.on(bk)._with_levels(other_schema).with_groups(groups)
             basis, both, count = a.basis, (a.summary, b.summary), math.prod(a.batch)
@@ -184,7 +186,7 @@ class Partial(NamedTuple):
     def solve(self, basis: Basis, ridge: Any, batch: tuple[int, ...]) -> Solution:
         """Fit `basis`, whose terms are among the summary's, with a flat ridge over `batch`."""
         bk = self.bk
-        with bk.scope():
+        with bk.scope(basis.size):
             summary = restrict(self.summary, self.basis, basis, bk)
             summary = pick(summary, broadcast_ids(self.batch, batch), bk)
             strength = None if ridge is None else bk.constant(ridge)

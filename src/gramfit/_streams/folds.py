@@ -1,0 +1,125 @@
+"""Fitting and testing every fold from the summaries of pieces of the rows."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gramfit._engine.normal import Moments, solve_normal
+from gramfit._engine.records import join, map_slabs, pick
+from gramfit._engine.scaling import Scaling
+from gramfit._engine.solution import Goal, Solution
+from gramfit._engine.summary import Summary, merge, rescaled, restrict
+from gramfit._inputs.folds import Folds
+from gramfit._kernels.basis import Basis
+from gramfit._kernels.linalg import sum_squares
+from gramfit._kernels.polynomials import with_constant
+from gramfit._streams.partial import Partial
+from gramfit._types import Array, Indices, Selection
+
+
+class FoldFitter:
+    """Call its methods inside the backend's scope."""
+
+    def __init__(self, pieces: Partial, folds: Folds, scaling: Scaling) -> None:
+        """`scaling` is a guess that should suit all the rows."""
+        self._pieces, self._folds, self._scaling = pieces, folds, scaling
+        self._bk, self._basis = pieces.bk, pieces.basis
+        self._subtrees: dict[range, Summary] = {}
+        self._test = self._side_by_side(folds.test)
+
+    def _union(self, members: Indices, span: range) -> Summary:
+        """Merge some pieces. Sets that share a subtree of pieces share its merges."""
+        if len(span) == 1:
+            return pick(self._pieces.summary, span, self._bk)
+        whole = len(members) == len(span)
+        if whole and span in self._subtrees:
+            return self._subtrees[span]
+        middle = len(span) // 2
+        halves = np.split(members, [np.searchsorted(members, span[middle])])
+        spans = (span[:middle], span[middle:])
+        parts = [self._union(half, s) for half, s in zip(halves, spans, strict=True) if len(half)]
+        union = parts[0] if len(parts) == 1 else merge(*parts, basis=self._basis, bk=self._bk)
+        if whole:
+            self._subtrees[span] = union
+        return union
+
+    def _side_by_side(self, sets: Sequence[Indices]) -> Summary:
+        span = range(self._pieces.batch[0])
+        return join([self._union(members, span) for members in sets], [1] * len(sets), self._bk)
+
+    @functools.cached_property
+    def whole(self) -> Partial:
+        """The summary of all the rows."""
+        return self._pieces._replace(summary=self._side_by_side([self._folds.everything]), batch=())
+
+    @functools.cached_property
+    def _train(self) -> Partial:
+        sets = self._folds.train
+        return self._pieces._replace(summary=self._side_by_side(sets), batch=(len(sets),))
+
+    @functools.cached_property
+    def _train_moments(self) -> Moments:
+        """Each training set's moments are a sum of those of its pieces, in one scaling."""
+        bk, xp = self._bk, self._bk.xp
+        (n_pieces,), sets = self._pieces.batch, self._folds.train
+        pieces = rescaled(self._pieces.summary, self._scaling, basis=self._basis, bk=bk)
+        columns = xp.permute_dims(pieces.factor, (1, 2, 0))
+        members = np.zeros((len(sets), n_pieces))
+        for row, numbers in zip(members, sets, strict=True):
+            row[numbers] = 1
+        members = bk.constant(members)
+
+        def summed(values: Array) -> Array:
+            each = xp.moveaxis(xp.broadcast_to(values, (*values.shape[:-1], n_pieces)), -1, 0)
+            sums = members @ xp.reshape(bk.floats(each), (n_pieces, -1))
+            return xp.moveaxis(xp.reshape(sums, (len(sets), *values.shape[:-1])), 0, -1)
+
+        return Moments(
+            summed(bk.cross(columns, columns)),
+            summed(bk.combine(pieces.projected, pieces.factor)),
+            summed(pieces.rss + sum_squares(pieces.projected, bk)),
+            xp.astype(summed(pieces.n_obs), bk.int_dtype),
+        )
+
+    def _solve_quickly(self, basis: Basis, ridge: Any, folds: Indices) -> Solution | None:
+        """Solve by the normal equations, or return None if any fit needs more than they give."""
+        bk = self._bk
+        gram, cross, yy, n_obs = self._train_moments
+        kept = slice(int(not basis.intercept), 1 + basis.n_terms)
+        moments = Moments(gram[kept, kept, :], cross[kept, :], yy, n_obs)
+        scaling = self._scaling._replace(center=self._scaling.center[: basis.n_features, :])
+        rounding = self._pieces.schema.rounding(self._pieces.precision, bk)
+        strength = None if ridge is None else bk.constant(ridge)
+        # The training RSS is of no interest, so it need not be accurate.
+        goal = Goal(max(1e-10, 64 * bk.eps), None, 0.0, thorough=False)
+
+        def slab(ids: Selection) -> Solution:
+            part, alpha = pick(moments, folds[ids], bk), pick(strength, ids, bk)
+            return solve_normal(
+                part, scaling, alpha, rounding, basis=basis, goal=goal, bk=bk
+            )._replace(whitener=None)
+
+        solution = map_slabs(slab, [range(len(folds))], basis.size**2, bk)
+        return None if bk.to_numpy(solution.status).any() else solution._replace(scaling=scaling)
+
+    def errors(self, basis: Basis, ridges: Any) -> tuple[Array, Array]:
+        """Fit `basis` for each ridge and fold. Returns test errors and statuses (ridges, folds)."""
+        bk, n_folds = self._bk, len(self._folds.train)
+        batch = (len(ridges) if ridges.any() else 1, n_folds)
+        ridge = np.repeat(ridges, n_folds) if ridges.any() else None
+        folds = np.arange(math.prod(batch)) % n_folds
+        solution = self._solve_quickly(basis, ridge, folds) or self._train.solve(
+            basis, ridge, batch
+        )
+
+        full = basis.at_degree(basis.degree, intercept=True)
+        scaling = pick(solution.scaling, range(n_folds), bk)
+        test = rescaled(restrict(self._test, self._basis, full, bk), scaling, basis=full, bk=bk)
+        unit = scaling.with_scales(bk).y_scale ** 2 / test.factor[0, 0, :] ** 2
+        coef = with_constant(solution.coef, basis, bk)
+        runs = [range(start, start + n_folds) for start in range(0, len(folds), n_folds)]
+        mse = bk.xp.stack([test.error_of(pick(coef, run, bk), bk) * unit for run in runs])
+        return bk.xp.broadcast_to(mse, (len(ridges), n_folds)), solution.status
