@@ -21,11 +21,13 @@ def test_job(benchmark, results, key):
             answer, seconds = measure.best_time(function)
         error, answer = work.verify(name, answer), None
         timings[name] = Timing(seconds, error, measure.peak_megabytes(run) if seconds < 3 else None)
-    benchmark.extra_info.update({name: vars(timing) for name, timing in timings.items()})
-    benchmark.extra_info["rows per second"] = work.rows / timings[OURS].seconds
-    results[work.label] = {
-        "rows": work.rows,
+    name, peer = measure.fastest(timings, work.peers)
+    results[key] = {
+        "label": work.label,
+        "rows per second": work.rows / timings[OURS].seconds,
+        "fastest peer": name,
+        "ratio": peer.seconds / timings[OURS].seconds,
         "target": target,
-        "peers": list(work.peers),
-        "timings": timings,
+        "timings": {name: vars(timing) for name, timing in timings.items()},
     }
+    benchmark.extra_info.update(results[key])

@@ -10,9 +10,10 @@ import pytest
 os.environ.setdefault("SCIPY_ARRAY_API", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
+from support.libraries import LIBRARIES, load_library
+
 from gramfit._backends import HOST
 from gramfit._engine import solution
-from support.libraries import LIBRARIES, load_library
 
 
 def pytest_addoption(parser):

@@ -7,9 +7,9 @@ import dask.array as da
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
+from support.oracle import assert_close, assert_same_fit, sample
 
 import gramfit as gf
-from support.oracle import assert_close, assert_same_fit, sample
 
 
 @pytest.mark.parametrize("chunks", [(6, 37), (2, 200), (4, 90)], ids=["rows", "batch", "both"])

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sample
 
 import gramfit as gf
 from gramfit._descent import solver
-from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sample
 
 
 def textbook_loop(X, y, beta, alpha, n_steps, batch_size=None, seed=None):

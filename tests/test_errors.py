@@ -5,9 +5,9 @@ import tracemalloc
 import numpy as np
 import pytest
 import scipy.sparse
+from support.oracle import sample
 
 import gramfit as gf
-from support.oracle import sample
 
 X, y = sample(20)
 

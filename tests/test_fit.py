@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
 from sklearn.preprocessing import PolynomialFeatures
+from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sample, terms
 
 import gramfit as gf
-from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sample, terms
 
 
 def test_single_fit_matches_the_oracle(xp, fast_path):

@@ -7,9 +7,9 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sample
 
 import gramfit as gf
-from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sample
 
 X, y = sample(60)
 CITY = np.array(["rome", "oslo", "lima"])[np.arange(60) % 3]

@@ -3,9 +3,6 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-
-import gramfit as gf
-from gramfit import Status
 from support.oracle import (
     answer,
     assert_close,
@@ -15,6 +12,9 @@ from support.oracle import (
     sample,
     terms,
 )
+
+import gramfit as gf
+from gramfit import Status
 
 rng = np.random.default_rng
 

@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
+from support.oracle import assert_close, sample, terms
 
 import gramfit as gf
-from support.oracle import assert_close, sample, terms
 
 
 @pytest.mark.parametrize("intercept", [True, False])

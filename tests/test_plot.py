@@ -4,10 +4,10 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+from support.oracle import assert_close, sample
 
 import gramfit as gf
 from gramfit import plot
-from support.oracle import assert_close, sample
 
 X, y = sample(50, 1)
 

@@ -7,9 +7,9 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn import metrics
 from sklearn.preprocessing import PolynomialFeatures
+from support.oracle import assert_close, sample
 
 import gramfit as gf
-from support.oracle import assert_close, sample
 
 METRICS = ["mean_squared_error", "root_mean_squared_error", "mean_absolute_error", "r2_score"]
 

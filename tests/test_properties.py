@@ -4,11 +4,11 @@ import warnings
 
 import numpy as np
 import pytest
+from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sample, terms
 from threadpoolctl import threadpool_limits
 
 import gramfit as gf
 from gramfit._backends import HOST
-from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sample, terms
 
 SEEDS = range(12)
 EPS = np.finfo(float).eps

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
+from support.oracle import answer, assert_close, exact_fit
 
 import gramfit as gf
-from support.oracle import answer, assert_close, exact_fit
 
 NIST = [
     "Filip",

@@ -6,10 +6,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sample
 from threadpoolctl import threadpool_limits
 
 import gramfit as gf
-from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sample
 
 
 def streamed(X, y, sizes, degree=2, weights=None, groups=None, **options):

@@ -8,10 +8,10 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
+from support.oracle import assert_close, assert_same_fit, sample
 
 import gramfit as gf
 from gramfit.sklearn import PolynomialRegression
-from support.oracle import assert_close, assert_same_fit, sample
 
 X, y = sample()
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from support.oracle import answer, assert_close, sample
 
 import gramfit as gf
-from support.oracle import answer, assert_close, sample
 
 FIXTURES = Path(__file__).parent / "fixtures"
 X, y = sample(60)

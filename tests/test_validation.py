@@ -8,9 +8,9 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV, KFold, ShuffleSplit, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures
+from support.oracle import assert_close, assert_same_fit, sample
 
 import gramfit as gf
-from support.oracle import assert_close, assert_same_fit, sample
 
 X, y = sample(203)
 BOOTSTRAP = [

@@ -32,10 +32,14 @@ class Library:
     def asarray(self, values):
         return self.convert(np.array(values, order="K"))
 
+    @property
+    def namespace(self):
+        return compat.array_namespace(self.asarray([0.0]))
+
     def host(self, array):
         """Return a result as NumPy, having checked that it came back in this library and device."""
         probe = self.asarray([0.0])
-        assert compat.array_namespace(array) is compat.array_namespace(probe)
+        assert compat.array_namespace(array) is self.namespace
         assert compat.device(array) == compat.device(probe)
         return gf.to_numpy(array)
 

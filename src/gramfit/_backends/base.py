@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
 # A device reduces a long last axis with one thread block, so it is cut into runs first.
-_REDUCTION_RUN = 1024
+_REDUCTION_RUN = 256
 # With fewer columns than this, turning a block costs less than working it as it lies.
 _ROW_MAJOR_COLUMNS = 4
 
@@ -156,8 +156,12 @@ class Backend:
     def is_row_major(self, block: Array) -> bool:
         """Tell whether a block (columns, ..., rows) is best worked with its columns innermost."""
         strides = self.strides(block)
-        wide = self.on_host and block.shape[0] >= _ROW_MAJOR_COLUMNS
+        wide = block.shape[0] >= _ROW_MAJOR_COLUMNS
         return bool(wide and strides and 0 < abs(strides[0]) < abs(strides[-1]))
+
+    def _as_stored(self, block: Array) -> Array:
+        # CuPy's threads follow the order of the axes, not of memory, and should read neighbours.
+        return self.xp.moveaxis(block, 0, -1)
 
     def scratch_like(
         self, block: Array, shape: tuple[int, ...], purpose: str, dtype: Any = None
@@ -222,7 +226,11 @@ class Backend:
     def by_column(self, out: Array, operation: str, block: Array, values: Array) -> Array:
         """Write the `operation` of a block (..., rows) and one value per column (...) to `out`."""
         block, values = (self.xp.astype(a, out.dtype, copy=False) for a in (block, values))
-        return self.compute_into(out, ..., operation, block, values[..., None])
+        if not self.is_row_major(out):
+            return self.compute_into(out, ..., operation, block, values[..., None])
+        stored, *operands = map(self._as_stored, (out, block, values[..., None]))
+        self.compute_into(stored, ..., operation, *operands)
+        return out
 
     def keep_where(self, keep: Array, values: Array) -> Array:
         """Return `values` where `keep` is true and 0 elsewhere, whatever was there."""
@@ -232,19 +240,26 @@ class Backend:
 
     def reduce_rows(self, operation: str, array: Array) -> Array:
         """Apply "sum", "min" or "max" along the last axis."""
-        reduce = getattr(self.xp, operation)
+        xp, reduce = self.xp, getattr(self.xp, operation)
         *lead, length = array.shape
         whole = length - length % _REDUCTION_RUN
         if self.on_host or whole < 4 * _REDUCTION_RUN:
             return reduce(array, axis=-1)
-        runs = self.xp.reshape(array[..., :whole], (*lead, whole // _REDUCTION_RUN, _REDUCTION_RUN))
-        partial = reduce(runs, axis=-1)
-        if whole < length:
-            partial = self.xp.concat([partial, array[..., whole:]], axis=-1)
-        return reduce(partial, axis=-1)
+        if self.is_row_major(array):
+            shape = (*lead[1:], _REDUCTION_RUN, whole // _REDUCTION_RUN, lead[0])
+            runs = xp.reshape(self._as_stored(array[..., :whole]), shape)
+            partial = xp.moveaxis(reduce(runs, axis=-3), -1, 0)
+        else:
+            shape = (*lead, whole // _REDUCTION_RUN, _REDUCTION_RUN)
+            partial = reduce(xp.reshape(array[..., :whole], shape), axis=-1)
+        return self.reduce_rows(operation, xp.concat([partial, array[..., whole:]], axis=-1))
 
     def dot_rows(self, a: Array, b: Array) -> Array:
         """Sum `a * b` along the last axis."""
+        if a.shape == b.shape and self.is_row_major(a):
+            return self.reduce_rows(
+                "sum", self.xp.moveaxis(self._as_stored(a) * self._as_stored(b), -1, 0)
+            )
         return self.reduce_rows("sum", a * b)
 
     def sum_products(self, a: Array, b: Array) -> Array:

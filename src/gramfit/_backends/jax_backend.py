@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gramfit._backends.base import Backend, IndexedBackend
-from gramfit._types import Array
+from gramfit._types import Array, Indices
 
 Result = TypeVar("Result")
 
@@ -58,6 +58,12 @@ class JaxBackend(IndexedBackend):
         usual = jax.dtypes.canonicalize_dtype(array.dtype)
         with self.scope():
             return array.astype(usual)
+
+    def take(self, array: Array, index: slice | Indices, axis: int = 0) -> Array:
+        if isinstance(index, slice):
+            return super().take(array, index, axis)
+        # The default checks each position, which stops the compiler from vectorizing.
+        return jnp.take(array, index, axis=axis, mode="clip")
 
     def put(self, array: Array, key: Any, values: Array) -> Array:
         return array.at[key].set(values)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gramfit._backends import folding, threads
+from gramfit._backends import folding, numpy_namespace, threads
 from gramfit._backends.base import IndexedBackend
 from gramfit._types import Array, Indices
 
@@ -41,7 +41,7 @@ class NumpyBackend(IndexedBackend):
     on_host = True
 
     def __init__(self) -> None:
-        super().__init__("numpy", np, "cpu", tile_elements=2**20)
+        super().__init__("numpy", numpy_namespace, "cpu", tile_elements=2**20)
 
     @contextmanager
     def scope(self, size: int | None = None) -> Iterator[None]:

@@ -32,7 +32,10 @@ class TorchBackend(IndexedBackend):
 
     def from_numpy(self, array: Any) -> Array:
         # PyTorch takes neither read-only memory nor negative strides.
-        return super().from_numpy(np.array(array, order="K"))
+        dtype = self.limits.dtype if array.dtype.kind == "f" and array.dtype != np.float32 else None
+        return torch.from_numpy(np.array(array, dtype, order="K")).to(
+            self.device, non_blocking=self.device.type == "cuda"
+        )
 
     def to_numpy(self, array: Array) -> Any:
         return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)

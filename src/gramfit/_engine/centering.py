@@ -5,7 +5,7 @@ from typing import NamedTuple
 from gramfit._backends import Backend, kernel
 from gramfit._engine.design import design_of
 from gramfit._engine.records import pick
-from gramfit._engine.rows import Rows, Tile
+from gramfit._engine.rows import Rows, Tile, used_by_any
 from gramfit._engine.scaling import Scaling, no_scaling, scale_for
 from gramfit._engine.tiling import reduce_tiles, tile_grid
 from gramfit._kernels.basis import Basis
@@ -31,7 +31,7 @@ def _sums(tile: Tile, *, n_features: int, bk: Backend) -> tuple[Array, Array, Ar
         total = bk.full((1,), float(y.shape[-1]))
         return total, bk.reduce_rows("sum", x), bk.reduce_rows("sum", y)
     present = w != 0
-    in_use = bk.xp.any(present, axis=0, keepdims=True) if x.shape[1] == 1 else present
+    in_use = used_by_any(w, bk) if x.shape[1] == 1 else present
     sum_x = bk.project(bk.keep_where(in_use, x), w)
     return bk.reduce_rows("sum", w), sum_x, bk.dot_rows(bk.keep_where(present, y), w)
 

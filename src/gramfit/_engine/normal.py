@@ -13,7 +13,7 @@ from gramfit._engine.design import (
     weighted_system,
 )
 from gramfit._engine.records import pick
-from gramfit._engine.rows import Rows, Tile, count_rows
+from gramfit._engine.rows import Rows, Tile, count_rows, used_by_any
 from gramfit._engine.scaling import Scaling
 from gramfit._engine.solution import (
     Goal,
@@ -52,7 +52,7 @@ class Moments(NamedTuple):
 
 @kernel
 def _tile_moments(
-    tile: Tile, scaling: Scaling, *, basis: Basis, many_rows: bool, dtype: Any, bk: Backend
+    tile: Tile, scaling: Scaling, *, basis: Basis, planned: bool, dtype: Any, bk: Backend
 ) -> Moments:
     if keeps_layout(basis):
         design, y = design_of(tile, scaling, basis, bk, dtype)
@@ -61,14 +61,13 @@ def _tile_moments(
     else:
         terms, y = weighted_system(tile, scaling, basis, bk)
         design = Design(terms[int(not basis.intercept) :, ...])
-        gram = multiply_blocks(terms, gram_plan(basis, many_rows=many_rows), bk)
+        gram = multiply_blocks(terms, gram_plan(basis, planned=planned), bk)
     return Moments(gram, design.project(y, bk), bk.dot_rows(y, y), count_rows(tile, bk))
 
 
 @kernel
 def _pooled_moments(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) -> Moments:
-    in_use = bk.xp.any(tile.w != 0, axis=0, keepdims=True)
-    terms = expand(tile.x, scaling, basis, bk, keep=in_use)
+    terms = expand(tile.x, scaling, basis, bk, keep=used_by_any(tile.w, bk))
     pairs = moment_pairs(basis)
     y = scaled_target(tile, scaling, bk)
     weighted = y * tile.w
@@ -92,15 +91,16 @@ def sum_moments(rows: Rows, scaling: Scaling, basis: Basis, dtype: Any = None) -
             lambda tile, ids: _pooled_moments(tile, pick(scaling, ids, bk), basis=basis, bk=bk),
         )
     else:
-        many = rows.n_problems * rows.n_rows > 20 * size + 4000
-        plan = gram_plan(basis, many_rows=many)
+        # XLA is several times slower on the plan's thin slices than on the whole product.
+        planned = bk.mutable and rows.n_problems * rows.n_rows > 1000 + size * (1 + size // 250)
+        plan = gram_plan(basis, planned=planned)
         # Each tile writes a Gram matrix, which must cost little beside its products.
         min_rows = min(2 * size, 4096)
         sums = reduce_tiles(
             rows,
             tile_grid(rows, basis.size + 1, shared=rows.shares_design, min_rows=min_rows),
             lambda tile, ids: _tile_moments(
-                tile, pick(scaling, ids, bk), basis=basis, many_rows=many, dtype=dtype, bk=bk
+                tile, pick(scaling, ids, bk), basis=basis, planned=planned, dtype=dtype, bk=bk
             ),
         )
         if keeps_layout(basis):

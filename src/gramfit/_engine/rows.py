@@ -17,6 +17,8 @@ Record = TypeVar("Record")
 _SHARED_RUN_VALUES = 2**15
 # Subsets whose lengths are within a factor of 2 ** (1 / 2) are padded to one length.
 _CLASSES_PER_DOUBLING = 2
+# This much padding in all costs less than the calls that further classes would make.
+_FREE_PADDING = 2**16
 
 
 class Tile(NamedTuple):
@@ -35,6 +37,11 @@ def count_rows(tile: Tile, bk: Backend) -> Array:
     if tile.w is None:
         return bk.full((1,), tile.x.shape[-1], bk.int_dtype)
     return bk.xp.astype(bk.reduce_rows("sum", bk.floats(tile.w != 0)), bk.int_dtype)
+
+
+def used_by_any(w: Array, bk: Backend) -> Array:
+    """Tell which rows some problem gives weight to: (B, m) -> (1, m)."""
+    return bk.reduce_rows("sum", w.T)[None, :] != 0
 
 
 class Subsets(NamedTuple):
@@ -127,7 +134,10 @@ class Rows(NamedTuple):
         if self.n_problems == 1:
             return everything
         if self.subsets is not None:
-            labels = np.ceil(_CLASSES_PER_DOUBLING * np.log2(self.subsets.lengths + 1))
+            shortest = 1 + _FREE_PADDING // self.n_problems
+            labels = np.ceil(
+                _CLASSES_PER_DOUBLING * np.log2(np.maximum(self.subsets.lengths, shortest))
+            )
         elif isinstance(self.x.ids, range):
             return everything
         elif self.n_problems * self.n_rows >= _SHARED_RUN_VALUES * self.x.operand.count:

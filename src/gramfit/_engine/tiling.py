@@ -16,6 +16,7 @@ _FEWEST_ROWS = 64
 # Temporaries that are as large as a tile of targets.
 _COPIES_OF_TARGETS = 2
 _RUNS_PER_THREAD = 4
+_WORTH_A_THREAD = 2**19
 
 
 def _runs(length: int, size: int) -> list[range]:
@@ -34,6 +35,14 @@ def tile_grid(
     Each row needs `width` values of working memory: once if `shared`, otherwise per problem.
     """
     budget, n_rows = rows.bk.tile_elements, max(rows.n_rows, 1)
+    each = (
+        (width + _COPIES_OF_TARGETS * rows.n_problems)
+        if shared and rows.n_problems > 1
+        else width * rows.n_problems
+    )
+    if n_rows * each > 2 * _WORTH_A_THREAD:
+        # A job of few tiles is cut finer, so that every thread gets one.
+        budget = min(budget, max(_WORTH_A_THREAD, n_rows * each // rows.bk.thread_count() + each))
     if shared and rows.n_problems > 1:
         most = max(_TARGETS_PER_TILE, 4 * width, budget // (_COPIES_OF_TARGETS * n_rows))
         n_problems = min(rows.n_problems, most)

@@ -77,18 +77,17 @@ def check_finite(rows: Rows) -> None:
 
 
 def holds_nan(operand: Operand) -> bool:
-    """Tell whether an operand holds NaN anywhere, looking where it lives."""
+    """Tell whether an operand may hold NaN, looking where it lives."""
     bk = operand.source
     whole = Rows(bk, operand.count, operand.n_rows, View.broadcast(operand, operand.batch))
     # Gaps are usually everywhere, so a sample saves the pass.
     for rows in (whole.sample(16), whole):
-        with bk.scope():
-            found = reduce_tiles(
+        with bk.scope(0):
+            sums = reduce_tiles(
                 rows,
-                tile_grid(rows, max(operand.n_features, 1)),
-                lambda tile, _: bk.xp.any(bk.xp.isnan(tile.x), axis=(0, 2)),
-                lambda a, b: a | b,
+                tile_grid(rows, 1 + operand.n_features, shared=not operand.has_features),
+                lambda tile, _: bk.reduce_rows("sum", bk.floats(tile.x)),
             )
-            if bk.to_numpy(found).any():
+            if np.isnan(bk.to_numpy(sums)).any():
                 return True
     return False

@@ -89,7 +89,7 @@ def is_missing(value: Any) -> bool:
     pandas = sys.modules.get("pandas")
     if value is None or (pandas is not None and value is pandas.NA):
         return True
-    return isinstance(unequal := value != value, bool | np.bool_) and bool(unequal)  # noqa: PLR0124
+    return isinstance(unequal := value != value, bool | np.bool_) and bool(unequal)
 
 
 def _text_error(name: str, sample: Any) -> TypeError:

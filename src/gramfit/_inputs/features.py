@@ -84,7 +84,7 @@ class Features(NamedTuple):
                     codes = np.unique(self.table.array[in_use, j])
                     levels = {found.labels[int(code)] for code in codes[~np.isnan(codes)]}
                 seen = Column(column.name, ordered(levels, found.declared), found.declared)
-                column = seen if known is None else known.spelled_out()[j].united(seen)  # noqa: PLW2901
+                column = seen if known is None else known.spelled_out()[j].united(seen)
                 check_levels(column)
             columns.append(column)
         return self._replace(schema=Schema(len(columns), tuple(columns)))

@@ -81,11 +81,11 @@ def _distinct(keys: Array, basis: Basis) -> tuple[Indices, Indices]:
 
 
 @functools.lru_cache(maxsize=16)
-def gram_plan(basis: Basis, *, many_rows: bool) -> GramPlan:
-    """Plan the cheapest products. With few rows, planning would cost more than it saves."""
+def gram_plan(basis: Basis, *, planned: bool) -> GramPlan:
+    """Return the cheapest products if `planned`, or else the whole one, which suits few rows."""
     columns = slice(int(not basis.intercept), 1 + basis.n_terms)
     whole = GramPlan(((columns, columns),), None)
-    if not (many_rows and basis.crossed):
+    if not (planned and basis.crossed):
         return whole
     cost, blocks = _cheapest_blocks(basis)
     if cost > 0.55 * basis.size**2 + 2 * _PACK_COST * basis.size + _CALL_COST:

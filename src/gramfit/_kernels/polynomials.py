@@ -5,17 +5,29 @@ Terms lie along the first axis, with the constant first.
 
 import functools
 
-import numpy as np
-
 from gramfit._backends import Backend, kernel
 from gramfit._kernels.basis import Basis, as_slice
 from gramfit._types import Array, Indices
 
+_FEW_PRODUCTS = 4
+
+
+def _gathered_products(terms: Array, basis: Basis, bk: Backend, operation: str) -> Array:
+    """Where each write would copy the buffer, make all terms at once from their factors."""
+    first = terms.shape[0] - basis.n_terms
+    neutral = bk.full((1, *terms.shape[1:]), float(operation == "multiply"), terms.dtype)
+    factors = bk.xp.concat([neutral, terms[first : first + basis.n_features, ...]])
+    gathered = (bk.take(factors, 1 + column) for column in basis.factors.T)
+    return functools.reduce(getattr(bk.xp, operation), gathered)
+
 
 def fill_products(terms: Array, basis: Basis, bk: Backend, operation: str = "multiply") -> Array:
     """Complete a buffer (1 + terms, ...) or (terms, ...) whose features are already written."""
+    has_constant = terms.shape[0] > basis.n_terms
+    if not bk.mutable and len(basis.products) > _FEW_PRODUCTS:
+        return _gathered_products(terms, basis, bk, operation)[int(not has_constant) :, ...]
     for target, source, feature in (
-        basis.products if terms.shape[0] > basis.n_terms else basis.products_without_constant
+        basis.products if has_constant else basis.products_without_constant
     ):
         factor = terms[feature : feature + 1, ...]
         terms = bk.compute_into(terms, (target, ...), operation, bk.take(terms, source), factor)
@@ -46,11 +58,16 @@ def _shift_steps(basis: Basis) -> list[tuple[int, slice | Indices, slice | Indic
     ]
 
 
+@functools.lru_cache(maxsize=128)
+def _uncrossed(basis: Basis, first: int) -> slice | Indices:
+    return as_slice(first + basis.uncrossed)
+
+
 def _own_copy(values: Array, offset: Array, bk: Backend) -> tuple[Array, Array]:
     """Return values that may be written to, and offsets, both ready to broadcast together."""
     xp = bk.xp
     offset = xp.reshape(offset, (offset.shape[0], *[1] * (values.ndim - 2), offset.shape[-1]))
-    shape = (*values.shape[:-1], *np.broadcast_shapes(values.shape[-1:], offset.shape[-1:]))
+    shape = (*values.shape[:-1], max(values.shape[-1], offset.shape[-1]))
     return bk.put(bk.empty(shape), ..., values), offset
 
 
@@ -66,8 +83,8 @@ def shift_terms(values: Array, offset: Array, *, basis: Basis, bk: Backend) -> A
     """
     values, offset = _own_copy(values, offset, bk)
     if len(basis.uncrossed):
-        extra = bk.take(offset, as_slice(basis.uncrossed)) * values[:1, ...]
-        values = _add_rows(values, as_slice(1 + basis.uncrossed), extra, bk)
+        extra = bk.take(offset, _uncrossed(basis, 0)) * values[:1, ...]
+        values = _add_rows(values, _uncrossed(basis, 1), extra, bk)
     for feature, terms, lowered in _shift_steps(basis):
         values = _add_rows(values, terms, offset[feature, ...] * bk.take(values, lowered), bk)
     return values
@@ -83,7 +100,7 @@ def shift_coefficients(coef: Array, offset: Array, *, basis: Basis, bk: Backend)
     for feature, terms, lowered in reversed(_shift_steps(basis)):
         coef = _add_rows(coef, lowered, offset[feature, ...] * bk.take(coef, terms), bk)
     if len(basis.uncrossed):
-        once = bk.take(coef, as_slice(1 + basis.uncrossed))
-        extra = bk.xp.sum(bk.take(offset, as_slice(basis.uncrossed)) * once, axis=0, keepdims=True)
+        once = bk.take(coef, _uncrossed(basis, 1))
+        extra = bk.xp.sum(bk.take(offset, _uncrossed(basis, 0)) * once, axis=0, keepdims=True)
         coef = _add_rows(coef, slice(0, 1), extra, bk)
     return coef

@@ -1,0 +1,55 @@
+"""Paths that only large inputs take."""
+
+import numpy as np
+import pytest
+from support.oracle import answer, assert_close
+
+import gramfit as gf
+from gramfit._engine import float32
+
+
+def least_squares(X, y):
+    design = np.c_[np.ones(len(y)), X - X.mean(axis=0, dtype=float)]
+    coef, (rss,), *_ = np.linalg.lstsq(design, y.astype(float))
+    stderr = np.sqrt(np.diag(np.linalg.inv(design.T @ design)) * rss / (len(y) - len(coef)))
+    return coef[1:], stderr[1:]
+
+
+@pytest.mark.parametrize(
+    ("trouble", "narrow"),
+    [(None, True), ("correlated", False), ("outlier", False), ("huge", False)],
+)
+def test_float32_products_are_used_only_where_they_cost_nothing(xp, monkeypatch, trouble, narrow):
+    rng = np.random.default_rng(0)
+    X = rng.normal(50, 1, (6000, 70))
+    if trouble == "correlated":
+        X[:, 1] = X[:, 0] + 0.002 * X[:, 1]
+    elif trouble == "outlier":
+        X[1, :2] = 1e5
+    X = (X * (1e15 if trouble == "huge" else 1)).astype(np.float32)
+    y = (X @ rng.normal(size=70) / X[0, 0] + 1e-3 * rng.normal(size=6000)).astype(np.float32)
+    refined, refine = [], float32.refine
+    monkeypatch.setattr(float32, "refine", lambda *args: refined.append(1) or refine(*args))
+    model = gf.fit(xp.asarray(X), xp.asarray(y))
+    coef, stderr = least_squares(X / np.float64(X[0, 0]), y)
+    assert bool(refined) == narrow
+    assert_close(model.coef, coef / X[0, 0], 1e-9)
+    assert_close(model.stderr, stderr / X[0, 0], 1e-6)
+
+
+def test_more_than_2_to_the_31_elements(xp):
+    if xp.name not in ("cupy", "torch:cuda"):
+        pytest.skip("needs a GPU")
+    n_rows, period = 2**29 + 2**20, 2**20
+    rng = np.random.default_rng(0)
+    X = rng.integers(-100, 100, (period, 4)).astype(np.float32)
+    y = (X @ [1, -2, 3, 0.5] + 7).astype(np.float32)
+    namespace = xp.namespace
+    big_X = namespace.tile(xp.asarray(X), (n_rows // period, 1))
+    big_y = namespace.tile(xp.asarray(y), (n_rows // period,))
+    # Only rows past the 32-bit limit see this step.
+    big_y[-period:] += 513
+    model = gf.fit(big_X, big_y)
+    assert int(model.n_obs) == n_rows
+    assert_close(answer(model), [8, 1, -2, 3, 0.5])
+    assert_close(model.predict(big_X)[-5:], y[-5:] + 1, 1e-6)
