@@ -37,7 +37,7 @@ def bench(session: nox.Session) -> None:
 @nox.session(reuse_venv=False)
 @nox.parametrize("source", ["wheel", "git"])
 def package(session: nox.Session, source: str) -> None:
-    """Install a wheel, or the last commit by its git URL, and run the demo away from the checkout."""
+    """Install a wheel, or the last commit by its git URL, and run the demo elsewhere."""
     root, away = Path.cwd(), Path(session.create_tmp()).resolve()
     if source == "wheel":
         session.run(

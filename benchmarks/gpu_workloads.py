@@ -240,7 +240,8 @@ def _race(card, job, rates, deadline):
 def report(card, deadline):
     """Run the jobs, write the table as it grows, and tell whether all our answers were right."""
     copy, rate, upload = card.limits()
-    title = f"{card.name}: copy {copy / 1e9:.0f} GB/s, float64 {rate / 1e12:.2f} Tflop/s, upload {upload / 1e9:.0f} GB/s"
+    title = f"{card.name}: copy {copy / 1e9:.0f} GB/s, "
+    title += f"float64 {rate / 1e12:.2f} Tflop/s, upload {upload / 1e9:.0f} GB/s"
     rates = {normalization: ("copy", copy, 0.6), from_host: ("upload", upload, 0.7)}
     header, rows, failed = ["Work", "By", "Time", "Error", "Over ours", "Note"], [], False
     for job in (normalization, descent, from_host, cubics, polynomial):

@@ -109,7 +109,8 @@ def main():
     parser.add_argument("--only", help="one kind of job, such as fit, batch or predict")
     arguments = parser.parse_args()
     rate, bandwidth = machine_limits()
-    title = f"{measure.machine()}\n{rate / 1e9:.0f} Gflop/s, {bandwidth / 1e9:.0f} GB/s, seed {arguments.seed}"
+    title = f"{measure.machine()}\n"
+    title += f"{rate / 1e9:.0f} Gflop/s, {bandwidth / 1e9:.0f} GB/s, seed {arguments.seed}"
     print(title)
 
     lines = []

@@ -171,7 +171,7 @@ def test_scalers_and_splits_return_the_kind_of_frame_given(frame):
     parts = gf.split_data(table, table["n"], 0.5, seed=0)
     assert [type(part) for part in parts] == [type(table)] * 2 + [type(table["n"])] * 2
     assert np.array_equal(parts[1]["n"], parts[3])
-    with pytest.raises(ValueError, match="not fitted on.*'z'"):
+    with pytest.raises(ValueError, match=r"not fitted on.*'z'"):
         scaler.transform(frame({"n": [25], "a": [3.0], "z": [0]}))
 
 

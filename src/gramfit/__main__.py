@@ -42,7 +42,8 @@ def _one_large_fit(n_rows: int, backend: str, rng: np.random.Generator) -> bool:
     model, seconds = _timed_fit(X, y, degree, backend)
     coef = gf.to_numpy(model.coef)
     print(
-        f"\nOne polynomial: {n_rows:,} rows, {n_features} features, degree {degree}, {len(true)} terms"
+        f"\nOne polynomial: {n_rows:,} rows, {n_features} features, degree {degree}, "
+        f"{len(true)} terms"
     )
     shown = np.linspace(0, len(true) - 1, 5, dtype=int)
     names = ["intercept", *np.array(model.terms)[shown]]

@@ -115,7 +115,7 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         if not fitted.same_place(given):
             raise ValueError(
                 f"Inputs to {type(self).__name__}.predict() must use the same namespace and device "
-                f"as in `fit`, {fitted.place}, but `X` is on {given.place}. `model_.predict` takes any."
+                f"as in `fit`, {fitted.place}, but `X` is on {given.place}."
             )
 
     def _keep(self, model: Model, accumulator: Accumulator | None) -> Self:

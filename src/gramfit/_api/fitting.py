@@ -1,7 +1,7 @@
 """`fit`."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Literal
 
 from gramfit._backends import Backend, run_within_memory
 from gramfit._descent.solver import LARGEST_SUMMARY, GradientDescent, solve_by_descent
@@ -13,6 +13,7 @@ from gramfit._inputs.limits import check_matrices
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Problem, read_problem
 from gramfit._inputs.shapes import broadcast_batches
+from gramfit._kernels.basis import Basis
 from gramfit._model.fitted import Fitted, flat_over
 from gramfit._model.model import Model, announced
 from gramfit._streams.partial import Partial
@@ -136,16 +137,30 @@ def fit_problem(
             return solve_by_descent(here, strength, problem.rounding(bk), basis, solver)
 
         solution, costs = run_within_memory(rows.bk, job, basis.size)
-    labels: tuple[Any, ...] = (problem.schema, problem.batch, problem.layout, options.omit)
-    return Fitted(rows.bk, solution, basis, *labels, ridge, problem.groups, problem.targets, costs)
+    return _labelled(problem, rows.bk, solution, basis, options)._replace(costs=costs)
 
 
 def fit_partial(part: Partial, options: ModelOptions) -> Fitted:
     """Fit rows that are known only by their summary."""
     basis = options.basis(part.schema)
     batch = broadcast_batches({"the data": part.batch, "`ridge`": options.batch})
-    ridge = flat_over(options.ridge, batch)
-    labels: tuple[Any, ...] = (part.schema, batch, part.layout, options.omit)
+    solution = part.solve(basis, flat_over(options.ridge, batch), batch)
+    return _labelled(part._replace(batch=batch), part.bk, solution, basis, options)
+
+
+def _labelled(
+    data: Problem | Partial, bk: Backend, solution: Solution, basis: Basis, options: ModelOptions
+) -> Fitted:
+    ridge = flat_over(options.ridge, data.batch)
     return Fitted(
-        part.bk, part.solve(basis, ridge, batch), basis, *labels, ridge, part.groups, part.targets
+        bk,
+        solution,
+        basis,
+        data.schema,
+        data.batch,
+        data.layout,
+        options.omit,
+        ridge,
+        data.groups,
+        data.targets,
     )

@@ -110,12 +110,13 @@ def _take(data: Any, frame: Any, rows: Indices, axis: int) -> Data:
 def _test_count(test_size: Any, n_rows: int) -> int:
     if isinstance(test_size, numbers.Integral):
         count = int(test_size)
-    elif isinstance(test_size, numbers.Real) and 0 < test_size < 1:
+    elif isinstance(test_size, numbers.Real) and 0 < float(test_size) < 1:
         # 0.29 * 100 is a hair under 29.
         count = math.floor(float(test_size) * n_rows * (1 + 1e-12))
     else:
         raise ValueError(
-            f"`test_size` must be a share between 0 and 1, or a number of rows, but it is {test_size!r}."
+            f"`test_size` must be a share between 0 and 1, or a number of rows, "
+            f"but it is {test_size!r}."
         )
     if not 0 < count < n_rows:
         raise ValueError(

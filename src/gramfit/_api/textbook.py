@@ -57,7 +57,7 @@ def _read_start(
     if values.shape[-1:] != (n_terms,):
         raise ValueError(
             f"`beta` has shape {given.shape}, but `X` has shape {features.given_shape}, so it must "
-            f"be (..., {n_terms}) or ({n_terms}, 1). No column is added to `X`: use `add_intercept`."
+            f"be (..., {n_terms}) or ({n_terms}, 1). For a column of ones, use `add_intercept`."
         )
     batches = {f"`beta` of shape {given.shape}": values.shape[:-1], "`alpha`": alpha_shape}
     problem = read_problem(features, y, axis=axis, other_batches=batches, also_placed=values)

@@ -53,8 +53,8 @@ class CrossValidation:
     model: Model
 
     def __repr__(self) -> str:
-        grid = " x ".join(map(str, self.fold_mse.shape))
-        return f"<CrossValidation: degree {self.degree} and ridge {self.ridge:g} are best of {grid} fits>"
+        best = f"degree {self.degree}, ridge {self.ridge:g}"
+        return f"<CrossValidation: {best}, best of {len(self.degrees) * len(self.ridges)}>"
 
 
 def _split(problem: Problem, folds: Any, *, shuffle: bool, seed: int | None) -> Folds:

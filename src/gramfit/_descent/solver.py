@@ -68,7 +68,7 @@ class GradientDescent:
             value = getattr(self, name)
             if value is None and name != "max_iter":
                 continue
-            if not isinstance(value, kind) or not 0 < float(value) < np.inf:  # type: ignore[arg-type]
+            if not isinstance(value, kind) or not 0 < float(value) < np.inf:
                 raise ValueError(f"`{name}` must be {wanted}, but it is {value!r}.")
 
 

@@ -79,7 +79,7 @@ def _extremes(tile: Tile, *, n_features: int, bk: Backend) -> Extremes:
             high, low = xp.where(present, values, -xp.inf), xp.where(present, values, xp.inf)
         found += [bk.reduce_rows("max", high), -bk.reduce_rows("min", low)]
     heaviest = bk.full((1,), 1.0) if tile.w is None else bk.reduce_rows("max", tile.w)
-    return Extremes(*found, heaviest)
+    return Extremes._make([*found, heaviest])
 
 
 def find_extremes(rows: Rows, n_features: int) -> Extremes:

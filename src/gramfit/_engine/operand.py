@@ -119,7 +119,7 @@ class View(NamedTuple):
             return self
         if isinstance(self.ids, range) and not isinstance(problems, range):
             return View(self.operand, self.ids.start + problems)
-        ids = self.ids[as_index(problems)]  # type: ignore[index]
+        ids: Selection = self.ids[as_index(problems)]  # type: ignore[assignment]
         if isinstance(ids, np.ndarray) and np.all(ids == ids[0]):
             return View(self.operand, range(ids[0], ids[0] + 1))
         return View(self.operand, ids)

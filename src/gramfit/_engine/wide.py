@@ -49,7 +49,7 @@ def is_wide(n_rows: int, basis: Basis) -> bool:
 def _rows_as_summary(
     tile: Tile, scaling: Scaling, *, height: int, basis: Basis, bk: Backend
 ) -> Summary:
-    """The rows are their own smallest summary, once the constant is reflected into the first."""
+    """Keep the rows as their own summary, with the constant reflected into the first."""
     xp = bk.xp
     terms, y = weighted_system(tile, scaling, basis, bk)
     terms = terms[int(not basis.intercept) :, ...]

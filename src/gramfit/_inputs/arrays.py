@@ -10,6 +10,8 @@ import numpy as np
 from gramfit._backends import HOST, Backend, backend_named, backend_of
 from gramfit._types import Array, Data
 
+_NONE = np.array(None)
+
 
 class Values(NamedTuple):
     """One argument, not yet copied or converted."""
@@ -70,7 +72,7 @@ def from_objects(name: str, objects: Any) -> Any:
             ]
             return np.array(moments, dtype="M8[us]").reshape(objects.shape)
         if any(issubclass(kind, datetime.timedelta) for kind in kinds):
-            return np.where(gaps, None, objects).astype("m8[us]")
+            return np.where(gaps, _NONE, objects).astype("m8[us]")
         return np.where(gaps, np.nan, objects).astype(np.float64)
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"`{name}` must hold real numbers or dates: {error}.") from None
@@ -114,7 +116,7 @@ def _host_values(name: str, data: Data) -> Values:
         ) from None
     kind = array.dtype.kind
     if kind == "O":
-        array = from_objects(name, array if mask is None else np.where(mask, None, array))
+        array = from_objects(name, array if mask is None else np.where(mask, _NONE, array))
     elif kind in "UST":
         raise _text_error(name, array.item(0) if array.size else "")
     elif kind not in "fiubmM":

@@ -50,7 +50,7 @@ def _row_numbers(rows: Any, n_rows: int, what: str) -> Indices:
         raise ValueError(
             f"{what} runs from row {rows.min()} to {rows.max()}, but there are {n_rows} rows."
         )
-    return rows.astype(np.intp)
+    return np.asarray(rows, dtype=np.intp)
 
 
 def given_folds(splits: Iterable[Any], n_rows: int) -> Folds:

@@ -90,7 +90,7 @@ def _refuse_numbers_as_text(name: str, column: str, labels: Sequence[str], codes
     numeric = np.array([bool(_LOOKS_LIKE_A_NUMBER.fullmatch(label)) for label in labels])
     if not numeric.any() or max(numeric.mean(), numeric[codes[codes >= 0]].mean()) < 0.5:
         return
-    sample = labels[np.argmax(numeric)]
+    sample = labels[int(np.argmax(numeric))]
     for label in labels:
         try:
             float(label)

@@ -22,7 +22,7 @@ def labels_on_host(groups: Data, frame: Any) -> Any:
     if isinstance(groups, list | tuple):
         return np.fromiter(groups, object, len(groups))
     if isinstance(groups, np.ma.MaskedArray):
-        return np.where(np.ma.getmaskarray(groups), None, groups.data)  # type: ignore[call-overload]
+        return np.where(np.ma.getmaskarray(groups), np.array(None), groups.data)
     return (
         backend_of(groups).to_numpy(groups)
         if compat.is_array_api_obj(groups)

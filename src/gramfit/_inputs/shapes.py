@@ -1,4 +1,4 @@
-"""The one rule for shapes: X is (..., rows, features), y is (..., rows), and the rest broadcasts."""
+"""The rule for shapes: X is (..., rows, features), y is (..., rows), and the rest broadcasts."""
 
 from typing import Any, NamedTuple
 
@@ -36,7 +36,7 @@ def _mismatch(x_shape: tuple[int, ...], y_shape: tuple[int, ...], n_rows: int) -
             mends.append("for a batch of curves with one feature each, pass `x[..., None]`")
         else:
             mends.append(
-                "if `X` is (features, rows), pass `X.T`, or for a batch of one feature `x[..., None]`"
+                "if `X` is (features, rows), pass `X.T`; if it is a batch of curves, `x[..., None]`"
             )
     if len(y_shape) > 1 and n_rows in y_shape[:-1]:
         axis = y_shape.index(n_rows)

@@ -154,7 +154,10 @@ def qr_run(size: int) -> int:
 
 
 def _reduce_runs(columns: Array, targets: Array, bk: Backend) -> tuple[Array, Array, Array]:
-    """Factor each of k runs: (p, U, k, m), (B, k, m) -> R' (p, U, k, p), Q'y (B, k, p), rss (B, k)."""
+    """Factor each of k runs of rows.
+
+    (p, 1 or B, k, m), (B, k, m) -> R' (p, 1 or B, k, p), Q'y (B, k, p), rss (B, k)
+    """
     xp = bk.xp
     size, count, n_runs, length = columns.shape
     if count < targets.shape[0]:

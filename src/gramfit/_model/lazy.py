@@ -55,7 +55,7 @@ def predict(fitted: Fitted, X: Array, groups: Data) -> Array:
     limit = dask.utils.parse_bytes(dask.config.get("array.chunk-size")) // max(1, *X.chunks[-2])
     chunks = da.core.normalize_chunks("auto", own, limit=max(limit, 8), dtype=np.intp)
     ids = da.from_array(np.arange(math.prod(own)).reshape(own), chunks=chunks)
-    arguments = [X, (*range(n_axes - X.ndim + 2, n_axes), _ROWS, _FEATURES)]
+    arguments: list[Any] = [X, (*range(n_axes - X.ndim + 2, n_axes), _ROWS, _FEATURES)]
     arguments += [ids, tuple(range(n_axes - len(own), n_axes))]
     if groups is not None:
         arguments += [as_dask("groups", groups), (_ROWS,)]

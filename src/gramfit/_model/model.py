@@ -319,7 +319,8 @@ class Model:
         counts = count_statuses(fitted.solution.status, count, fitted.bk)
         if fitted.batch:
             statuses = ", ".join(f"{n:,} {status.name}" for status, n in counts.items())
-            return f"<Model: degree {self.degree}, {n_terms:,} terms, batch {fitted.batch}, {statuses}>"
+            form = f"degree {self.degree}, {n_terms:,} terms"
+            return f"<Model: {form}, batch {fitted.batch}, {statuses}>"
         intercept, *coef = fitted.bk.to_numpy(self._coefficients)[: 1 + _TERMS_IN_REPR, 0]
         formula = f"{intercept:.7g}" + "".join(
             f" {'-' if value < 0 else '+'} {abs(value):.7g} {name}"

@@ -149,8 +149,8 @@ def _one_problem(n: _Numbers, i: int) -> _Section:
         )
     f_p = fdtrc(n.model_freedom[i], n.freedom[i], n.f[i])
     facts = [
-        f"Status {Status(n.status[i]).name}   Rows {n.n_obs[i]:,}   Rank {n.rank[i]:,} of {len(n.names):,}"
-        f"   Residual std {n.std[i]:.6g}",
+        f"Status {Status(n.status[i]).name}   Rows {n.n_obs[i]:,}   "
+        f"Rank {n.rank[i]:,} of {len(n.names):,}   Residual std {n.std[i]:.6g}",
         f"R² {n.r2[i]:.6f}   Adjusted R² {n.adjusted[i]:.6f}   "
         f"F({n.model_freedom[i]}, {max(n.n_obs[i] - n.rank[i], 0)}) {n.f[i]:.6g}, p {f_p:.3g}",
     ]
@@ -169,7 +169,8 @@ def _many_problems(n: _Numbers) -> _Section:
     names = ("(rows)", "(R²)", "(Adjusted R²)", "(F)", "(Residual std)")
     table += map(spread, names, (n.n_obs, n.r2, n.adjusted, n.f, n.std))
     counts = "   ".join(f"{s.name} {k:,}" for s, k in count_statuses(n.status, n.count).items())
-    title = f"Least squares of degree {n.fitted.basis.degree}, {n.count:,} problems of shape {n.fitted.batch}"
+    title = f"Least squares of degree {n.fitted.basis.degree}, "
+    title += f"{n.count:,} problems of shape {n.fitted.batch}"
     return _Section(title, [f"Status {counts}"], table)
 
 

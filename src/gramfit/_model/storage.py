@@ -68,7 +68,12 @@ def write_model(fitted: Fitted, path: str | os.PathLike[str]) -> None:
 def _check_shapes(fitted: Fitted) -> None:
     solution, count = fitted.solution, math.prod(fitted.batch)
     features, size = (fitted.basis.n_features,), (fitted.basis.size,)
-    leads = {"center": features, "scale": features, "coef": size, "defined": size}
+    leads: dict[str, tuple[int, ...]] = {
+        "center": features,
+        "scale": features,
+        "coef": size,
+        "defined": size,
+    }
     leads["whitener"] = (solution.whitener.shape[0], *size)
     for owner, names in ((solution.scaling, _SCALING), (solution, _SOLUTION)):
         for name in names:

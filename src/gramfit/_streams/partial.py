@@ -8,7 +8,7 @@ import numpy as np
 from gramfit._backends import Backend, pickled_by_host, run_within_memory
 from gramfit._engine.ladder import summarize
 from gramfit._engine.operand import broadcast_ids
-from gramfit._engine.records import map_fields, map_slabs, moved, pick
+from gramfit._engine.records import map_slabs, moved, pick
 from gramfit._engine.scaling import Scaling
 from gramfit._engine.solution import Solution
 from gramfit._engine.summary import Summary, merge, rescaled, restrict, with_columns
@@ -126,7 +126,7 @@ class Partial(NamedTuple):
         ids = (np.arange(math.prod(lead))[:, None] * len(self.groups) + places).ravel()
         seen = bk.from_numpy(np.tile(self.groups[places] == groups, math.prod(lead)))
         scaling, *sums = pick(self.summary, ids, bk)
-        sums = map_fields(lambda a: bk.xp.where(seen, a, bk.xp.zeros_like(a)), tuple(sums))
+        sums = [bk.xp.where(seen, a, bk.xp.zeros_like(a)) for a in sums]
         return self._replace(
             summary=Summary(scaling, *sums), groups=groups, batch=(*lead, len(groups))
         )
@@ -139,6 +139,7 @@ class Partial(NamedTuple):
                 "columns": [
                     (c.name, "category") if c.levels is not None else c.name for c in columns
                 ],
+                "targets": part.targets if self.targets and other.targets else None,
                 "leading axes": part.batch if part.groups is None else part.batch[:-1],
                 "groups": part.groups is not None
                 and (part.groups.dtype.kind if text else "numbers"),
@@ -147,12 +148,9 @@ class Partial(NamedTuple):
         for (name, ours), theirs in zip(facts(self).items(), facts(other).values(), strict=True):
             if ours != theirs:
                 raise ValueError(
-                    f"The {name} must be the same in every chunk, but {ours} is followed by {theirs}."
+                    f"The {name} must be the same in every chunk, but {ours} is followed by "
+                    f"{theirs}."
                 )
-        if self.targets and other.targets and self.targets != other.targets:
-            raise ValueError(
-                f"The targets must be the same in every chunk, but {self.targets} is followed by {other.targets}."
-            )
 
     def merged(self, other: "Partial") -> "Partial":
         """Return the summary of both parts' rows. Neither part changes."""

@@ -137,7 +137,8 @@ def summarize_dask(
     edges = {key: [0, *itertools.accumulate(sizes)] for key, sizes in chunks.items()}
 
     def partition(place: tuple[int, ...], run: int) -> Any:
-        position = {**dict(enumerate(place)), "rows": run, "features": 0}
+        position: dict[int | str, int] = {"rows": run, "features": 0}
+        position.update(enumerate(place))
         parts = {
             name: grid[
                 tuple(min(position[a], n - 1) for a, n in zip(axes[name], grid.shape, strict=True))

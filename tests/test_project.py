@@ -1,0 +1,106 @@
+"""The manual, the demo and the package's shape."""
+
+import ast
+import doctest
+import importlib
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+import gramfit as gf
+from gramfit.__main__ import main
+
+ROOT = Path(__file__).parents[1]
+SOURCE = ROOT / "src" / "gramfit"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LAYERS = ["_backends", "_kernels", "_engine", "_descent", "_inputs", "_streams", "_model", "_api"]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+@pytest.fixture
+def scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path
+    plt.close("all")
+
+
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+def test_the_manual_s_examples_hold(page, scratch_folder):
+    # The examples carry their own assertions.
+    exec(compile("\n".join(examples(page)), str(page), "exec"), {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        assert (page.parent / target).exists()
+        if anchor:
+            assert (
+                f"# {anchor.replace('-', ' ')}\n"
+                in (page.parent / target).read_text("utf-8").lower()
+            )
+
+
+@pytest.mark.parametrize(
+    "module", ["_api.fitting", "_api.accumulator", "_api.validation", "sklearn"]
+)
+def test_docstring_examples(module):
+    failed, attempted = doctest.testmod(importlib.import_module(f"gramfit.{module}"))
+    assert attempted
+    assert not failed
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [("closed_form_line.py", "y = 1.0000 + 2.0000 * x"), ("descent_pipeline.py", "R2 1.0000")],
+)
+def test_the_lessons(script, expected, scratch_folder, monkeypatch, capsys):
+    Path("line.csv").write_text("x,y\n" + "".join(f"{k},{1 + 2 * k}\n" for k in range(30)))
+    for arguments in (["--plot", "lesson.png"], ["line.csv"]):
+        monkeypatch.setattr(sys, "argv", [script, *arguments])
+        runpy.run_path(str(ROOT / "docs" / "examples" / script))
+    assert expected in capsys.readouterr().out
+    assert Path("lesson.png").stat().st_size > 10_000
+
+
+def test_the_demo(capsys):
+    assert main(["--rows", "5000", "--curves", "100"]) == 0
+    assert capsys.readouterr().out.count("rows/s") == 2
+
+
+def test_every_public_name_is_in_the_reference():
+    reference = (ROOT / "docs" / "api.md").read_text("utf-8")
+    members = [name for name in vars(gf.Model) if not name.startswith("_")]
+    assert [
+        name for name in [*gf.__all__, *gf.plot.__all__, *members] if name not in reference
+    ] == []
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_run_one_way(layer):
+    higher = set(LAYERS[LAYERS.index(layer) + 1 :])
+    for path in (SOURCE / layer).glob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text("utf-8")))
+        imported = {
+            part for n in nodes if isinstance(n, ast.ImportFrom) for part in n.module.split(".")
+        }
+        assert not imported & higher, path
+
+
+def test_the_gpu_benchmarks_rehearse_on_the_cpu(monkeypatch, tmp_path):
+    pytest.importorskip("torch")
+    pytest.importorskip("jax")
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import gpu_workloads, measure
+
+    monkeypatch.setattr(measure, "RESULTS", tmp_path)
+    monkeypatch.setattr(gpu_workloads, "best_time", lambda function, budget=0: (function(), 1.0))
+    assert gpu_workloads.report(gpu_workloads.Card(rehearse=True), deadline=float("inf"))
+    assert "jax.jit(vmap)" in (tmp_path / "gpu-rehearsal.md").read_text("utf-8")
