@@ -61,6 +61,8 @@ def test_errors_name_the_row_of_the_whole_array():
     y[150] = np.nan
     with pytest.raises(ValueError, match="`y` holds NaN at row 150"):
         gf.fit(da.from_array(X, 64), y)
+    with pytest.raises(ValueError, match=r"row 150 of problem \(5,\)"):
+        gf.fit(X, da.from_array(np.r_[np.ones((5, 200)), [y]], ((2, 0, 2, 2), 64)))
     lazy = da.from_array(y, 64)
     with pytest.raises(ValueError, match="compute_chunk_sizes"):
         gf.fit(lazy[lazy > 0], lazy[lazy > 0])

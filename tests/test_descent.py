@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sample
+from support.oracle import (
+    answer,
+    assert_close,
+    assert_same_fit,
+    exact_fit,
+    least_norm,
+    sample,
+    terms,
+)
 
 import gramfit as gf
 from gramfit._descent import solver
@@ -210,3 +218,19 @@ def test_descent_on_the_rows_alone(monkeypatch, batch_size, ridge, intercept):
 def test_bad_settings(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         gf.GradientDescent(**settings)
+
+
+def test_descent_on_the_rows_finds_out_about_flat_directions(monkeypatch):
+    monkeypatch.setattr(solver, "LARGEST_SUMMARY", 0)
+    X, y = sample(200, 20)
+    with pytest.warns(gf.FitWarning, match="RANK_DEFICIENT"):
+        model = gf.fit(np.c_[X, X[:, 0]], y, solver=gf.GradientDescent())
+    assert model.rank == 21
+    assert_close(answer(model), least_norm(np.c_[X, X[:, 0]], y), 1e-8)
+
+    wide = X[:8] * np.geomspace(1e5, 1e7, 20)
+    with pytest.warns(gf.FitWarning, match="NOT_CONVERGED"):
+        gf.fit(wide, y[:8], ridge=1e-3, solver=gf.GradientDescent())
+    with pytest.warns(gf.FitWarning, match="RANK_DEFICIENT"):
+        model = gf.fit(X[:8] + 2, y[:8], 2, solver=gf.GradientDescent())
+    assert_close(answer(model), least_norm(terms(X[:8] + 2, 2)[:, 1:], y[:8]), 1e-8)

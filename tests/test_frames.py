@@ -198,3 +198,41 @@ def test_identifiers_and_lazy_frames_are_refused():
         gf.fit(pd.DataFrame({"id": [f"u{k}" for k in range(20_000)]}), np.ones(20_000))
     with pytest.raises(TypeError, match="lazy frame"):
         gf.fit(pl.DataFrame(COLUMNS).lazy(), y)
+
+
+def test_an_arrow_batch_is_matched_by_name():
+    model = gf.fit(pa.record_batch(COLUMNS), pa.array(y))
+    turned = pa.record_batch(dict(reversed(COLUMNS.items())))
+    assert_close(model.predict(turned), exact_fit(ENCODED, y).fitted)
+    backed = pa.table({"city": pa.array(CITY).dictionary_encode()}).to_pandas(
+        types_mapper=pd.ArrowDtype
+    )
+    assert gf.fit(backed, y).terms == ["city[oslo]", "city[rome]"]
+
+
+def test_a_first_chunk_with_no_values_settles_no_types(frame):
+    accumulator = gf.Accumulator(missing="omit")
+    accumulator.update(frame({"a": [1.0], "city": [None], "b": [2.0]}), [3.0])
+    assert_same_fit(accumulator.update(frame(COLUMNS), y).fit(), gf.fit(ENCODED, y))
+
+
+def test_score_ignores_the_levels_of_absent_rows(frame):
+    model = gf.fit(frame(COLUMNS), y, weights=CITY != "lima")
+    assert_close(model.score(frame(COLUMNS), y, weights=CITY != "lima"), model.r2)
+
+
+def test_periods_and_intervals_as_groups():
+    years = pd.Series(pd.date_range("2020", periods=60, freq="MS")).dt.to_period("Y")
+    for labels in (years, pd.cut(pd.Series(np.arange(60)), 5)):
+        model = gf.fit(X, y, groups=labels)
+        assert_close(model.predict(X, groups=labels)[:12], gf.fit(X[:12], y[:12]).predict(X[:12]))
+
+
+def test_the_textbook_steps_read_frames_by_row_and_by_name():
+    table = pd.DataFrame(X, columns=["a", "b"])
+    assert_close(gf.coefficients(table, table * [2, 3])[1], [2, 3])
+    assert_close(
+        gf.compute_cost(table, y, pd.Series({"b": 0, "a": 1})), gf.compute_cost(X, y, [1, 0])
+    )
+    with pytest.raises(ValueError, match="different names"):
+        gf.fit(pd.DataFrame(X, columns=[1, "1"]), y)

@@ -388,3 +388,47 @@ def exact_dual(design, y, ridge):
         A = mpmath.matrix(design.tolist())
         dual = mpmath.lu_solve(A * A.T + ridge * mpmath.eye(len(y)), mpmath.matrix(y.tolist()))
         return np.array([float(value) for value in A.T * dual])
+
+
+@pytest.mark.parametrize("scale", [1e3, 1e7, 1e9])
+def test_a_weak_ridge_shares_the_slope_between_twins(xp, scale):
+    x = rng(19).normal(size=5000)
+    y, X = x + rng(20).normal(size=5000), np.c_[x, x] * scale
+    exact = exact_fit(X[:, 0], y, ridge=0.5).coef[1] / 2
+    # The condition number is about 100 times the scale, and QR may lose that factor.
+    assert_close(
+        gf.fit(xp.asarray(X), xp.asarray(y), ridge=1.0).coef, [exact, exact], 1e-13 * scale
+    )
+
+
+@pytest.mark.parametrize("ridge", [1e-6, 1e-2, 1.0])
+def test_a_weak_wide_ridge_with_a_repeated_row(ridge):
+    X, y = 1e6 * rng(21).normal(size=(12, 300)), rng(22).normal(size=12)
+    X[1] = X[0]
+    expected = np.linalg.pinv(X - X.mean(axis=0), rcond=1e-10) @ (y - y.mean())
+    assert_close(gf.fit(X, y, ridge=ridge).coef, expected)
+
+
+def test_a_constant_column_under_a_tiny_ridge(either_path):
+    x, y = rng(23).normal(size=(2, 2000))
+    model = gf.fit(np.c_[x, np.full(2000, 1e6 + 0.1)], y, ridge=1e-14)
+    assert_close(answer(model), [*exact_fit(x, y).coef, 0])
+
+
+@pytest.mark.many_shapes
+@pytest.mark.parametrize("times", [400, 20_000, 240_000])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_rounding_adds_up_on_repeated_rows(xp, times, intercept):
+    X = np.array([[1.1, 1.12], [0.3, 0.31], [2.3, 2.27], [0.7, 0.74], [1.9, 1.9]])
+    y = X.sum(axis=1) + np.array([1, -1, 2, 0, -2]) * 1e-3
+    exact = exact_fit(X, y, intercept=intercept)
+    data = [xp.asarray(np.repeat(a, times, axis=0)) for a in (X, y)]
+    freedom = 5 - 2 - intercept
+    for model in (
+        gf.fit(*data, intercept=intercept),
+        gf.Accumulator(intercept=intercept).update(*data).fit(),
+    ):
+        assert_close(answer(model), exact.coef)
+        assert_close(
+            model.stderr, exact.stderr[1:] * np.sqrt(freedom / (5 * times - 5 + freedom)), 1e-7
+        )

@@ -111,3 +111,18 @@ def test_the_summary_keeps_names_as_text():
 def test_the_summary_of_a_large_batch_or_model_is_short():
     assert len(gf.fit(*sample(10, 1, (5000,)), 2).summary().splitlines()) < 20
     assert "and 150 more terms" in gf.fit(*sample(900, 6), 4).summary()
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+def test_intervals_are_nan_where_the_data_determine_nothing(either_path):
+    x = np.repeat([0.0, 1, 2], 10)
+    y = x + np.random.default_rng(3).normal(size=30)
+    lower, _ = gf.fit(x, y, 3).predict_interval([0, 0.5, 2])
+    assert_close(lower, gf.fit(x, y, 2).predict_interval([0, 0.5, 2])[0] * [1, np.nan, 1])
+
+    celsius = np.linspace(-5, 30, 30, dtype=np.float32)
+    X = np.c_[celsius, celsius * np.float32(1.8) + np.float32(32), np.zeros(30, np.float32)]
+    new = np.float32([[100.1, 212.18, 0], [20, 70, 0], [20, 68, 1]])
+    model = gf.fit(np.stack([X, sample(30, 3)[0].astype(np.float32)]), y)
+    assert np.isnan(model.predict_interval(new)[0]).tolist() == [[False, True, True], [False] * 3]
+    assert np.isfinite(model.predict_interval(X)).all()

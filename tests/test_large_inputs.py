@@ -53,3 +53,12 @@ def test_more_than_2_to_the_31_elements(xp):
     assert int(model.n_obs) == n_rows
     assert_close(answer(model), [8, 1, -2, 3, 0.5])
     assert_close(model.predict(big_X)[-5:], y[-5:] + 1, 1e-6)
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_float32_products_still_measure_tiny_noise(xp, discrete):
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(6000, 64))
+    X, noise = ((X > 1) * 0.1 if discrete else X).astype(np.float32), 1e-9 * rng.normal(size=6000)
+    model = gf.fit(xp.asarray(X), xp.asarray(X.sum(axis=1, dtype=float) + noise))
+    assert_close(model.residual_std, gf.fit(X.astype(float), noise).residual_std, 1e-6)

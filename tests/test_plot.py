@@ -66,3 +66,10 @@ def test_names_stay_text_and_dates_stay_dates(ax):
     plot.fitted_curve(gf.fit(when, cost), table, cost, ax=ax).figure.canvas.draw()
     assert (ax.get_xlabel(), ax.get_ylabel()) == tuple(table.columns)
     assert ax.lines[-1].get_xdata()[0] == np.datetime64("2020-01-01")
+
+
+def test_durations_are_drawn_in_days(ax):
+    days = np.arange(50).astype("m8[D]").astype("m8[ns]")
+    points, curve = plot.fitted_curve(gf.fit(days, days), days, days, ax=ax).lines
+    assert_close(points.get_xydata()[-1], [49, 49])
+    assert_close(curve.get_xydata()[-1], [49, 49])

@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from sklearn import metrics
 from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sample
 from threadpoolctl import threadpool_limits
 
@@ -218,3 +219,36 @@ def test_progress(capsys):
     assert "100%" in capsys.readouterr().err
     gf.fit(X, y)
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("factor", [None, 1e-200, 100.0])
+def test_score_does_not_depend_on_how_the_model_was_made(either_path, factor):
+    X, y = sample(300)
+    w = np.arange(300) % 4
+    models = [
+        streamed(X, y, [100]).fit(),
+        gf.cross_validate(X, y, [2]).model,
+        gf.fit(X, y, 2, weights=np.full(300, 1e250)),
+    ]
+    weights = None if factor is None else w * factor
+    plain = gf.fit(X, y, 2).predict(X)
+    expected = metrics.r2_score(y, plain, sample_weight=None if factor is None else w)
+    for model in models:
+        assert_close(model.score(X, y, weights=weights), expected)
+
+
+def test_labels_that_floats_would_merge_stay_apart():
+    x, k = np.arange(8.0), np.arange(8) % 2
+    assert gf.fit(x, x, groups=[2**63 + 1, 2**63 + 2, 5, 5] * 2).n_obs.tolist() == [4, 2, 2]
+    accumulator = gf.Accumulator().update(x, x, groups=2**60 + k)
+    model = accumulator.update(x, x, groups=np.full(8, 5, dtype=np.uint64)).fit()
+    assert (model.groups.tolist(), model.n_obs.tolist()) == ([5, 2**60, 2**60 + 1], [8, 4, 4])
+    with pytest.raises(ValueError, match="not fitted on"):
+        gf.fit(x, x, groups=2**60 + 1 + k).predict([1], groups=[2.0**60])
+    dates = np.ma.array(k.astype("M8[ns]"), mask=x == 7)
+    assert np.array_equal(gf.fit(x, x, groups=dates, weights=x < 7).groups, dates[:2])
+
+
+def test_a_ridge_axis_cannot_stand_in_for_the_groups():
+    with pytest.raises(ValueError, match=r"ridge\[:, None\]"):
+        gf.fit(*sample(9), groups=["a"] * 9, ridge=[0, 1, 2])

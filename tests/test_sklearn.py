@@ -60,3 +60,8 @@ def test_array_api_input(xp):
     with sklearn.config_context(array_api_dispatch=True):
         regression = PolynomialRegression().fit(xp.asarray(X), xp.asarray(y))
         assert_close(xp.host(regression.predict(xp.asarray(X))), gf.fit(X, y, 2).predict(X))
+
+
+def test_masks_are_kept():
+    masked = np.ma.masked_equal(np.r_[-9999, y[1:]], -9999)
+    assert_same_fit(PolynomialRegression().fit(X, masked).model_, gf.fit(X[1:], y[1:], 2))

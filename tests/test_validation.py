@@ -101,3 +101,10 @@ def test_trouble_in_the_folds_warns_once():
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         gf.cross_validate(**{"X": X, "y": y} | options)
+
+
+@pytest.mark.parametrize("unit", [1e-170, 1e170])
+def test_the_choice_does_not_depend_on_the_units_of_y(unit):
+    assert (
+        gf.cross_validate(X, y * unit, range(5)).degree == gf.cross_validate(X, y, range(5)).degree
+    )

@@ -10,6 +10,7 @@ import numpy as np
 from gramfit._api.transfer import to_numpy
 from gramfit._api.validation import CrossValidation
 from gramfit._engine.operand import as_days
+from gramfit._inputs.arrays import as_values, is_dask
 from gramfit._inputs.frames import as_frame, check_indexes, column_names, is_series, series_to_numpy
 from gramfit._model.model import Model
 from gramfit._types import Data
@@ -52,7 +53,11 @@ def _vector(name: str, data: Data, column: str | None = None) -> Any:
             frame = frame[:, names.index(column) if column in names else 0]
     if frame is not None and is_series(frame):
         data = series_to_numpy(frame)
-    values = to_numpy(data)
+    given = as_values(name, data.compute() if is_dask(data) else data)
+    values = given.source.to_numpy(given.array)
+    if given.mask is not None:
+        values = np.where(given.mask, np.nan, _as_numbers(values))
+    values = as_days(values) if values.dtype.kind == "m" else values
     if values.shape[1:] not in ((), (1,)) or not values.ndim:
         raise ValueError(
             f"`{name}` must be one column to be drawn, but it has shape {values.shape}."
@@ -64,6 +69,12 @@ def _as_numbers(values: Any) -> Any:
     return as_days(values) if values.dtype.kind in "mM" else values.astype(np.float64, copy=False)
 
 
+def _extent(values: Any) -> list[float]:
+    """Return the least and greatest finite values, if there are any."""
+    finite = values[np.isfinite(values)]
+    return [float(finite.min()), float(finite.max())] if finite.size else []
+
+
 def _points(ax: Axes, x: Any, y: Any, **style: Any) -> None:
     """Draw points. Of many, one stands for each cell of a fine grid, so outliers still show."""
     if len(x) != len(y):
@@ -71,13 +82,8 @@ def _points(ax: Axes, x: Any, y: Any, **style: Any) -> None:
     if len(x) > _DRAWN_WHOLE:
         cells = np.zeros(len(x))
         for values in map(_as_numbers, (x, y)):
-            finite = np.isfinite(values)
-            low, high = (
-                values.min(where=finite, initial=np.inf),
-                values.max(where=finite, initial=-np.inf),
-            )
-            step = (high - low) / (_CELLS - 1) if high > low else 1.0
-            cells = cells * _CELLS + np.floor((np.where(finite, values, np.nan) - low) / step)
+            low, high = _extent(values) or (0, 0)
+            cells = cells * _CELLS + np.floor((values - low) / (high - low or 1) * (_CELLS - 1))
         (shown,) = np.nonzero(np.isfinite(cells))
         one_each = np.full(_CELLS**2, -1)
         one_each[cells[shown].astype(np.intp)] = shown
@@ -134,10 +140,10 @@ def fitted_curve(
     for label, (xs, ys) in sets.items():
         check_indexes({"X": as_frame("X", xs), "y": as_frame("y", ys)})
         x = _vector("X", xs, feature)
-        _points(ax, x, _vector("y", ys), label=label)
-        ends += [np.nanmin(_as_numbers(x)), np.nanmax(_as_numbers(x))]
-    grid = np.linspace(min(ends), max(ends), _CURVE_POINTS)
-    shown = (grid * 86_400e6).astype(f"{x.dtype.kind}8[us]") if x.dtype.kind in "mM" else grid
+        _points(ax, x, _as_numbers(_vector("y", ys)), label=label)
+        ends += _extent(_as_numbers(x))
+    grid = np.linspace(min(ends, default=0), max(ends, default=1), _CURVE_POINTS)
+    shown = (grid * 86_400e6).astype("M8[us]") if x.dtype.kind == "M" else grid
     ax.plot(shown, model.predict(grid).ravel(), color="black", label=f"degree {model.degree} fit")
     ax.legend()
     return ax
@@ -159,6 +165,8 @@ def cost_history(costs: Data | Model, *, ax: Axes | None = None) -> Axes:
     if isinstance(costs, Model) and (costs := costs.costs) is None:
         raise ValueError("The model has no costs. Fit it with `solver=gf.GradientDescent()`.")
     values = np.atleast_1d(to_numpy(costs))
+    if not values.size:
+        raise ValueError(f"`costs` has shape {values.shape}, so there is nothing to draw.")
     lines = values.reshape(-1, values.shape[-1])
     lines = lines[:: -(-len(lines) // _MOST_LINES)]
     # A diverged run would stretch the axis past what it can label.
@@ -214,7 +222,7 @@ def predicted_vs_actual(y: Data, pred: Data, *, ax: Axes | None = None) -> Axes:
     actual, predicted = _actual_and_predicted(y, pred)
     ax = _axes(ax, f"actual {_name(y, 'y')}", f"predicted {_name(y, 'y')}")
     _points(ax, actual, predicted)
-    anchor = float(np.nanmin(actual))
+    anchor = min(_extent(actual), default=0.0)
     ax.axline((anchor, anchor), slope=1, color="black", linewidth=1)
     return ax
 

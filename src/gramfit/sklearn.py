@@ -3,15 +3,17 @@
 from collections.abc import Iterable
 from typing import Any, Literal, Self
 
-from gramfit._api.accumulator import Accumulator
-from gramfit._api.fitting import fit
-from gramfit._api.transfer import asarray, to_numpy
+import numpy as np
+
+from gramfit._api.fitting import fit_partial, fit_problem
+from gramfit._api.transfer import asarray
 from gramfit._backends import HOST, Backend, backend_of
 from gramfit._engine.wide import is_wide
 from gramfit._inputs.frames import as_frame, is_series
 from gramfit._inputs.options import ModelOptions
-from gramfit._inputs.schema import Column, Schema
-from gramfit._model.model import Model
+from gramfit._inputs.problem import Known, read_problem
+from gramfit._model.model import Model, announced
+from gramfit._streams.partial import Partial
 from gramfit._types import Array, Data
 
 try:
@@ -22,9 +24,6 @@ except ImportError as error:
     raise ImportError("gramfit.sklearn needs scikit-learn. Install the `sklearn` extra.") from error
 
 __all__ = ["PolynomialRegression"]
-
-# gramfit finds NaN and infinity at no cost, and names the row.
-_LIGHT_CHECKS = {"dtype": "numeric", "ensure_all_finite": False}
 
 
 def _backend(X: Data) -> Backend:
@@ -59,6 +58,7 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
     """
 
     model_: Model
+    _rows_so_far: Partial | None
 
     def __init__(
         self,
@@ -83,11 +83,18 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         tags.input_tags.allow_nan = self.missing == "omit"
         return tags
 
+    def _checked_array(self, name: str, data: Data) -> Data:
+        # gramfit finds NaN and infinity at no cost, and names the row.
+        options = {"ensure_2d": name == "X", "ensure_all_finite": False}
+        checked = check_array(data, estimator=self, input_name=name, **options)
+        # `check_array` drops masks.
+        return data if np.ma.is_masked(data) else checked
+
     def _checked_features(self, X: Data, *, reset: bool, y: Data = "no_validation") -> Data:
         # A frame goes through whole, so that its names and categories reach the model.
         frame = as_frame("X", X)
         if frame is None or is_series(frame):
-            X = check_array(X, estimator=self, input_name="X", **_LIGHT_CHECKS)
+            X = self._checked_array("X", X)
         validate_data(self, X, y, reset=reset, skip_check_array=True)
         return X
 
@@ -98,10 +105,8 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         def following_x(name: str, data: Data) -> Data:
             if data is None or as_frame(name, data) is not None:
                 return data
-            data = check_array(
-                data, ensure_2d=False, estimator=self, input_name=name, **_LIGHT_CHECKS
-            )
-            return asarray(data, place)
+            data = self._checked_array(name, data)
+            return data if isinstance(data, np.ndarray) else asarray(data, place)
 
         y, weights = following_x("y", y), following_x("sample_weight", weights)
         if weights is not None and getattr(weights, "ndim", 1) != 1:
@@ -118,22 +123,44 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
                 f"as in `fit`, {fitted.place}, but `X` is on {given.place}."
             )
 
-    def _keep(self, model: Model, accumulator: Accumulator | None) -> Self:
-        if not to_numpy(model.n_obs).any():
+    def _fit(self, X: Data, y: Data, weights: Data, *, afresh: bool, may_be_wide: bool) -> Self:
+        X, y, weights = self._checked(X, y, weights, reset=afresh)
+        earlier = None if afresh else self._rows_so_far
+        if earlier is None and not afresh:
+            raise ValueError(
+                "`fit` had more terms than rows, so it kept no summary to add to. "
+                "Use `partial_fit` for the first rows too."
+            )
+        options = ModelOptions.checked(
+            self.degree, self.intercept, self.ridge, self.missing, self.linear
+        )
+        problem = read_problem(
+            X,
+            y,
+            weights=weights,
+            axis=0,
+            omit=options.omit,
+            backend=self.backend,
+            known=Known(earlier and earlier.schema, levels_may_grow=True),
+        )
+        if options.batch not in ((), problem.batch):
+            raise ValueError(
+                f"`ridge` must be one number or one for each output, "
+                f"but its shape is {options.batch}."
+            )
+        if may_be_wide and is_wide(problem.rows.n_rows, options.basis(problem.schema)):
+            part, fitted = None, fit_problem(problem, options)
+        else:
+            part = Partial.of(problem, options)
+            part = part if earlier is None else earlier.merged(part)
+            fitted = fit_partial(part, options)
+        if not fitted.bk.to_numpy(fitted.solution.n_obs).any():
             raise ValueError(
                 "No rows are left to fit: every sample weight is zero, or every row has a gap."
             )
-        self.model_, self._accumulator = model, accumulator
-        self.coef_, self.intercept_ = model.coef, model.intercept
+        self.model_, self._rows_so_far = announced(fitted), part
+        self.coef_, self.intercept_ = self.model_.coef, self.model_.intercept
         return self
-
-    def _add(self, accumulator: Accumulator | None, X: Data, y: Data, weights: Data) -> Self:
-        # The copy leaves this estimator as it was if the chunk is refused.
-        fresh = Accumulator(axis=0, **self.get_params(deep=False))
-        accumulator = (fresh if accumulator is None else fresh.merge(accumulator)).update(
-            X, y, weights=weights
-        )
-        return self._keep(accumulator.fit(), accumulator)
 
     def fit(self, X: Data, y: Data, sample_weight: Data = None) -> Self:
         """Fit the model afresh.
@@ -148,16 +175,7 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         -------
         PolynomialRegression
         """
-        X, y, sample_weight = self._checked(X, y, sample_weight, reset=True)
-        n_rows, n_columns = X.shape
-        options = ModelOptions.checked(self.degree, self.intercept, 0.0, self.missing, self.linear)
-        columns = getattr(self, "feature_names_in_", None)
-        schema = Schema(n_columns, None if columns is None else tuple(map(Column, columns)))
-        if is_wide(n_rows, options.basis(schema)):
-            return self._keep(
-                fit(X, y, weights=sample_weight, axis=0, **self.get_params(deep=False)), None
-            )
-        return self._add(None, X, y, sample_weight)
+        return self._fit(X, y, sample_weight, afresh=True, may_be_wide=True)
 
     def partial_fit(self, X: Data, y: Data, sample_weight: Data = None) -> Self:
         """Add rows to the fit, which stays exact. The arguments are those of `fit`.
@@ -166,14 +184,7 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         -------
         PolynomialRegression
         """
-        first = not hasattr(self, "model_")
-        X, y, sample_weight = self._checked(X, y, sample_weight, reset=first)
-        if not first and self._accumulator is None:
-            raise ValueError(
-                "`fit` had more terms than rows, so it kept no summary to add to. "
-                "Use `partial_fit` for the first rows too."
-            )
-        return self._add(None if first else self._accumulator, X, y, sample_weight)
+        return self._fit(X, y, sample_weight, afresh=not hasattr(self, "model_"), may_be_wide=False)
 
     def predict(self, X: Data) -> Array:
         """Predict new rows.

@@ -71,7 +71,8 @@ class Accumulator:
         """
         part, axis, known = self._part, self._axis, Known()
         if part is not None:
-            known = Known(part.schema, levels_may_grow=True, targets=part.targets)
+            schema = None if part.schema.columns and part.is_empty else part.schema
+            known = Known(schema, levels_may_grow=True, targets=part.targets)
             # Earlier chunks have shown where the rows are, should this one be square.
             if (
                 axis is None

@@ -151,6 +151,11 @@ def fit_partial(part: Partial, options: ModelOptions) -> Fitted:
 def _labelled(
     data: Problem | Partial, bk: Backend, solution: Solution, basis: Basis, options: ModelOptions
 ) -> Fitted:
+    if data.groups is not None and len(data.groups) != data.batch[-1]:
+        raise ValueError(
+            f"The last axis of `ridge`, of shape {options.batch}, runs over the groups, but there "
+            f"is {len(data.groups)} group. To try several ridges, pass `ridge[:, None]`."
+        )
     ridge = flat_over(options.ridge, data.batch)
     return Fitted(
         bk,

@@ -49,10 +49,14 @@ class _Start(NamedTuple):
 def _read_start(
     X: Data, y: Data, beta: Data, axis: int | None, alpha_shape: tuple[int, ...] = ()
 ) -> _Start:
-    given = read_numbers("beta", beta, as_frame("beta", beta))
     features = read_features(X, numbers_only=True)
+    labels = getattr(beta, "index", None)
+    if hasattr(beta, "loc") and set(map(str, labels)) == set(features.schema.names):  # type: ignore[arg-type]
+        # A pandas series that names the columns is matched to them by name.
+        beta = beta.rename(index=str).loc[features.schema.names]
+    given = read_numbers("beta", beta, as_frame("beta", beta))
     n_terms = features.values.shape[-1]
-    is_column = given.shape == (n_terms, 1)
+    is_column = given.shape[-2:] == (n_terms, 1) and (n_terms > 1 or len(given.shape) == 2)
     values = given.indexed((..., 0)) if is_column else given
     if values.shape[-1:] != (n_terms,):
         raise ValueError(
@@ -213,6 +217,10 @@ def coefficients(x: Data, y: Data) -> tuple[Array, Array]:
     frames = {"x": as_frame("x", x), "y": as_frame("y", y)}
     check_indexes(frames)
     xs, ys = read_numbers("x", x, frames["x"]), read_numbers("y", y, frames["y"])
+    # The rows of a frame are on its first axis.
+    xs, ys = (
+        v.with_last(0) if frames[v.name] is not None and v.shape[1:] > (1,) else v for v in (xs, ys)
+    )
     if xs.shape == ys.shape and xs.shape[1:] == (1,):
         xs, ys = xs.indexed((..., 0)), ys.indexed((..., 0))
     if not xs.shape or xs.shape[-1:] != ys.shape[-1:]:

@@ -49,7 +49,16 @@ def asarray(x: Data, backend: str | None = None) -> Array:
         array = array.astype(array.dtype.newbyteorder("="), copy=False)
     with bk.scope():
         array = bk.receive(array, values.source)
-    return array if bk is HOST else bk.publish(array)
+    if bk is HOST:
+        return array
+    result = bk.publish(array)
+    if bk.xp.isdtype(result.dtype, "integral") and result.dtype != array.dtype:
+        with bk.scope():
+            if not bk.to_numpy(bk.xp.all(result == array)):
+                raise OverflowError(
+                    f"`x` holds integers that {result.dtype} cannot. Convert it to floats."
+                )
+    return result
 
 
 def to_numpy(x: Data) -> NDArray[Any]:

@@ -77,10 +77,9 @@ def _candidates(name: str, values: Any) -> list[Any]:
     return listed
 
 
-def _variance(part: Partial) -> float:
+def _scaled_variance(part: Partial) -> float:
     summary, bk = part.summary, part.bk
-    unit = summary.scaling.with_scales(bk).y_scale / summary.factor[0, 0, :]
-    return float(bk.to_numpy(summary.total(part.basis, bk) * unit**2)[0])
+    return float(bk.to_numpy(summary.total(part.basis, bk) / summary.factor[0, 0, :] ** 2)[0])
 
 
 def cross_validate(
@@ -109,6 +108,7 @@ def cross_validate(
     ridges : sequence of float
         Every pair of these is tried.
     folds : int, or (train, test) pairs of row numbers, or a scikit-learn splitter
+        For a splitter that needs labels, pass `splitter.split(X, y, labels)`.
         A number gives the folds of `KFold(folds, shuffle=shuffle, random_state=seed)`.
     shuffle : bool, default True
     seed : int or None, default 0
@@ -155,11 +155,11 @@ def cross_validate(
         fold_mse = bk.xp.stack([errors for errors, _ in results])
         mse = bk.xp.mean(fold_mse, axis=-1)
         whole = fitter.whole
-        scores, tie = bk.to_numpy(mse), _TIE * _variance(whole)
+        scores, tie = bk.to_numpy(mse), _TIE * _scaled_variance(whole)
+        mse, fold_mse = (errors * fitter.y_scale * fitter.y_scale for errors in (mse, fold_mse))
     if not np.isfinite(scores).any():
         raise ValueError(
-            "No candidate has a finite error. Each fold needs training and test rows that count, "
-            "and the squares of `y` must not overflow."
+            "No candidate has a finite error. Each fold needs training and test rows that count."
         )
 
     near_best = np.argwhere(scores <= np.nanmin(scores) + tie)

@@ -3,7 +3,10 @@
 import math
 from abc import ABC, abstractmethod
 
+import numpy as np
+
 from gramfit._backends import Backend, kernel
+from gramfit._descent.steps import STEPS_PER_CHECK
 from gramfit._engine.centering import measure_scaling
 from gramfit._engine.design import weighted_system
 from gramfit._engine.ladder import summarize
@@ -29,6 +32,10 @@ from gramfit._kernels.linalg import apply, finite_or_zero, nonzero, sum_squares
 from gramfit._kernels.polynomials import shift_terms
 from gramfit._status import Status
 from gramfit._types import Array
+
+# Further from the origin than this many ranges, uncentred powers are too alike for descent.
+_NEAR_ORIGIN = 4.0
+_PROBE_SHRINKS_TO = 1e-6
 
 
 class Objective(ABC):
@@ -80,8 +87,8 @@ class Objective(ABC):
         """Return half the Hessian times `direction`."""
 
     @abstractmethod
-    def solution(self, coef: Array) -> Solution:
-        """Return the solution that has these coefficients."""
+    def solution(self, coef: Array, converged: Array, n_steps: int) -> Solution:
+        """Return the solution that has these coefficients, which took `n_steps` to reach."""
 
 
 class SummaryObjective(Objective):
@@ -115,12 +122,14 @@ class SummaryObjective(Objective):
     def curvature(self, direction: Array) -> Array:
         return self.bk.combine(apply(self._system.factor, direction, self.bk), self._system.factor)
 
-    def solution(self, coef: Array) -> Solution:
+    def solution(self, coef: Array, converged: Array, n_steps: int) -> Solution:
         bk, direct = self.bk, self._direct
         # Of the coefficients that fit equally well, the contract asks for the least.
         least, _ = solve_with(self.whitener, self.curvature(coef), bk)
         coef = bk.xp.where(direct.status == int(Status.RANK_DEFICIENT), least, coef)
-        return mark_empty(direct._replace(coef=coef, rss=self._summary.error_of(coef, bk)), bk)
+        # Near an exact fit, what `tol` leaves in the coefficients would swamp the noise.
+        rss = bk.xp.where(converged, direct.rss, self._summary.error_of(coef, bk))
+        return mark_empty(direct._replace(coef=coef, rss=rss), bk)
 
 
 @kernel
@@ -138,7 +147,12 @@ class RowsObjective(Objective):
         super().__init__(rows, ridge, basis)
         bk, first = rows.bk, int(not basis.intercept)
         check_finite(rows)
-        self.scaling = scaling = measure_scaling(rows, basis)
+        scaling = measure_scaling(rows, basis)
+        if rows.n_rows < basis.size and basis.crossed:
+            # Descent finds the least norm in the terms that it works on, so use the user's.
+            near = bk.xp.abs(scaling.offset) < _NEAR_ORIGIN
+            scaling = scaling._replace(center=bk.xp.where(near, 0.0, scaling.center))
+        self.scaling = scaling
         sums, lengths, sum_y, self.tss, self.n_obs = reduce_tiles(
             rows,
             tile_grid(rows, 2 * basis.size, shared=rows.shares_design),
@@ -164,7 +178,31 @@ class RowsObjective(Objective):
         product, _ = sum_residuals(self.rows, self.scaling, direction, self.basis, with_y=False)
         return self.penalty(direction)[0] - product
 
-    def solution(self, coef: Array) -> Solution:
+    def _has_flat_direction(self, n_steps: int) -> Array:
+        """Tell where conjugate gradients cannot bring a random polynomial back to zero.
+
+        Descent on the data never enters a direction that is flat, or nearly so, and so cannot
+        know of it. A random start has a part along every direction.
+        """
+        bk, xp = self.bk, self.bk.xp
+        random = bk.constant(np.random.default_rng(0).normal(size=(self.basis.size, 1)))
+        probe = finite_or_zero(random / self.norms, bk)
+        small = _PROBE_SHRINKS_TO**2 * sum_squares(probe * self.norms, bk)
+        descent = -self.curvature(probe)
+        move, slope, flat = xp.zeros_like(descent), 1.0, xp.ones_like(small, dtype=xp.bool)
+        for step in range(1, n_steps + 1):
+            steepest, previous = self.standardized(descent), slope
+            slope = bk.sum_products(steepest, descent)
+            move = steepest + finite_or_zero(slope / previous, bk) * move
+            bent = self.curvature(move)
+            length = finite_or_zero(slope / bk.sum_products(move, bent), bk)
+            probe, descent = probe + length * move, descent - length * bent
+            flat = flat & (sum_squares(probe * self.norms, bk) > small)
+            if step % STEPS_PER_CHECK == 0 and not bk.to_numpy(flat).any():
+                break
+        return flat
+
+    def solution(self, coef: Array, converged: Array, n_steps: int) -> Solution:
         bk, size = self.bk, self.basis.size
         _, rss = sum_residuals(self.rows, self.scaling, coef, self.basis)
         # Without a factor, the rank is known only to be at most this.
@@ -172,7 +210,13 @@ class RowsObjective(Objective):
         rank = bk.xp.minimum(varying, self.n_obs)
         if self.ridge is not None:
             rank = recode(rank, self.ridge > 0, size, bk)
-        status = recode(all_ok(bk), rank < size, Status.RANK_DEFICIENT, bk)
+        flat = (rank == size) & converged
+        if bk.to_numpy(flat).any():
+            flat = flat & self._has_flat_direction(100 + 4 * n_steps)
+        unpenalized = flat if self.ridge is None else flat & (self.ridge == 0)
+        rank = recode(rank, unpenalized, size - 1, bk)
+        status = recode(all_ok(bk), flat, Status.NOT_CONVERGED, bk)
+        status = recode(status, rank < size, Status.RANK_DEFICIENT, bk)
         unknown = bk.full((1, size, 1), float("nan"))
         solution = Solution(self.scaling, coef, unknown, rss, self.tss, self.n_obs, rank, status)
         return mark_unrepresentable(mark_empty(solution, bk), self.basis, bk)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gramfit._descent.objectives import Objective, RowsObjective, SummaryObjective
-from gramfit._descent.steps import largest_eigenvalue, mini_batches
+from gramfit._descent.steps import STEPS_PER_CHECK, largest_eigenvalue, mini_batches
 from gramfit._engine.design import weighted_system
 from gramfit._engine.records import join_classes, pick
 from gramfit._engine.rows import Rows, Tile
@@ -22,7 +22,6 @@ LARGEST_SUMMARY = 2048
 """With more coefficients than this, descent works on the rows alone."""
 
 _DEFAULT_TOL = 1e-10
-_STEPS_PER_CHECK = 16
 _EPOCHS_PER_CHECK = 4
 _POWER_STEPS = 8
 # The flattest direction seen so far is steeper than the flattest there is.
@@ -162,9 +161,10 @@ def _convergence_test(
             error = objective.standardized(descent) * (_UNSEEN_FLATNESS / flattest)
         else:
             error, _ = solve_with(objective.whitener, descent, bk)
-        # Coefficients of zero have no relative error, so y's spread is the least yardstick.
-        size = sum_squares(coef * objective.norms, bk) + 1e-6 * objective.tss
-        return (sum_squares(error * objective.norms, bk) <= bound**2 * size) & xp.isfinite(size)
+        # Coefficients of zero have no relative error, so the rounding of y is allowed too.
+        size = sum_squares(coef * objective.norms, bk)
+        allowed = bound**2 * size + (32 * bk.eps) ** 2 * objective.tss
+        return (sum_squares(error * objective.norms, bk) <= allowed) & xp.isfinite(size)
 
     return converged
 
@@ -173,7 +173,7 @@ def _minimize(objective: Objective, settings: GradientDescent) -> tuple[Solution
     bk, xp = objective.bk, objective.bk.xp
     directions = _Directions(objective, settings)
     converged = _convergence_test(objective, settings.tol)
-    period = _STEPS_PER_CHECK if directions.batch_size is None else _EPOCHS_PER_CHECK
+    period = STEPS_PER_CHECK if directions.batch_size is None else _EPOCHS_PER_CHECK
 
     coef = bk.full((objective.basis.size, objective.rows.n_problems), 0.0)
     descent, _ = objective.descent(coef)
@@ -204,7 +204,7 @@ def _minimize(objective: Objective, settings: GradientDescent) -> tuple[Solution
             if directions.whiten():
                 last = None
 
-    solution = objective.solution(coef)
+    solution = objective.solution(coef, done, len(costs) * STEPS_PER_CHECK // period)
     status = recode(solution.status, ~done & (solution.n_obs > 0), Status.NOT_CONVERGED, bk)
     scaling = solution.scaling.with_scales(bk)
     unit = (scaling.y_scale * scaling.w_scale) ** 2 / (2 * bk.floats(solution.n_obs))

@@ -12,6 +12,9 @@ from gramfit._kernels.basis import Basis
 from gramfit._kernels.linalg import nonzero, safe_norm
 from gramfit._types import Array
 
+STEPS_PER_CHECK = 16
+"""How often the host waits for the device, to see whether descent can stop."""
+
 
 def mini_batches(
     rows: Rows, scaling: Scaling, basis: Basis, batch_size: int, rng: np.random.Generator

@@ -9,10 +9,14 @@ float32 feature stay independent, while Celsius and Fahrenheit do not.
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from gramfit._backends import Backend
+from gramfit._engine.solution import solve_with
 from gramfit._engine.summary import Summary
 from gramfit._kernels.basis import Basis
 from gramfit._kernels.linalg import (
+    apply,
     batch_first,
     batch_last,
     finite_or_zero,
@@ -141,10 +145,47 @@ def _independent_directions(
     return u, xp.where(keep, s, 0.0), vt
 
 
+def without_noise(summary: Summary, floor: Array, basis: Basis, bk: Backend) -> Summary:
+    """Make dependent terms exactly so.
+
+    A weak ridge would otherwise fit the residual with the rounding that tells them apart.
+    """
+    xp, first = bk.xp, int(basis.intercept)
+    user = UserTerms(summary, floor, basis, bk)
+    rounding = bk.full((basis.n_features, 1), bk.eps)
+    u, s, vt = _independent_directions(summary, user, rounding, floor, basis, bk)
+    rows = batch_last(s[..., None] * vt, bk) * user.lengths
+    rows = xp.concat([xp.zeros_like(rows[:, :first, :]), rows], axis=1)
+    rotated = bk.combine(summary.projected[first:, :], batch_last(u, bk))
+    kept = xp.where(s.T > 0, rotated, 0.0)
+    independent = xp.all(s > 0, axis=-1)
+    factor = xp.concat([summary.factor[:first, ...], rows])
+    projected = xp.concat([summary.projected[:first, :], kept])
+    return summary._replace(
+        factor=xp.where(independent, summary.factor, factor),
+        projected=xp.where(independent, summary.projected, projected),
+        rss=summary.rss + sum_squares(rotated - kept, bk),
+    )
+
+
+def blind_direction(summary: Summary, whitener: Array, bk: Backend) -> Array:
+    """Return a random polynomial (p, B) that vanishes on the rows, in units of its noise there."""
+    xp, factor = bk.xp, summary.factor
+    lengths = nonzero(safe_norm(factor, bk), bk)
+    blind = bk.constant(np.random.default_rng(0).normal(size=(factor.shape[1], 1))) / lengths
+    for _ in range(2):
+        blind = blind - solve_with(whitener, bk.combine(apply(factor, blind, bk), factor), bk)[0]
+    noise = xp.hypot(
+        safe_norm(apply(factor, blind, bk), bk),
+        4 * math.sqrt(bk.eps) * safe_norm(blind * lengths, bk),
+    )
+    return finite_or_zero(blind / noise, bk)
+
+
 def solve_deficient(
     summary: Summary, rounding: Array, floor: Array, basis: Basis, bk: Backend
 ) -> tuple[Array, Array, Array, Array]:
-    """Return the coefficients, whitener, rank and `defined` of a summary of any rank."""
+    """Return the coefficients, whitener, rank and `aliased` of a summary of any rank."""
     xp = bk.xp
     first = int(basis.intercept)
     user = UserTerms(summary, floor, basis, bk)
@@ -174,5 +215,4 @@ def solve_deficient(
     whitener = with_intercept(summary, xp.permute_dims(inverse, (2, 1, 0)), basis, bk)
     rotated = bk.combine(summary.projected[first:, :], batch_last(u, bk))
     coef = bk.combine(xp.concat([summary.projected[:first, :], rotated]), whitener)
-    defined = user.determined(batch_last(vt2, bk), weights) | full
-    return coef, whitener, rank + first, defined
+    return coef, whitener, rank + first, ~(user.determined(batch_last(vt2, bk), weights) | full)

@@ -27,7 +27,8 @@ class Curves(NamedTuple):
     """(B,): the deviation of a row whose scaled weight is 1, or NaN where it is not defined."""
     quantile: Array = None
     """(B,): the half-width of an interval, in standard errors."""
-    defined: Array = None
+    aliased: Array = None
+    blind: Array = None
 
 
 class Points(NamedTuple):
@@ -70,6 +71,10 @@ def _interval(x: Array, curves: Curves, *, observation: bool, basis: Basis, bk: 
     terms = expand(x, curves.scaling, basis, bk)[int(not basis.intercept) :, ...]
     middle = _values(Design(terms), curves, bk)
     spread = bk.xp.sqrt(_variance(curves.whitener, terms, bk))
+    if curves.blind is not None:
+        # The data say nothing of points that break a dependence among the terms.
+        seen = bk.xp.abs(bk.evaluate(curves.blind, terms)) <= 10 * (1 + spread)
+        spread = bk.xp.where(seen, spread, float("nan"))
     if observation:
         w_scale = curves.scaling.w_scale
         spread = bk.xp.hypot(spread, bk.constant(1.0) if w_scale is None else w_scale[:, None])
@@ -85,10 +90,9 @@ def _slopes(x: Array, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
     terms = expand(x, scaling, basis, bk)
     coef = with_constant(curves.coef, basis, bk)
     whitener = with_constant(transposed(curves.whitener, bk), basis, bk)
-    if curves.defined is not None:
-        whitener = xp.where(
-            with_constant(bk.floats(curves.defined), basis, bk)[:, None, :] > 0, whitener, nan
-        )
+    if curves.aliased is not None:
+        aliased = with_constant(bk.floats(curves.aliased), basis, bk)
+        whitener = xp.where(aliased[:, None, :] > 0, nan, whitener)
 
     # A feature that enters once has one slope everywhere.
     features = slice(1, 1 + basis.n_features)

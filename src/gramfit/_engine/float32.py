@@ -22,6 +22,9 @@ _ROWS_PER_TERM = 24
 # Each unit of variance inflation, summed over the terms, adds about 1e-8 to the standard errors.
 _EXCESS_INFLATION = 100
 _SAFE_SQUARE = 1e24
+_LARGEST_STEP = 1e-5
+# Below this share of the total, the RSS is no longer large beside the error of one correction.
+_NEAR_EXACT = 1e-7
 
 
 def _applies(rows: Rows, basis: Basis) -> bool:
@@ -60,4 +63,13 @@ def fit_in_float32(
         )
         if not bk.to_numpy(suitable).all():
             return None
-    return refine(rows, ridge, solution, basis)
+
+    # The size of the correction shows how good the Gram matrix was.
+    refined = refine(rows, ridge, solution, basis)
+    step = bk.sum_products((refined.coef - solution.coef) ** 2, norms)
+    trusted, near_exact = bk.to_numpy(
+        xp.concat([step <= _LARGEST_STEP**2 * refined.tss, refined.rss < _NEAR_EXACT * refined.tss])
+    )
+    if not trusted:
+        return None
+    return refine(rows, ridge, refined, basis) if near_exact else refined

@@ -27,14 +27,13 @@ from gramfit._engine.solution import (
     recode,
     solve_with,
 )
+from gramfit._engine.summation import RANDOM_ROUNDING, summation_error
 from gramfit._engine.tiling import reduce_tiles, tile_grid
 from gramfit._kernels.basis import Basis
 from gramfit._kernels.gram import bordered, gram_plan, moment_pairs, multiply_blocks, unpack_gram
 from gramfit._kernels.linalg import apply, batch_first, batch_last, cholesky, diagonal, sum_squares
 from gramfit._types import Array
 
-# A Gram entry's rounding error, in units of eps times the norms of its two columns.
-_ENTRY_ERROR = 2.0
 # Past this ratio of y's sum of squares to its centred one, the centre was a poor guess.
 _OFF_CENTRE = 1e3
 
@@ -134,12 +133,16 @@ def solve_normal(
     scaling: Scaling,
     ridge: Array,
     rounding: Array,
+    entry_error: Array = RANDOM_ROUNDING,
     *,
     basis: Basis,
     goal: Goal,
     bk: Backend,
 ) -> Solution:
-    """Solve the normal equations, and say in `status` what each problem still needs."""
+    """Solve the normal equations, and say in `status` what each problem still needs.
+
+    `entry_error` is a moment's error, in units of eps times the norms of its two columns.
+    """
     xp = bk.xp
     gram, cross, yy, n_obs = moments
     system = gram if ridge is None else gram + _penalty(scaling, ridge, basis, bk)
@@ -159,10 +162,10 @@ def solve_normal(
     size = yy + xp.sum(sizes, axis=0)
     # The intercept only makes up for the centre of y, so it is no part of the yardstick.
     yardstick = size - (yy - tss + sizes[0, :]) if basis.intercept else size
-    gram_error = _ENTRY_ERROR * bk.eps * trace
+    gram_error = entry_error * bk.eps * trace
     accurate = gram_error**2 * size <= goal.coef**2 * yardstick
     if goal.rss is not None:
-        accurate = accurate & (_ENTRY_ERROR * bk.eps * size <= goal.rss * rss)
+        accurate = accurate & (entry_error * bk.eps * size <= goal.rss * rss)
 
     doubtful = near_rounding(trace, norms, scaling, rounding, basis, bk)
     if ridge is not None:
@@ -171,6 +174,10 @@ def solve_normal(
     guessed = scaling.scale is None
     if guessed:
         sound = sound & _in_range(moments, norms, scaling, bk)
+    if guessed and ridge is not None and basis.intercept:
+        # A ridge hides a constant column from the trace, and only an exact centre makes it zero.
+        along_ones = gram[0, 1:, :] ** 2 / gram[0, 0, :]
+        sound = sound & xp.all(along_ones <= (1 - 1 / _OFF_CENTRE) * own_norms[1:, :], axis=0)
 
     status = recode(all_ok(bk), ~accurate, Pending.FACTOR if goal.thorough else Pending.REFINE, bk)
     retry = guessed and not goal.thorough
@@ -186,5 +193,9 @@ def fit_normal(
 ) -> Solution:
     """Fit a slab by the normal equations."""
     moments = sum_moments(rows, scaling, basis)
-    solution = solve_normal(moments, scaling, ridge, rounding, basis=basis, goal=goal, bk=rows.bk)
+    # A thorough goal leaves room for the worst case already.
+    error = RANDOM_ROUNDING if goal.thorough else summation_error(rows, basis)
+    solution = solve_normal(
+        moments, scaling, ridge, rounding, error, basis=basis, goal=goal, bk=rows.bk
+    )
     return mark_empty(solution, rows.bk) if rows.weighted else solution

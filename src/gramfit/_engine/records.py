@@ -1,6 +1,7 @@
 """Operations on records: named tuples of arrays whose last axis runs over problems.
 
-A last axis of length 1 is shared by every problem, and None stands for all ones.
+A last axis of length 1 is shared by every problem, and a field that is None holds 0 throughout,
+or the record's `absent_value` if it names one.
 """
 
 import itertools
@@ -9,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from array_api_compat import array_namespace
 
 from gramfit._backends import Backend
 from gramfit._kernels.linalg import SMALL_MATRIX, batch_last
@@ -20,12 +22,24 @@ Record = TypeVar("Record")
 _SLABS_PER_TILE = 4
 
 
+def _spelled_out(arrays: tuple[Any, ...], absent: int) -> tuple[Any, ...]:
+    given = [array for array in arrays if array is not None]
+    if len(given) in (0, len(arrays)):
+        return arrays
+    xp, like = array_namespace(given[0]), given[0][..., :1]
+    filler = xp.ones_like(like) if absent else xp.zeros_like(like)
+    return tuple(filler if array is None else array for array in arrays)
+
+
 def map_fields(function: Callable[..., Any], first: Record, *others: Any) -> Record:
     """Apply `function` to the matching arrays of several records."""
     if isinstance(first, tuple):
-        fields = [map_fields(function, *group) for group in zip(first, *others, strict=True)]
+        groups = zip(first, *others, strict=True)
+        if others:
+            groups = (_spelled_out(group, getattr(first, "absent_value", 0)) for group in groups)  # type: ignore[assignment]
+        fields = [map_fields(function, *group) for group in groups]
         rebuilt: Any = first._make(fields) if hasattr(first, "_make") else tuple(fields)
-    elif first is None and all(other is None for other in others):
+    elif first is None:
         rebuilt = None
     else:
         rebuilt = function(first, *others)
@@ -55,9 +69,7 @@ def copied(array: Array, bk: Backend) -> Array:
     return bk.put(bk.empty(tuple(array.shape), array.dtype), ..., array)
 
 
-def _spread(array: Array, like: Array, count: int, bk: Backend) -> Array:
-    if array is None:
-        array = bk.xp.ones_like(like[..., :1])
+def _spread(array: Array, count: int, bk: Backend) -> Array:
     return bk.xp.broadcast_to(array, (*array.shape[:-1], count))
 
 
@@ -72,10 +84,9 @@ def join(
         return parts[0]
 
     def concat(*arrays: Array) -> Array:
-        like = next(array for array in arrays if array is not None)
-        if same_if_shared and like.shape[-1] < counts[0]:
-            return like
-        spread = [_spread(a, like, count, bk) for a, count in zip(arrays, counts, strict=True)]
+        if same_if_shared and arrays[0].shape[-1] < counts[0]:
+            return arrays[0]
+        spread = [_spread(a, count, bk) for a, count in zip(arrays, counts, strict=True)]
         return bk.xp.concat(spread, axis=-1)
 
     return map_fields(concat, *parts)
@@ -96,9 +107,9 @@ def patch(record: Record, ids: Indices, part: Record, count: int, bk: Backend) -
     def write(old: Array, new: Array) -> Array:
         if old is new:
             return old
-        if old is None or old.shape[-1] < count:
-            old = copied(_spread(old, new, count, bk), bk)
-        return bk.put_along(old, ids, _spread(new, old, len(ids), bk), -1)
+        if old.shape[-1] < count:
+            old = copied(_spread(old, count, bk), bk)
+        return bk.put_along(old, ids, _spread(new, len(ids), bk), -1)
 
     return map_fields(write, record, part)
 

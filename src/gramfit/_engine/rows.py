@@ -75,8 +75,8 @@ class Rows(NamedTuple):
     step: int = 1
     shuffle: Indices | None = None
     """The order in which to read each problem's rows."""
-    first_row: int = 0
-    """The number that errors give to the first row."""
+    origin: tuple[int, ...] = (0,)
+    """Where these problems and rows start, if they are a partition of larger arrays."""
     progress: Progress | None = None
 
     @property

@@ -29,6 +29,11 @@ class Scaling(NamedTuple):
     w_scale: Array = None
 
     @property
+    def absent_value(self) -> int:
+        """What a scale of None stands for."""
+        return 1
+
+    @property
     def offset(self) -> Array:
         """What the scaled features lack of the user's origin: (features, B)."""
         return self.center if self.scale is None else self.center / self.scale

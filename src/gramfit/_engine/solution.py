@@ -26,7 +26,8 @@ class Pending(enum.IntEnum):
     RESCALE = -2
     REFINE = -3
     FACTOR = -4
-    DECOMPOSE = -5
+    DENOISE = -5
+    DECOMPOSE = -6
 
 
 class Solution(NamedTuple):
@@ -43,8 +44,10 @@ class Solution(NamedTuple):
     n_obs: Array
     rank: Array
     status: Array
-    defined: Array = None
-    """(p, B): whether the data determine each coefficient in the user's units."""
+    aliased: Array = None
+    """(p, B): whether the data leave each coefficient, in the user's units, undetermined."""
+    blind: Array = None
+    """(p, B): a polynomial that is below 1 on rows like the fitted ones, and huge on others."""
 
 
 class Goal(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gramfit._backends import Backend, kernel
-from gramfit._engine.deficient import solve_deficient
+from gramfit._engine.deficient import blind_direction, solve_deficient, without_noise
 from gramfit._engine.records import map_slabs, patch, pick
 from gramfit._engine.solution import (
     Pending,
@@ -24,6 +24,9 @@ from gramfit._kernels.basis import Basis
 from gramfit._kernels.linalg import apply, nonzero, qr_run, safe_norm, stack_rows, whitener_of
 from gramfit._status import Status
 from gramfit._types import Array, Selection
+
+# Past this error in the inverse, the residual could leak into directions that only the ridge holds.
+_WEAK_RIDGE = 1e-10
 
 
 def rounding_floor(n_obs: Array, n_merges: int, basis: Basis, bk: Backend) -> Array:
@@ -57,10 +60,17 @@ def solution_for(
     return mark_unrepresentable(mark_empty(solution, bk), basis, bk)
 
 
-@kernel
 def _solve_full_rank(
-    summary: Summary, ridge: Array, rounding: Array, floor: Array, *, basis: Basis, bk: Backend
+    summary: Summary,
+    ridge: Array,
+    rounding: Array,
+    floor: Array,
+    basis: Basis,
+    bk: Backend,
+    *,
+    weak: int,
 ) -> Solution:
+    """Solve by the triangular factor. Problems that a weak ridge holds up get the status `weak`."""
     system = with_penalty(summary, ridge, basis, bk)
     whitener = whitener_of(system.factor, bk)
     coef = bk.combine(system.projected, whitener)
@@ -73,9 +83,27 @@ def _solve_full_rank(
     if ridge is not None:
         doubtful = doubtful & (ridge == 0)
     doubtful = doubtful | ~(trace * floor**2 * basis.size < 1)
-    status = recode(all_ok(bk), doubtful, Pending.DECOMPOSE, bk)
+    status = all_ok(bk)
+    if ridge is not None:
+        status = recode(status, (ridge > 0) & ~(bk.eps * trace < _WEAK_RIDGE), weak, bk)
+    status = recode(status, doubtful, Pending.DECOMPOSE, bk)
     rank = bk.full((1,), basis.size, bk.int_dtype)
     return solution_for(summary, coef, whitener, rank, status, basis, bk)
+
+
+@kernel
+def _solve_as_given(
+    summary: Summary, ridge: Array, rounding: Array, floor: Array, *, basis: Basis, bk: Backend
+) -> Solution:
+    return _solve_full_rank(summary, ridge, rounding, floor, basis, bk, weak=Pending.DENOISE)
+
+
+@kernel
+def _solve_denoised(
+    summary: Summary, ridge: Array, rounding: Array, floor: Array, *, basis: Basis, bk: Backend
+) -> Solution:
+    summary = without_noise(summary, floor, basis, bk)
+    return _solve_full_rank(summary, ridge, rounding, floor, basis, bk, weak=Status.OK)
 
 
 @kernel
@@ -87,12 +115,14 @@ def decompose(
     rounding = rounding[: basis.n_features, None] * (
         1.0 if ridge is None else bk.floats(ridge == 0)
     )
-    coef, whitener, rank, defined = solve_deficient(system, rounding, floor, basis, bk)
+    coef, whitener, rank, aliased = solve_deficient(system, rounding, floor, basis, bk)
     status = recode(all_ok(bk), rank < basis.size, Status.RANK_DEFICIENT, bk)
     if ridge is not None:
         # A ridge has one answer. If rounding hides it, that is no property of the data.
         status = recode(status, (rank < basis.size) & (ridge > 0), Status.INACCURATE, bk)
-    return solution_for(summary, coef, whitener, rank, status, basis, bk)._replace(defined=defined)
+    blind = bk.xp.where(rank < basis.size, blind_direction(system, whitener, bk), 0.0)
+    solution = solution_for(summary, coef, whitener, rank, status, basis, bk)
+    return solution._replace(aliased=aliased, blind=blind)
 
 
 def solve_summary(
@@ -110,8 +140,10 @@ def solve_summary(
 
         return map_slabs(slab, [ids], 0 if one_matrix else basis.size**2, bk)
 
-    solution = run(_solve_full_rank, range(count))
-    ids = np.flatnonzero(np.broadcast_to(bk.to_numpy(solution.status) < 0, count))
-    if not len(ids):
-        return solution
-    return patch(solution, ids, run(decompose, ids), count, bk)
+    solution = run(_solve_as_given, range(count))
+    status = np.broadcast_to(bk.to_numpy(solution.status), count)
+    for stage, solver in ((Pending.DENOISE, _solve_denoised), (Pending.DECOMPOSE, decompose)):
+        if len(ids := np.flatnonzero(status == stage)):
+            solution = patch(solution, ids, run(solver, ids), count, bk)
+            status = np.broadcast_to(bk.to_numpy(solution.status), count)
+    return solution

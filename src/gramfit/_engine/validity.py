@@ -38,11 +38,15 @@ def _describe(rows: Rows, row: int) -> NotFiniteError:
     operand, column = view.operand, int(np.argmax(invalid))
     value = values[column]
     problem = [int(i) for i in np.unravel_index(view.ids[0], operand.batch)]
-    place = f"row {rows.first_row + row}"
+    # With groups, operands have one more axis, which is of no interest here.
+    problem = problem[: len(problem) - (rows.subsets is not None)]
+    for axis, start in zip(reversed(range(len(problem))), rows.origin[-2::-1], strict=False):
+        problem[axis] += start
+    place = f"row {rows.origin[-1] + row}"
     if operand.has_features or operand.batch_ends_in_columns:
         column = column if operand.has_features else problem.pop()
         place += f", column {operand.column_names[column] if operand.column_names else column!r}"
-    if any(n > 1 for n in operand.batch[: len(problem)]):
+    if problem:
         place += f" of problem {tuple(problem)}"
     if np.isnan(value):
         found, mend = "NaN", 'Fill it or drop that row, as missing="omit" does in a fit.'

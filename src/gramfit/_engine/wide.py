@@ -2,7 +2,7 @@
 
 from gramfit._backends import Backend, kernel
 from gramfit._engine.centering import measure_scaling
-from gramfit._engine.deficient import UserTerms, with_intercept
+from gramfit._engine.deficient import UserTerms, blind_direction, with_intercept, without_noise
 from gramfit._engine.design import weighted_system
 from gramfit._engine.rows import Rows, Tile, count_rows
 from gramfit._engine.scaling import Scaling
@@ -83,6 +83,8 @@ def _solve_dual(
     xp = bk.xp
     first, scaling = int(basis.intercept), summary.scaling
     ridge = bk.full((1,), 0.0) if ridge is None else ridge
+    if by_qr:
+        summary = without_noise(summary, floor, basis, bk)
     user = UserTerms(summary, floor, basis, bk)
     terms = user.terms(user.centred)
     user_units = per_term(scaling.scale, basis, bk)[1:, :] * scaling.w_scale
@@ -111,10 +113,12 @@ def _solve_dual(
     trace = inverse_trace(whitener, xp.max(norms, axis=0) + xp.zeros_like(norms), bk)
     lengths = sum_squares(summary.factor, bk)
     doubtful = near_rounding(trace / basis.size, lengths, scaling, rounding, basis, bk)
-    clear = (bk.eps * trace < 1e-7) & ~doubtful
     status = recode(all_ok(bk), ridge == 0, Status.RANK_DEFICIENT, bk)
+    if not by_qr:
+        # With nearly dependent rows, the check above cannot see an error along their difference.
+        solved = solved & (bk.eps * trace < 1e-9)
     status = recode(status, ~solved, Status.INACCURATE if by_qr else Pending.FACTOR, bk)
-    status = recode(status, (ridge == 0) & ~(solved & clear), Pending.DECOMPOSE, bk)
+    status = recode(status, (ridge == 0) & (~solved | doubtful), Pending.DECOMPOSE, bk)
 
     row_space = batch_first(whitener, bk) @ xp.permute_dims(design, (2, 1, 0))
     inverse = xp.permute_dims(batch_first(whitener, bk).mT @ row_space, (2, 1, 0))
@@ -125,7 +129,8 @@ def _solve_dual(
     rank = recode(bk.full((1,), basis.size, bk.int_dtype), ridge == 0, summary.factor.shape[0], bk)
     inverse = with_intercept(summary, inverse, basis, bk)
     solution = solution_for(summary, coef, inverse, rank, status, basis, bk)
-    return solution._replace(defined=user.determined(batch_last(row_space, bk), weights))
+    aliased = ~user.determined(batch_last(row_space, bk), weights)
+    return solution._replace(aliased=aliased, blind=blind_direction(summary, inverse, bk))
 
 
 def fit_wide(

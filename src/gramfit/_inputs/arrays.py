@@ -70,17 +70,21 @@ def from_objects(name: str, objects: Any) -> Any:
             moments = [
                 None if gap else _in_utc(v) for v, gap in zip(objects.flat, gaps.flat, strict=True)
             ]
-            return np.array(moments, dtype="M8[us]").reshape(objects.shape)
-        if any(issubclass(kind, datetime.timedelta) for kind in kinds):
+            return np.array(moments, dtype="M8").reshape(objects.shape)
+        if any(issubclass(kind, datetime.timedelta | np.timedelta64) for kind in kinds):
             return np.where(gaps, _NONE, objects).astype("m8[us]")
         return np.where(gaps, np.nan, objects).astype(np.float64)
     except (TypeError, ValueError, OverflowError) as error:
-        raise TypeError(f"`{name}` must hold real numbers or dates: {error}.") from None
+        raise TypeError(
+            f"`{name}` must hold real numbers or dates ({error}). Convert it first."
+        ) from None
 
 
 def _in_utc(moment: Any) -> Any:
     if not isinstance(moment, datetime.date | np.datetime64):
         raise TypeError(f"{moment!r} is among its dates")
+    if hasattr(moment, "to_datetime64"):
+        return moment.to_datetime64()
     if isinstance(moment, datetime.datetime) and moment.tzinfo is not None:
         return moment.astimezone(datetime.UTC).replace(tzinfo=None)
     return moment

@@ -71,31 +71,34 @@ class Features(NamedTuple):
             return np.full(self.schema.n_columns, self.values.rounding)
         return np.array(self.table.rounding)
 
-    def with_levels(self, in_use: Any, known: Schema | None) -> "Features":
-        """Keep the levels of the rows in use (all if None), together with those already known."""
+    def _seen(self, j: int, in_use: Any) -> Column:
+        """Return a category with the levels of the rows in use, which None means are all."""
         assert self.table is not None
-        columns = []
-        for j, (column, found) in enumerate(
-            zip(self.schema.spelled_out(), self.table.categories, strict=True)
-        ):
-            if found is not None:
-                levels = set(found.labels)
-                if in_use is not None:
-                    codes = np.unique(self.table.array[in_use, j])
-                    levels = {found.labels[int(code)] for code in codes[~np.isnan(codes)]}
-                seen = Column(column.name, ordered(levels, found.declared), found.declared)
-                column = seen if known is None else known.spelled_out()[j].united(seen)
-                check_levels(column)
-            columns.append(column)
+        found = self.table.categories[j]
+        assert found is not None
+        levels = set(found.labels)
+        if in_use is not None:
+            codes = self.table.array[in_use, j]
+            counts = np.bincount(codes[~np.isnan(codes)].astype(np.intp))
+            levels = {found.labels[code] for code in np.flatnonzero(counts)}
+        return Column(self.table.names[j] or "x0", ordered(levels, found.declared), found.declared)
+
+    def with_levels(self, in_use: Any, known: Schema | None) -> "Features":
+        """Give each category the levels of the rows in use, and those already known."""
+        columns = list(self.schema.spelled_out())
+        for j, column in enumerate(columns):
+            if column.levels is not None:
+                seen = self._seen(j, in_use)
+                columns[j] = seen if known is None else column.united(seen)
+                check_levels(columns[j])
         return self._replace(schema=Schema(len(columns), tuple(columns)))
 
-    def check_levels_are_known(self) -> None:
-        """Raise if a category holds a level that the schema lacks."""
-        assert self.table is not None
-        for column, found in zip(self.schema.spelled_out(), self.table.categories, strict=True):
-            if found is not None and (
-                unseen := sorted(set(found.labels) - set(column.levels or ()))
-            ):
+    def check_levels_are_known(self, in_use: Any = None) -> None:
+        """Raise if a row in use holds a level that the schema lacks."""
+        for j, column in enumerate(self.schema.spelled_out()):
+            if column.levels is None:
+                continue
+            if unseen := sorted(set(self._seen(j, in_use).levels or ()) - set(column.levels)):
                 raise ValueError(
                     f"Column {column.name!r} of `X` holds levels that the model was not fitted on: "
                     f"{', '.join(map(repr, unseen[:5]))}{' and more' * (len(unseen) > 5)}. "

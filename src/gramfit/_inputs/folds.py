@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gramfit._engine.rows import Subsets
-from gramfit._inputs.groups import labels_on_host
+from gramfit._inputs.groups import on_host
 from gramfit._inputs.labels import order_by_code
 from gramfit._inputs.options import check_integer, shuffled_rows
 from gramfit._types import Indices
@@ -37,9 +37,7 @@ def k_folds(n_folds: Any, in_use: Indices, *, shuffle: bool, seed: int | None) -
 
 
 def _row_numbers(rows: Any, n_rows: int, what: str) -> Indices:
-    rows = np.asarray(
-        labels_on_host(np.asarray(rows) if isinstance(rows, list | tuple) else rows, None)
-    )
+    rows = np.asarray(rows) if isinstance(rows, list | tuple) else on_host(rows)
     if rows.dtype == bool and rows.shape == (n_rows,):
         rows = np.flatnonzero(rows)
     if rows.ndim != 1 or not rows.size or rows.dtype.kind not in "iu":

@@ -1,6 +1,7 @@
 """Data frames and series, read through narwhals."""
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from gramfit._engine.operand import as_days
 from gramfit._inputs.arrays import as_values
-from gramfit._inputs.labels import code_objects
+from gramfit._inputs.labels import Coded, code_objects
 from gramfit._types import Data
 
 _LOOKS_LIKE_A_NUMBER = re.compile(
@@ -42,6 +43,12 @@ def as_frame(name: str, data: Data) -> Any:
         return None
     import narwhals as nw
 
+    if (arrow := sys.modules.get("pyarrow")) and isinstance(data, arrow.RecordBatch | arrow.Array):
+        data = (
+            arrow.table(data)
+            if isinstance(data, arrow.RecordBatch)
+            else arrow.chunked_array([data])
+        )
     wrapped = nw.from_native(data, allow_series=True, pass_through=True)
     if isinstance(wrapped, nw.LazyFrame):
         raise TypeError(
@@ -59,7 +66,10 @@ def column_names(frame: Any) -> list[str]:
     """Return the names of a frame's columns. That of an unnamed series is empty."""
     if is_series(frame):
         return ["" if frame.name is None else str(frame.name)]
-    return [str(column) for column in frame.columns]
+    names = [str(column) for column in frame.columns]
+    if len(set(names)) < len(names):
+        raise ValueError(f"A frame's columns must have different names, but they are {names[:20]}.")
+    return names
 
 
 def check_indexes(frames: Mapping[str, Any]) -> None:
@@ -81,6 +91,10 @@ def check_indexes(frames: Mapping[str, Any]) -> None:
             )
 
 
+def _subject(name: str, column: str) -> str:
+    return f"Column {column!r} of `{name}`" if column else f"`{name}`"
+
+
 def _label(value: Any) -> str:
     # A category of whole numbers arrives as floats once it has a gap.
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
@@ -98,16 +112,30 @@ def _refuse_numbers_as_text(name: str, column: str, labels: Sequence[str], codes
             sample = label
             break
     raise ValueError(
-        f"Column {column!r} of `{name}` looks like numbers but is text, such as {sample!r}. "
+        f"{_subject(name, column)} looks like numbers but is text, such as {sample!r}. "
         "Read it as numbers (see your reader's options for missing values and decimal marks), "
         "or give it a categorical type if its values are labels."
     )
 
 
+def code_series(series: Any) -> Coded:
+    """Code a series. The labels are a list, in order of first appearance."""
+    import narwhals as nw
+
+    if series.implementation.is_pandas():
+        codes, labels = series.to_native().factorize()
+        return Coded(labels.tolist(), codes.astype(np.intp, copy=False))
+    if series.implementation.is_polars() and series.dtype in (nw.String, nw.Categorical, nw.Enum):
+        labels = series.drop_nulls().unique(maintain_order=True).cast(nw.String).to_list()
+        codes = series.cast(nw.String).cast(nw.Enum(labels)).to_native().to_physical()
+        return Coded(labels, codes.cast(int).fill_null(-1).to_numpy())
+    return code_objects(series.to_list())
+
+
 def _read_categories(name: str, column: str, series: Any, *, known: bool) -> tuple[Any, Categories]:
     import narwhals as nw
 
-    values, codes = code_objects(series.to_list())
+    values, codes = code_series(series)
     labels = tuple(map(_label, values))
     declared: Sequence[Any] = ()
     if series.dtype == nw.Enum:
@@ -115,7 +143,7 @@ def _read_categories(name: str, column: str, series: Any, *, known: bool) -> tup
     elif series.dtype == nw.Categorical:
         # Only pandas lets users order plain categories. Elsewhere the order is one of arrival.
         if series.implementation.is_pandas():
-            declared = series.to_native().cat.categories
+            declared = getattr(series.to_native().dtype, "categories", ())
     elif not known:
         _refuse_numbers_as_text(name, column, labels, codes)
     return np.where(codes < 0, np.nan, codes), Categories(labels, tuple(map(_label, declared)))
@@ -139,8 +167,14 @@ def series_to_numpy(series: Any) -> Any:
 
 
 def _read_numbers(column: str, series: Any) -> Any:
+    import narwhals as nw
+
     if series.is_null().all() and not series.dtype.is_float():
         return np.full(len(series), np.nan)
+    if series.dtype.is_nested():
+        raise TypeError(f"`{column}` holds {series.dtype}. Split it into columns of numbers.")
+    if series.dtype in (nw.Int128, nw.UInt128):
+        series = series.cast(nw.Float64)
     array = as_values(column, series_to_numpy(series)).array
     return as_days(array) if array.dtype.kind in "mM" else array
 
@@ -203,11 +237,11 @@ def read_table(
             array, found = _read_categories(name, column, series, known=bool(is_category))
             if is_category is False:
                 raise TypeError(
-                    f"Column {column!r} of `{name}` must hold numbers, but it holds labels "
+                    f"{_subject(name, column)} must hold numbers, but it holds labels "
                     f"such as {found.labels[0]!r}."
                 )
         else:
-            array = _read_numbers(f"{name}[{column!r}]", series)
+            array = _read_numbers(f"{name}[{column!r}]" if column else name, series)
         arrays.append(array)
         categories.append(found)
 

@@ -6,28 +6,21 @@ import array_api_compat as compat
 import numpy as np
 
 from gramfit._backends import backend_of
-from gramfit._inputs.frames import is_series, series_to_numpy
-from gramfit._inputs.labels import Coded, code_array
+from gramfit._inputs.arrays import is_dask
+from gramfit._inputs.frames import code_series, is_series, series_to_numpy
+from gramfit._inputs.labels import Coded, code_array, places_among, sorted_labels
 from gramfit._types import Data
 
 
-def labels_on_host(groups: Data, frame: Any) -> Any:
-    """Return labels as a NumPy array. `frame` is their narwhals form, if they have one."""
-    if frame is not None and (is_series(frame) or frame.shape[1] == 1):
-        series = frame if is_series(frame) else frame[:, 0]
-        # Integers with a gap would otherwise arrive as floats, and lose digits.
-        if series.dtype.is_temporal() or (series.dtype.is_numeric() and not series.null_count()):
-            return series_to_numpy(series)
-        return np.fromiter(series.to_list(), object, len(series))
-    if isinstance(groups, list | tuple):
-        return np.fromiter(groups, object, len(groups))
-    if isinstance(groups, np.ma.MaskedArray):
-        return np.where(np.ma.getmaskarray(groups), np.array(None), groups.data)
-    return (
-        backend_of(groups).to_numpy(groups)
-        if compat.is_array_api_obj(groups)
-        else np.asarray(groups)
-    )
+def on_host(labels: Data) -> Any:
+    """Return labels as a NumPy array, with their values as they are."""
+    if isinstance(labels, list | tuple):
+        return np.fromiter(labels, object, len(labels))
+    if is_dask(labels):
+        labels = labels.compute()
+    if compat.is_array_api_obj(labels) and not isinstance(labels, np.ndarray):
+        return backend_of(labels).to_numpy(labels)
+    return np.asanyarray(labels)
 
 
 def check_one_label_each(shape: tuple[int, ...], x_shape: tuple[int, ...]) -> None:
@@ -39,30 +32,44 @@ def check_one_label_each(shape: tuple[int, ...], x_shape: tuple[int, ...]) -> No
         )
 
 
-def read_groups(
-    groups: Data, frame: Any, x_shape: tuple[int, ...], *, allow_gaps: bool, known: Any = None
-) -> Coded:
-    """Code the label of each row, among the `known` labels of a model if there is one."""
-    vector = labels_on_host(groups, frame)
+def code_groups(groups: Data, frame: Any, x_shape: tuple[int, ...]) -> Coded:
+    """Code each row's label. `frame` is the narwhals form of `groups`, if it has one."""
+    if frame is not None and (is_series(frame) or frame.shape[1] == 1):
+        series = frame if is_series(frame) else frame[:, 0]
+        check_one_label_each(series.shape, x_shape)
+        # Integers with a gap would arrive in an array as floats, and lose digits.
+        if not (
+            series.dtype.is_temporal() or (series.dtype.is_numeric() and not series.null_count())
+        ):
+            return sorted_labels(code_series(series))
+        groups = series_to_numpy(series)
+    vector = on_host(groups)
     check_one_label_each(vector.shape, x_shape)
-    labels, codes = code_array("groups", vector)
-    if not allow_gaps and (codes < 0).any():
+    if not np.ma.is_masked(vector):
+        return code_array(np.asarray(vector))
+    labels, seen = code_array(vector.compressed())
+    codes = np.full(len(vector), -1, dtype=np.intp)
+    codes[~vector.mask] = seen
+    return Coded(labels, codes)
+
+
+def check_labelled(coded: Coded, in_use: Any = None) -> None:
+    """Raise if a row in use, which by default is any, has no label."""
+    unlabelled = coded.codes < 0 if in_use is None else (coded.codes < 0) & in_use
+    if unlabelled.any():
         raise ValueError(
-            f"`groups` has no label at row {np.argmin(codes)}. Give it one, or fit with "
-            'missing="omit" to drop such rows.'
+            f"`groups` has no label at row {np.argmax(unlabelled)}. Give it one or drop that row, "
+            'as missing="omit" does in a fit.'
         )
-    if known is None:
-        return Coded(labels, codes)
-    same_kind = labels.dtype.kind == known.dtype.kind or {
-        labels.dtype.kind,
-        known.dtype.kind,
-    } <= set("fiub")
-    seen = np.isin(labels, known) if same_kind else np.zeros(len(labels), dtype=bool)
-    if not seen.all():
-        unseen = ", ".join(map(repr, labels[~seen][:5].tolist()))
+
+
+def among_known(coded: Coded, known: Any) -> Coded:
+    """Recode labels as those of a model, which must have seen them all."""
+    places = places_among(coded.labels, known)
+    if (places < 0).any():
+        unseen = ", ".join(map(repr, coded.labels[places < 0][:5].tolist()))
         raise ValueError(
             f"`groups` holds labels that the model was not fitted on, such as {unseen}. "
             "It knows those in `model.groups`."
         )
-    places = np.searchsorted(known, labels) if len(labels) else np.zeros(0, np.intp)
-    return Coded(known, np.append(places, -1)[codes])
+    return Coded(known, np.append(places, -1)[coded.codes])

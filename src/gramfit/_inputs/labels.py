@@ -1,6 +1,8 @@
 """Labels, as in groups and categories, turned into integer codes on the host."""
 
+import contextlib
 import datetime
+import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +10,19 @@ import numpy as np
 from gramfit._inputs.arrays import from_objects, is_missing
 from gramfit._types import Indices
 
+_KINDS = {"U": "text", "S": "bytes", "M": "dates", "m": "durations"}
+
 
 class Coded(NamedTuple):
     """The distinct labels, and each row's place among them, or -1 if it has none."""
 
     labels: Any
     codes: Indices
+
+
+def kind_of(labels: Any) -> str:
+    """Name the kind of an array of labels. Labels of different kinds never match."""
+    return _KINDS.get(labels.dtype.kind, "numbers")
 
 
 def code_objects(values: list[Any]) -> Coded:
@@ -24,42 +33,78 @@ def code_objects(values: list[Any]) -> Coded:
     return Coded(labels, np.fromiter(map(places.__getitem__, values), np.intp, len(values)))
 
 
-def _sorted_objects(name: str, values: list[Any]) -> Coded:
-    labels, codes = code_objects(values)
-    array = np.array(labels, dtype=object)
-    n_text = sum(isinstance(label, str) for label in labels)
-    if any(isinstance(label, datetime.date) for label in labels):
-        array = from_objects(name, array)
-    elif n_text in (0, len(labels)):
-        array = np.array(labels)
-    if array.dtype == object or array.ndim != 1:
-        kinds = ", ".join(sorted({type(label).__name__ for label in labels}))
-        raise TypeError(
-            f"`{name}` must hold labels of one kind (text, numbers or dates), but it holds "
-            f"{kinds}. Convert them to text."
-        )
-    distinct, places = np.unique(array, return_inverse=True)
-    return Coded(distinct, np.append(places, -1)[codes])
+def _plain_array(labels: list[Any]) -> Any:
+    """Return distinct labels as an array that needs no pickle, and keeps them distinct."""
+    kinds = set(map(type, labels))
+
+    def all_are(kind: Any) -> bool:
+        return all(issubclass(one, kind) for one in kinds)
+
+    if kinds and (
+        all_are(datetime.date | np.datetime64) or all_are(datetime.timedelta | np.timedelta64)
+    ):
+        return from_objects("groups", np.fromiter(labels, object))
+    if all_are(numbers.Real | np.bool_):
+        exact = [label.item() if isinstance(label, np.generic) else label for label in labels]
+        for dtype in (None, np.int64, np.uint64):
+            with contextlib.suppress(OverflowError):
+                array = np.array(exact, dtype)
+                if array.dtype != object and array.tolist() == exact:
+                    return array
+    elif all_are(str) or len(kinds) == 1:
+        # Intervals, periods and the like are known by their text.
+        texts = list(map(str, labels))
+        if len({text.rstrip("\0") for text in texts}) == len(texts):
+            return np.array(texts)
+    raise TypeError(
+        "`groups` must hold labels of one kind (text, numbers or dates) that one array can tell "
+        f"apart, but it holds {', '.join(sorted(kind.__name__ for kind in kinds))}. "
+        "Convert them to text."
+    )
 
 
-def code_array(name: str, values: Any) -> Coded:
+def sorted_labels(coded: Coded) -> Coded:
+    """Turn a list of labels into a sorted array."""
+    labels = _plain_array(coded.labels)
+    order = np.argsort(labels)
+    return Coded(labels[order], np.append(np.argsort(order), -1)[coded.codes])
+
+
+def code_array(values: Any) -> Coded:
     """Code a vector of labels. The labels come back as a sorted array."""
     kind = values.dtype.kind
     if kind in "OUT":
-        return _sorted_objects(name, values.tolist())
+        return sorted_labels(code_objects(values.tolist()))
     if kind in "iu" and values.size and int(values.max()) - int(values.min()) < 4 * values.size:
         # Counting is several times quicker than sorting.
         low = values.min()
         offsets = np.subtract(values, low, dtype=np.intp, casting="unsafe")
         seen = np.bincount(offsets) > 0
-        return Coded(
-            np.flatnonzero(seen).astype(values.dtype) + low, (np.cumsum(seen) - 1)[offsets]
-        )
+        labels = np.flatnonzero(seen).astype(values.dtype) + low
+        return Coded(labels, (np.cumsum(seen) - 1)[offsets])
     labels = np.unique(values)
     if kind not in "fmM":
         return Coded(labels, np.searchsorted(labels, values))
     labels = labels[~np.isnan(labels)]
     return Coded(labels, np.where(np.isnan(values), -1, np.searchsorted(labels, values)))
+
+
+def places_among(labels: Any, known: Any) -> Indices:
+    """Return the place of each label among sorted known ones, or -1."""
+    if labels.dtype.kind == known.dtype.kind and len(known):
+        places = np.searchsorted(known, labels).clip(max=len(known) - 1)
+        return np.where(known[places] == labels, places, -1)
+    # NumPy would compare mixed numbers as floats, which merges large integers.
+    same_kind = kind_of(labels) == kind_of(known)
+    place = {label: k for k, label in enumerate(known.tolist())} if same_kind else {}
+    return np.array([place.get(label, -1) for label in labels.tolist()], dtype=np.intp)
+
+
+def all_labels(a: Any, b: Any) -> Any:
+    """Return the sorted union of two arrays of labels of one kind."""
+    if a.dtype.kind == b.dtype.kind:
+        return np.union1d(a, b)
+    return np.sort(_plain_array(list({*a.tolist(), *b.tolist()})))
 
 
 def order_by_code(codes: Indices, n_codes: int) -> tuple[Indices, Indices, Indices]:

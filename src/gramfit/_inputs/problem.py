@@ -13,7 +13,7 @@ from gramfit._engine.validity import holds_nan
 from gramfit._inputs.arrays import Values, as_values, choose_backend
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import as_frame, check_indexes, column_names, is_series, read_table
-from gramfit._inputs.groups import read_groups
+from gramfit._inputs.groups import among_known, check_labelled, code_groups
 from gramfit._inputs.labels import Coded, order_by_code
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import (
@@ -134,9 +134,10 @@ _NOTHING_KNOWN = Known()
 
 
 def _with_levels(features: Features, rows: Rows, groups: Coded | None, known: Known) -> Features:
+    in_use = rows_in_use(rows, groups)
     if known.schema is None or known.levels_may_grow:
-        return features.with_levels(rows_in_use(rows, groups), known.schema)
-    features.check_levels_are_known()
+        return features.with_levels(in_use, known.schema)
+    features.check_levels_are_known(in_use)
     return features
 
 
@@ -177,17 +178,17 @@ def read_problem(
 
     w = None
     if weights is not None:
-        by_name = frames["weights"] is not None and set(column_names(frames["weights"])) == set(
-            names or ()
-        )
+        given = None if frames["weights"] is None else set(column_names(frames["weights"]))
+        by_name = given == set(names or ())
         w = read_numbers("weights", weights, frames["weights"], names if by_name else None)
         w = arrange_weights(w, y_shape, layout, n_rows)
     coded = None
     if groups is not None:
-        coded = read_groups(
-            groups, frames["groups"], features.given_shape, allow_gaps=omit, known=known.groups
-        )
+        coded = code_groups(groups, frames["groups"], features.given_shape)
+        coded = coded if known.groups is None else among_known(coded, known.groups)
         if not len(coded.labels):
+            if not omit:
+                check_labelled(coded)
             raise NoGroupsError
         target, w = _before_groups(target), w and _before_groups(w)
 
@@ -211,6 +212,8 @@ def read_problem(
         features = _with_levels(features, rows, coded, known)
         rows = rows._replace(x=View.broadcast(features.operand(), batch))
     if coded:
+        if not omit and coded.codes.min(initial=0) < 0:
+            check_labelled(coded, rows_in_use(rows, None))
         rows = rows.in_subsets(_subsets(coded, batch))
     return Problem(
         rows, batch, layout, features.schema, features.precision(), coded and coded.labels, names

@@ -53,10 +53,11 @@ def standard_errors(fitted: Fitted) -> Array:
     rows = about_user_origin(transposed(solution.whitener, bk), scaling, basis, bk)
     scaled = safe_norm(transposed(rows, bk), bk) * scaled_noise(fitted)
     errors = unscale(scaled, scaling, scaling.y_scale, basis, bk)
-    defined = (
-        bk.full((basis.size, 1), 1.0) if solution.defined is None else bk.floats(solution.defined)
-    )
-    return bk.xp.where(with_constant(defined, basis, bk) > 0, errors, _NAN)
+    if solution.aliased is not None:
+        errors = bk.xp.where(
+            with_constant(bk.floats(solution.aliased), basis, bk) > 0, _NAN, errors
+        )
+    return errors if basis.intercept else bk.put(errors, (0, ...), _NAN)
 
 
 def two_sided_p(t_values: Any, freedom: Any) -> Any:

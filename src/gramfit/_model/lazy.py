@@ -10,7 +10,7 @@ from gramfit._engine.operand import broadcast_ids
 from gramfit._engine.records import pick
 from gramfit._engine.summary import held_out_sums
 from gramfit._inputs.features import read_features
-from gramfit._inputs.groups import check_one_label_each, read_groups
+from gramfit._inputs.groups import among_known, check_one_label_each, code_groups
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.shapes import Layout, broadcast_batches
 from gramfit._model import prediction
@@ -85,7 +85,7 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
     bk = part.bk
     with bk.scope():
         if groups is not None:
-            read_groups(part.groups, None, part.groups.shape, allow_gaps=False, known=fitted.groups)
+            among_known(code_groups(part.groups, None, part.groups.shape), fitted.groups)
             part = part.with_groups(fitted.groups)
         batch = broadcast_batches({"the data": part.batch, "the model": fitted.batch})
         summary = pick(part.summary, broadcast_ids(part.batch, batch), bk)

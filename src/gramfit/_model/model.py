@@ -209,7 +209,13 @@ class Model:
             noise = inference.scaled_noise(fitted)
             quantile = None if level is None else inference.quantile(fitted, level)
         curves = Curves(
-            solution.scaling, solution.coef, solution.whitener, noise, quantile, solution.defined
+            solution.scaling,
+            solution.coef,
+            solution.whitener,
+            noise,
+            quantile,
+            solution.aliased,
+            solution.blind,
         )
         return prediction.curves_on(bk, curves, fitted.bk)
 

@@ -10,11 +10,11 @@ from gramfit._engine.ladder import fit_mean
 from gramfit._engine.operand import broadcast_ids
 from gramfit._engine.records import copied, map_fields, moved, pick
 from gramfit._engine.residuals import sum_residuals
-from gramfit._engine.rows import over_slabs
+from gramfit._engine.rows import Rows, over_slabs
 from gramfit._engine.validity import check_finite
 from gramfit._inputs.features import read_features
 from gramfit._inputs.frames import as_frame, check_indexes
-from gramfit._inputs.groups import read_groups
+from gramfit._inputs.groups import among_known, check_labelled, code_groups
 from gramfit._inputs.problem import Known, make_rows, read_problem
 from gramfit._inputs.shapes import broadcast_batches
 from gramfit._model.fitted import Fitted, per_problem
@@ -62,9 +62,9 @@ def evaluate(
     if groups is not None:
         frame = as_frame("groups", groups)
         check_indexes({"X": features.frame, "groups": frame})
-        codes = read_groups(
-            groups, frame, features.given_shape, allow_gaps=False, known=fitted.groups
-        ).codes
+        coded = among_known(code_groups(groups, frame, features.given_shape), fitted.groups)
+        check_labelled(coded)
+        codes = coded.codes
     curves = curves_for(values.source)
 
     def job(bk: Backend) -> list[Array]:
@@ -120,16 +120,19 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
     def job(bk: Backend) -> Any:
         rows = problem.rows._replace(bk=bk)
         curves = pick(plain_curves(fitted, bk), broadcast_ids(fitted.batch, problem.batch), bk)
-        rss = over_slabs(
-            lambda part, _, c: sum_residuals(part, c.scaling, c.coef, fitted.basis)[1],
-            rows, 1, None, curves,
-        )  # fmt: skip
-        if not bk.to_numpy(bk.xp.isfinite(rss)).all():
-            check_finite(rows)
         mean = fit_mean(rows)
         ours, theirs = curves.scaling.with_scales(bk), mean.scaling.with_scales(bk)
-        ratio = ours.y_scale / theirs.y_scale * (ours.w_scale / theirs.w_scale)
-        return explained_share(rss * ratio**2, mean.rss, bk)
+        if rows.weighted:
+            # These weights have a scale of their own, whatever the fitted ones had.
+            curves = curves._replace(scaling=ours._replace(w_scale=theirs.w_scale))
+
+        def slab(part: Rows, _: None, own: Curves) -> Array:
+            return sum_residuals(part, own.scaling, own.coef, fitted.basis)[1]
+
+        rss = over_slabs(slab, rows, 1, None, curves)
+        if not bk.to_numpy(bk.xp.isfinite(rss)).all():
+            check_finite(rows)
+        return explained_share(rss * (ours.y_scale / theirs.y_scale) ** 2, mean.rss, bk)
 
     bk = problem.rows.bk
     return per_problem(run_within_memory(bk, job), problem.batch, bk)

@@ -178,7 +178,7 @@ def _notes(n: _Numbers) -> list[str]:
     fitted, solution = n.fitted, n.fitted.solution
     has_rows = n.n_obs > 0
     ridged = np.zeros(1, dtype=bool) if fitted.ridge is None else fitted.ridge > 0
-    aliased = solution.defined is not None and (~solution.defined & has_rows & ~ridged).any()
+    aliased = solution.aliased is not None and (solution.aliased & has_rows & ~ridged).any()
     reasons = {
         "the term is aliased with others, so the data do not determine it": aliased,
         "a ridge biases the coefficients": ridged.any(),

@@ -24,7 +24,7 @@ VERSION = 1
 
 # These names are the format. They stay as they are if the engine's fields are renamed.
 _SCALING = ("center", "y_center", "scale", "y_scale", "w_scale")
-_SOLUTION = ("coef", "whitener", "rss", "tss", "n_obs", "rank", "status", "defined")
+_SOLUTION = ("coef", "whitener", "rss", "tss", "n_obs", "rank", "status", "aliased", "blind")
 _EXTRAS = ("ridge", "groups", "costs")
 
 
@@ -68,12 +68,8 @@ def write_model(fitted: Fitted, path: str | os.PathLike[str]) -> None:
 def _check_shapes(fitted: Fitted) -> None:
     solution, count = fitted.solution, math.prod(fitted.batch)
     features, size = (fitted.basis.n_features,), (fitted.basis.size,)
-    leads: dict[str, tuple[int, ...]] = {
-        "center": features,
-        "scale": features,
-        "coef": size,
-        "defined": size,
-    }
+    leads: dict[str, tuple[int, ...]] = dict.fromkeys(("center", "scale"), features)
+    leads |= dict.fromkeys(("coef", "aliased", "blind"), size)
     leads["whitener"] = (solution.whitener.shape[0], *size)
     for owner, names in ((solution.scaling, _SCALING), (solution, _SOLUTION)):
         for name in names:

@@ -55,6 +55,11 @@ class FoldFitter:
         """The summary of all the rows."""
         return self._pieces._replace(summary=self._side_by_side([self._folds.everything]), batch=())
 
+    @property
+    def y_scale(self) -> Array:
+        """A unit in which the squares of y neither overflow nor vanish."""
+        return self.whole.summary.scaling.with_scales(self._bk).y_scale
+
     @functools.cached_property
     def _train(self) -> Partial:
         sets = self._folds.train
@@ -106,7 +111,10 @@ class FoldFitter:
         return None if bk.to_numpy(solution.status).any() else solution._replace(scaling=scaling)
 
     def errors(self, basis: Basis, ridges: Any) -> tuple[Array, Array]:
-        """Fit `basis` for each ridge and fold. Returns test errors and statuses (ridges, folds)."""
+        """Fit `basis` for each ridge and fold.
+
+        Returns the test errors (ridges, folds), in units of `y_scale` squared, and the statuses.
+        """
         bk, n_folds = self._bk, len(self._folds.train)
         batch = (len(ridges) if ridges.any() else 1, n_folds)
         ridge = np.repeat(ridges, n_folds) if ridges.any() else None
@@ -118,7 +126,7 @@ class FoldFitter:
         full = basis.at_degree(basis.degree, intercept=True)
         scaling = pick(solution.scaling, range(n_folds), bk)
         test = rescaled(restrict(self._test, self._basis, full, bk), scaling, basis=full, bk=bk)
-        unit = scaling.with_scales(bk).y_scale ** 2 / test.factor[0, 0, :] ** 2
+        unit = (scaling.with_scales(bk).y_scale / self.y_scale / test.factor[0, 0, :]) ** 2
         coef = with_constant(solution.coef, basis, bk)
         runs = [range(start, start + n_folds) for start in range(0, len(folds), n_folds)]
         mse = bk.xp.stack([test.error_of(pick(coef, run, bk), bk) * unit for run in runs])

@@ -13,6 +13,7 @@ from gramfit._engine.scaling import Scaling
 from gramfit._engine.solution import Solution
 from gramfit._engine.summary import Summary, merge, rescaled, restrict, with_columns
 from gramfit._engine.triangular import solve_summary
+from gramfit._inputs.labels import all_labels, kind_of, places_among
 from gramfit._inputs.limits import check_matrices
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Problem
@@ -73,6 +74,11 @@ class Partial(NamedTuple):
         """The summary's columns."""
         return self.options._replace(intercept=True).basis(self.schema)
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether no row has counted yet."""
+        return not self.bk.to_numpy(self.summary.n_obs).any()
+
     def on(self, bk: Backend) -> "Partial":
         """Return the same summary on another backend."""
         with bk.scope():
@@ -119,12 +125,14 @@ class Partial(NamedTuple):
 
     def with_groups(self, groups: Any) -> "Partial":
         """Return the summary for more groups, of which the new ones have no rows."""
-        if groups is None or np.array_equal(groups, self.groups):
-            return self._replace(groups=groups)
+        if groups is None or (
+            groups.dtype == self.groups.dtype and np.array_equal(groups, self.groups)
+        ):
+            return self
         bk, lead = self.bk, self.batch[:-1]
-        places = np.searchsorted(self.groups, groups).clip(max=len(self.groups) - 1)
-        ids = (np.arange(math.prod(lead))[:, None] * len(self.groups) + places).ravel()
-        seen = bk.from_numpy(np.tile(self.groups[places] == groups, math.prod(lead)))
+        places = places_among(groups, self.groups)
+        ids = (np.arange(math.prod(lead))[:, None] * len(self.groups) + places.clip(0)).ravel()
+        seen = bk.from_numpy(np.tile(places >= 0, math.prod(lead)))
         scaling, *sums = pick(self.summary, ids, bk)
         sums = [bk.xp.where(seen, a, bk.xp.zeros_like(a)) for a in sums]
         return self._replace(
@@ -134,15 +142,13 @@ class Partial(NamedTuple):
     def _check_agrees(self, other: "Partial") -> None:
         def facts(part: "Partial") -> dict[str, Any]:
             columns = part.schema.spelled_out()
-            text = part.groups is not None and part.groups.dtype.kind in "USM"
             return {
                 "columns": [
                     (c.name, "category") if c.levels is not None else c.name for c in columns
                 ],
                 "targets": part.targets if self.targets and other.targets else None,
                 "leading axes": part.batch if part.groups is None else part.batch[:-1],
-                "groups": part.groups is not None
-                and (part.groups.dtype.kind if text else "numbers"),
+                "groups": "none" if part.groups is None else kind_of(part.groups),
             }
 
         for (name, ours), theirs in zip(facts(self).items(), facts(other).values(), strict=True):
@@ -162,7 +168,7 @@ class Partial(NamedTuple):
             other_schema = schema
         else:
             other_schema = other.schema
-        groups = None if self.groups is None else np.union1d(self.groups, other.groups)
+        groups = None if self.groups is None else all_labels(self.groups, other.groups)
         with bk.scope(self.basis.size):
             a = self._with_levels(schema).with_groups(groups)
             b = other.on(bk)._with_levels(other_schema).with_groups(groups)
@@ -194,4 +200,9 @@ class Partial(NamedTuple):
 
 def merge_parts(a: Partial | None, b: Partial | None) -> Partial | None:
     """Merge two parts, either of which may be absent."""
-    return a.merged(b) if a and b else a or b
+    if not (a and b):
+        return a or b
+    # Columns with no values say nothing of their types.
+    if a.schema != b.schema and a.schema.names == b.schema.names and (a.is_empty or b.is_empty):
+        return b if a.is_empty else a
+    return a.merged(b)

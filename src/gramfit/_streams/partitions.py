@@ -1,5 +1,6 @@
 """Dask arrays: a summary for each partition, merged as a tree."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -13,7 +14,8 @@ from gramfit._engine.records import join_classes
 from gramfit._engine.tiling import fold_pairwise
 from gramfit._inputs.arrays import Values, as_values, is_dask
 from gramfit._inputs.frames import as_frame
-from gramfit._inputs.groups import check_one_label_each, labels_on_host
+from gramfit._inputs.groups import check_one_label_each, code_groups
+from gramfit._inputs.labels import all_labels
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import NoGroupsError, read_problem
 from gramfit._inputs.schema import Schema
@@ -29,7 +31,13 @@ def as_dask(name: str, data: Data) -> Array:
     if not is_dask(data):
         frame = as_frame(name, data)
         if name == "groups":
-            return da.from_array(labels_on_host(data, frame), chunks=-1, name=False)
+            labels, codes = code_groups(data, frame, np.shape(data)[:1])
+            each = (
+                np.ma.array(labels.take(codes, mode="clip"), mask=codes < 0)
+                if len(labels)
+                else codes * np.nan
+            )
+            return da.from_array(each, chunks=-1, name=False, asarray=False)
         if frame is not None:
             raise TypeError(
                 f"`{name}` is a frame, which cannot be mixed with Dask arrays. Pass an array."
@@ -53,7 +61,7 @@ def as_dask_features(X: Data) -> Array:
 
 
 def _summarize_partition(
-    arrays: dict[str, Array], options: ModelOptions, backend: str | None, first_row: int
+    arrays: dict[str, Array], options: ModelOptions, backend: str | None, origin: tuple[int, ...]
 ) -> Partial | None:
     try:
         problem = read_problem(
@@ -61,7 +69,7 @@ def _summarize_partition(
         )
     except NoGroupsError:
         return None
-    return Partial.of(problem._replace(rows=problem.rows._replace(first_row=first_row)), options)
+    return Partial.of(problem._replace(rows=problem.rows._replace(origin=origin)), options)
 
 
 def _compute(roots: Sequence[Any], leaves: Sequence[Any], *, progress: bool) -> Sequence[Partial]:
@@ -91,7 +99,7 @@ def _joined(parts: Sequence[Partial], places: Sequence[Any], batch: tuple[int, .
     first, bk = parts[0], parts[0].bk
     groups = None
     if first.groups is not None:
-        groups = np.unique(np.concatenate([part.groups for part in parts]))
+        groups = functools.reduce(all_labels, (part.groups for part in parts))
         batch = (*batch, len(groups))
     numbers = np.arange(math.prod(batch)).reshape(batch)
     with bk.scope():
@@ -145,10 +153,13 @@ def summarize_dask(
             ]
             for name, grid in blocks.items()
         }
-        return dask.delayed(_summarize_partition)(parts, settings, backend, edges["rows"][run])
+        origin = tuple(edges[key][position[key]] for key in (*range(len(batch)), "rows"))
+        return dask.delayed(_summarize_partition)(parts, settings, backend, origin)
 
     settings = dask.delayed(options, traverse=False)
-    places = list(np.ndindex(*(len(chunks[k]) for k in range(len(batch)))))
+    places = list(
+        itertools.product(*(np.flatnonzero(chunks[k]).tolist() for k in range(len(batch))))
+    )
     leaves = [[partition(place, run) for run in range(len(chunks["rows"]))] for place in places]
     roots = [fold_pairwise(column, dask.delayed(merge_parts)) for column in leaves]
     parts = _compute(roots, [leaf for column in leaves for leaf in column], progress=progress)
