@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.oracle import answer, assert_close
+from support.oracle import answer, assert_close, assert_same_fit
 
 import gramfit as gf
 from gramfit._engine import float32
@@ -62,3 +62,10 @@ def test_float32_products_still_measure_tiny_noise(xp, discrete):
     X, noise = ((X > 1) * 0.1 if discrete else X).astype(np.float32), 1e-9 * rng.normal(size=6000)
     model = gf.fit(xp.asarray(X), xp.asarray(X.sum(axis=1, dtype=float) + noise))
     assert_close(model.residual_std, gf.fit(X.astype(float), noise).residual_std, 1e-6)
+
+
+def test_float32_products_of_a_quadratic(xp):
+    rng = np.random.default_rng(2)
+    X = rng.normal(3, 1, (9000, 12)).astype(np.float32)
+    y = (X[:, 0] * X[:, 1] + rng.normal(size=9000)).astype(np.float32)
+    assert_same_fit(gf.fit(xp.asarray(X), xp.asarray(y), 2), gf.fit(X.astype(float), y, 2), 1e-8)

@@ -115,7 +115,7 @@ class NumpyBackend(IndexedBackend):
     def take_to_scratch(self, array: Array, index: slice | Indices, purpose: str) -> Array:
         if isinstance(index, slice):
             return array[index]
-        out = self.scratch((len(index), *array.shape[1:]), purpose)
+        out = self.scratch((len(index), *array.shape[1:]), purpose, array.dtype)
         return array.take(index, 0, out, mode="clip")
 
     def gather(self, array: Array, index: tuple[Indices, ...]) -> Array:
@@ -126,10 +126,13 @@ class NumpyBackend(IndexedBackend):
         return (self.floats(values).view(np.int64) * keep).view(np.float64)
 
     def reduce_rows(self, operation: str, array: Array) -> Array:
-        if operation == "sum":
-            return array @ self.ones_row(array.shape[-1])[0]
         if array.ndim == 3 and array.shape[1] == 1:
             return self.reduce_rows(operation, array[:, 0])[:, None]
+        if operation == "sum":
+            ones = self.ones_row(array.shape[-1])
+            if array.ndim == 2:
+                return self.matmul(array, ones.T)[:, 0]
+            return self.project(array, ones) if self.is_row_major(array) else array @ ones[0]
         if array.ndim == 2 and folding.is_row_major(array):
             return folding.reduce_by_column(
                 lambda a: getattr(a, operation)(axis=0), operation, array

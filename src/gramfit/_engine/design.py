@@ -24,18 +24,29 @@ def _standardized(
     return bk.by_column(out, "subtract", values, center)
 
 
-def expand(x: Array, scaling: Scaling, basis: Basis, bk: Backend, keep: Array = None) -> Array:
+def expand(
+    x: Array, scaling: Scaling, basis: Basis, bk: Backend, keep: Array = None, dtype: Any = None
+) -> Array:
     """Build the scaled terms of a tile: (features, B, m) -> (1 + terms, B, m).
 
     Where `keep` is false the features count as 0, whatever they hold.
     """
     count = max(x.shape[1], scaling.center.shape[1], 1 if keep is None else keep.shape[0])
-    terms = bk.put(bk.scratch((1 + basis.n_terms, count, x.shape[2]), "terms"), (0, ...), 1.0)
+    terms = bk.put(
+        bk.scratch((1 + basis.n_terms, count, x.shape[2]), "terms", dtype), (0, ...), 1.0
+    )
     if not basis.n_features:
         return terms
     features = (slice(1, 1 + basis.n_features), ...)
     if scaling.scale is None and keep is None and (basis.crossed or not bk.is_row_major(x)):
-        terms = bk.compute_into(terms, features, "subtract", x, scaling.center[..., None])
+        center = bk.xp.astype(scaling.center, terms.dtype, copy=False)
+        terms = bk.compute_into(
+            terms,
+            features,
+            "subtract",
+            x if dtype is None else bk.xp.astype(x, dtype, copy=False),
+            center[..., None],
+        )
     else:
         # A large block is quicker to read in its own order, and then turn in cache.
         u = _standardized(x, scaling.center, scaling.scale, "features", bk)
@@ -104,11 +115,13 @@ def design_of(
     return Design(columns, root if basis.intercept else None), y * root
 
 
-def weighted_system(tile: Tile, scaling: Scaling, basis: Basis, bk: Backend) -> tuple[Array, Array]:
+def weighted_system(
+    tile: Tile, scaling: Scaling, basis: Basis, bk: Backend, dtype: Any = None
+) -> tuple[Array, Array]:
     """Return all the terms as one array (1 + terms, B, m), and y, weighted as in `design_of`."""
     y = scaled_target(tile, scaling, bk)
     if tile.w is None:
-        return expand(tile.x, scaling, basis, bk), y
+        return expand(tile.x, scaling, basis, bk, dtype=dtype), y
     root = _root_weights(tile, scaling, bk)
     terms = expand(tile.x, scaling, basis, bk, keep=root != 0)
     return bk.compute_into(terms, ..., "multiply", terms, root), y * root

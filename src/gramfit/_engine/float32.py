@@ -1,11 +1,10 @@
 """float32 products for float32 input, where they cost no accuracy.
 
-A float32 Gram matrix takes half the time. If the features are nearly uncorrelated it is still a
+A float32 Gram matrix takes half the time. If the terms are nearly uncorrelated it is still a
 fine preconditioner, and one float64 refinement then gives the float64 answer.
 """
 
 from gramfit._engine.centering import guess_scaling
-from gramfit._engine.design import keeps_layout
 from gramfit._engine.normal import solve_normal, sum_moments
 from gramfit._engine.residuals import refine
 from gramfit._engine.rows import Rows
@@ -15,8 +14,10 @@ from gramfit._kernels.linalg import diagonal
 from gramfit._status import Status
 from gramfit._types import Array
 
-# With fewer features, the second pass costs more than the narrow products save.
-_FEWEST_FEATURES = 64
+# With fewer terms, the second pass costs more than the narrow products save.
+_FEWEST_TERMS = 64
+# Higher powers are always too correlated.
+_HIGHEST_DEGREE = 2
 _PILOT_ROWS_PER_TERM = 4
 _ROWS_PER_TERM = 24
 # Each unit of variance inflation, summed over the terms, adds about 1e-8 to the standard errors.
@@ -29,8 +30,8 @@ _NEAR_EXACT = 1e-7
 
 def _applies(rows: Rows, basis: Basis) -> bool:
     return (
-        basis.n_features >= _FEWEST_FEATURES
-        and keeps_layout(basis)
+        basis.n_terms >= _FEWEST_TERMS
+        and basis.degree <= _HIGHEST_DEGREE
         and rows.n_problems == 1
         and not rows.weighted
         and rows.n_rows >= _ROWS_PER_TERM * basis.size

@@ -108,13 +108,16 @@ def _factor(rows: Rows, basis: Basis) -> Summary:
 def _solve_wide(rows: Rows, ridge: Array, rounding: Array, basis: Basis) -> Solution:
     def rung(part: Rows, ridge: Array, stage: Pending | None = None) -> Solution:
         return over_slabs(
-            lambda slab, ridge: fit_wide(slab, ridge, rounding, basis, rows.n_rows, stage),
+            lambda slab, ridge: fit_wide(
+                slab, ridge, rounding, basis, rows.n_rows, stage, all_ridged=all_ridged
+            ),
             part,
             math.isqrt(basis.size * rows.n_rows),
             ridge,
         )
 
     check_finite(rows)
+    all_ridged = ridge is not None and bool(rows.bk.to_numpy(ridge).all())
     climb = _Climb(rows, ridge, rung(rows, ridge))
     for stage in (Pending.FACTOR, Pending.DECOMPOSE):
         climb.redo(climb.waiting(stage), partial(rung, stage=stage))

@@ -58,9 +58,9 @@ def _tile_moments(
         gram = bk.floats(bk.cross(design.columns, design.columns))
         gram = (gram, None if design.constant is None else design.project(design.constant, bk))
     else:
-        terms, y = weighted_system(tile, scaling, basis, bk)
+        terms, y = weighted_system(tile, scaling, basis, bk, dtype)
         design = Design(terms[int(not basis.intercept) :, ...])
-        gram = multiply_blocks(terms, gram_plan(basis, planned=planned), bk)
+        gram = bk.floats(multiply_blocks(terms, gram_plan(basis, planned=planned), bk))
     return Moments(gram, design.project(y, bk), bk.dot_rows(y, y), count_rows(tile, bk))
 
 
@@ -79,7 +79,7 @@ def _pooled_moments(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) 
 
 
 def sum_moments(rows: Rows, scaling: Scaling, basis: Basis, dtype: Any = None) -> Moments:
-    """Read the rows once. Products of linear terms are made in `dtype`, if one is given."""
+    """Read the rows once. Unweighted rows may have their products made in another `dtype`."""
     bk, size = rows.bk, basis.size
     if pools_targets(rows) and scaling.scale is None:
         pairs = moment_pairs(basis)

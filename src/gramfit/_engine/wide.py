@@ -76,6 +76,7 @@ def _solve_dual(
     floor: Array,
     *,
     by_qr: bool,
+    all_ridged: bool,
     basis: Basis,
     bk: Backend,
 ) -> Solution:
@@ -88,7 +89,9 @@ def _solve_dual(
     user = UserTerms(summary, floor, basis, bk)
     terms = user.terms(user.centred)
     user_units = per_term(scaling.scale, basis, bk)[1:, :] * scaling.w_scale
-    weights = xp.where(ridge > 0, user_units, user.unit_weights(terms))
+    weights = (
+        user_units if all_ridged else xp.where(ridge > 0, user_units, user.unit_weights(terms))
+    )
     design = terms * weights[:, None, :]
     identity = bk.eye(design.shape[1])[..., None]
     if by_qr:
@@ -120,13 +123,18 @@ def _solve_dual(
     status = recode(status, ~solved, Status.INACCURATE if by_qr else Pending.FACTOR, bk)
     status = recode(status, (ridge == 0) & (~solved | doubtful), Pending.DECOMPOSE, bk)
 
-    row_space = batch_first(whitener, bk) @ xp.permute_dims(design, (2, 1, 0))
-    inverse = xp.permute_dims(batch_first(whitener, bk).mT @ row_space, (2, 1, 0))
-    inverse = transposed(user.scaled_coefficients(inverse * weights[:, None, :]), bk)
     if basis.intercept:
         rest = summary.projected[0, :] - bk.sum_products(summary.factor[0, 1:, :], coef)
         coef = xp.concat([(rest / summary.factor[0, 0, :])[None, :], coef])
     rank = recode(bk.full((1,), basis.size, bk.int_dtype), ridge == 0, summary.factor.shape[0], bk)
+    if all_ridged:
+        # A ridge has no standard errors, which are most of the work.
+        unknown = bk.full((1, basis.size, 1), float("nan"))
+        return solution_for(summary, coef, unknown, rank, status, basis, bk)
+
+    row_space = batch_first(whitener, bk) @ xp.permute_dims(design, (2, 1, 0))
+    inverse = xp.permute_dims(batch_first(whitener, bk).mT @ row_space, (2, 1, 0))
+    inverse = transposed(user.scaled_coefficients(inverse * weights[:, None, :]), bk)
     inverse = with_intercept(summary, inverse, basis, bk)
     solution = solution_for(summary, coef, inverse, rank, status, basis, bk)
     aliased = ~user.determined(batch_last(row_space, bk), weights)
@@ -134,7 +142,14 @@ def _solve_dual(
 
 
 def fit_wide(
-    rows: Rows, ridge: Array, rounding: Array, basis: Basis, height: int, stage: Pending | None
+    rows: Rows,
+    ridge: Array,
+    rounding: Array,
+    basis: Basis,
+    height: int,
+    stage: Pending | None,
+    *,
+    all_ridged: bool,
 ) -> Solution:
     """Fit a slab, at first or at the stage that it asked for. No problem has over `height` rows."""
     bk = rows.bk
@@ -145,4 +160,6 @@ def fit_wide(
     if stage is Pending.DECOMPOSE:
         return decompose(summary, None, rounding, floor, basis=basis, bk=bk)
     by_qr = stage is Pending.FACTOR
-    return _solve_dual(summary, ridge, rounding, floor, by_qr=by_qr, basis=basis, bk=bk)
+    return _solve_dual(
+        summary, ridge, rounding, floor, by_qr=by_qr, all_ridged=all_ridged, basis=basis, bk=bk
+    )

@@ -185,7 +185,7 @@ def _notes(n: _Numbers) -> list[str]:
         "no degrees of freedom are left": (np.isnan(n.freedom) & has_rows).any(),
         "there are no rows": not has_rows.all(),
         "descent on so many terms forms no Gram matrix": (
-            np.isnan(solution.whitener[0, 0]) & has_rows
+            np.isnan(solution.whitener[0, 0]) & has_rows & ~ridged
         ).any(),
     }
     notes = [_ASSUMPTION]
