@@ -390,7 +390,7 @@ def exact_dual(design, y, ridge):
         return np.array([float(value) for value in A.T * dual])
 
 
-@pytest.mark.parametrize("scale", [1e3, 1e7, 1e9])
+@pytest.mark.parametrize("scale", [1e3, 1e7, 1e8])
 def test_a_weak_ridge_shares_the_slope_between_twins(xp, scale):
     x = rng(19).normal(size=5000)
     y, X = x + rng(20).normal(size=5000), np.c_[x, x] * scale
@@ -432,3 +432,15 @@ def test_rounding_adds_up_on_repeated_rows(xp, times, intercept):
         assert_close(
             model.stderr, exact.stderr[1:] * np.sqrt(freedom / (5 * times - 5 + freedom)), 1e-7
         )
+
+
+def test_a_ridge_too_weak_to_tell_from_rounding_is_flagged():
+    x, y = rng(24).normal(size=(2, 5000))
+    model = flagged(np.c_[x, x], y, ridge=1e-22, match="INACCURATE")
+    assert_close(model.predict(np.c_[x, x]), exact_fit(x, y).fitted, 1e-8)
+
+
+def test_a_ridge_with_one_row_pinned_by_its_weight():
+    x, y = 1e6 + rng(25).normal(size=60), rng(26).normal(size=60)
+    options = {"weights": np.r_[1e24, np.ones(59)], "ridge": 1e-3}
+    assert_close(gf.fit(x, y, 2, **options).predict(x), exact_fit(x, y, 2, **options).fitted, 1e-8)

@@ -145,14 +145,17 @@ def _independent_directions(
     return u, xp.where(keep, s, 0.0), vt
 
 
-def without_noise(summary: Summary, floor: Array, basis: Basis, bk: Backend) -> Summary:
-    """Make dependent terms exactly so.
+def without_noise(
+    summary: Summary, floor: Array, basis: Basis, bk: Backend
+) -> tuple[Summary, Array]:
+    """Make dependent terms exactly so, and tell which problems had none.
 
     A weak ridge would otherwise fit the residual with the rounding that tells them apart.
     """
     xp, first = bk.xp, int(basis.intercept)
     user = UserTerms(summary, floor, basis, bk)
-    rounding = bk.full((basis.n_features, 1), bk.eps)
+    # A ridge has one answer on the input as it is, so only our own rounding counts as noise.
+    rounding = bk.full((basis.n_features, 1), 0.0)
     u, s, vt = _independent_directions(summary, user, rounding, floor, basis, bk)
     rows = batch_last(s[..., None] * vt, bk) * user.lengths
     rows = xp.concat([xp.zeros_like(rows[:, :first, :]), rows], axis=1)
@@ -161,11 +164,12 @@ def without_noise(summary: Summary, floor: Array, basis: Basis, bk: Backend) -> 
     independent = xp.all(s > 0, axis=-1)
     factor = xp.concat([summary.factor[:first, ...], rows])
     projected = xp.concat([summary.projected[:first, :], kept])
-    return summary._replace(
+    cleaned = summary._replace(
         factor=xp.where(independent, summary.factor, factor),
         projected=xp.where(independent, summary.projected, projected),
         rss=summary.rss + sum_squares(rotated - kept, bk),
     )
+    return cleaned, independent
 
 
 def blind_direction(summary: Summary, whitener: Array, bk: Backend) -> Array:

@@ -27,6 +27,7 @@ from gramfit._types import Array, Selection
 
 # Past this error in the inverse, the residual could leak into directions that only the ridge holds.
 _WEAK_RIDGE = 1e-10
+_DROPPED_SHARE = 1e-6
 
 
 def rounding_floor(n_obs: Array, n_merges: int, basis: Basis, bk: Backend) -> Array:
@@ -61,16 +62,9 @@ def solution_for(
 
 
 def _solve_full_rank(
-    summary: Summary,
-    ridge: Array,
-    rounding: Array,
-    floor: Array,
-    basis: Basis,
-    bk: Backend,
-    *,
-    weak: int,
-) -> Solution:
-    """Solve by the triangular factor. Problems that a weak ridge holds up get the status `weak`."""
+    summary: Summary, ridge: Array, rounding: Array, floor: Array, basis: Basis, bk: Backend
+) -> tuple[Solution, Array]:
+    """Solve by the triangular factor. Also returns the trace that measures its condition."""
     system = with_penalty(summary, ridge, basis, bk)
     whitener = whitener_of(system.factor, bk)
     coef = bk.combine(system.projected, whitener)
@@ -83,27 +77,36 @@ def _solve_full_rank(
     if ridge is not None:
         doubtful = doubtful & (ridge == 0)
     doubtful = doubtful | ~(trace * floor**2 * basis.size < 1)
-    status = all_ok(bk)
-    if ridge is not None:
-        status = recode(status, (ridge > 0) & ~(bk.eps * trace < _WEAK_RIDGE), weak, bk)
-    status = recode(status, doubtful, Pending.DECOMPOSE, bk)
+    status = recode(all_ok(bk), doubtful, Pending.DECOMPOSE, bk)
     rank = bk.full((1,), basis.size, bk.int_dtype)
-    return solution_for(summary, coef, whitener, rank, status, basis, bk)
+    return solution_for(summary, coef, whitener, rank, status, basis, bk), trace
+
+
+def _flagged(solution: Solution, condition: Array, code: int, bk: Backend) -> Solution:
+    ok = solution.status == int(Status.OK)
+    return solution._replace(status=recode(solution.status, ok & condition, code, bk))
 
 
 @kernel
 def _solve_as_given(
     summary: Summary, ridge: Array, rounding: Array, floor: Array, *, basis: Basis, bk: Backend
 ) -> Solution:
-    return _solve_full_rank(summary, ridge, rounding, floor, basis, bk, weak=Pending.DENOISE)
+    solution, trace = _solve_full_rank(summary, ridge, rounding, floor, basis, bk)
+    if ridge is None:
+        return solution
+    return _flagged(solution, (ridge > 0) & (bk.eps * trace > _WEAK_RIDGE), Pending.DENOISE, bk)
 
 
 @kernel
 def _solve_denoised(
     summary: Summary, ridge: Array, rounding: Array, floor: Array, *, basis: Basis, bk: Backend
 ) -> Solution:
-    summary = without_noise(summary, floor, basis, bk)
-    return _solve_full_rank(summary, ridge, rounding, floor, basis, bk, weak=Status.OK)
+    summary, independent = without_noise(summary, floor, basis, bk)
+    solution, trace = _solve_full_rank(summary, ridge, rounding, floor, basis, bk)
+    # What was dropped as noise may have been real, and then this is its share of the fit.
+    return _flagged(
+        solution, ~independent & (floor**2 * trace > _DROPPED_SHARE), Status.INACCURATE, bk
+    )
 
 
 @kernel

@@ -85,7 +85,7 @@ def _solve_dual(
     first, scaling = int(basis.intercept), summary.scaling
     ridge = bk.full((1,), 0.0) if ridge is None else ridge
     if by_qr:
-        summary = without_noise(summary, floor, basis, bk)
+        summary, _ = without_noise(summary, floor, basis, bk)
     user = UserTerms(summary, floor, basis, bk)
     terms = user.terms(user.centred)
     user_units = per_term(scaling.scale, basis, bk)[1:, :] * scaling.w_scale
