@@ -160,3 +160,9 @@ def test_metrics_at_the_edges(small_tiles):
     assert gf.mean_absolute_error(np.uint8([1, 5]), np.uint8([3, 1])) == 3
     assert gf.mean_squared_error(np.ma.array([1, 2, 9], mask=[0, 0, 1]), [1, 4, 0]) == 2
     assert (gf.r2_score([0.1] * 7, [0.1] * 7), gf.r2_score([0.1] * 7, [0.2] * 7)) == (1, 0)
+
+
+def test_many_columns_with_gaps_of_their_own():
+    X = sample(200, 40)[0]
+    X[X > 2] = np.nan
+    assert_close(gf.normalize_z(X), (X - np.nanmean(X, 0)) / np.nanstd(X, 0, ddof=1), 1e-13)

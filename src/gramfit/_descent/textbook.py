@@ -8,10 +8,11 @@ import numpy as np
 from gramfit._backends import Backend, kernel
 from gramfit._descent.steps import largest_eigenvalue, mini_batches
 from gramfit._engine.ladder import summarize
-from gramfit._engine.records import map_slabs, pick
+from gramfit._engine.records import pick
 from gramfit._engine.residuals import sum_residuals
 from gramfit._engine.rows import Rows
 from gramfit._engine.scaling import no_scaling
+from gramfit._engine.slabs import map_slabs
 from gramfit._engine.summary import Summary
 from gramfit._engine.tiling import count_present
 from gramfit._engine.validity import check_finite

@@ -5,7 +5,8 @@ fine preconditioner, and one float64 refinement then gives the float64 answer.
 """
 
 from gramfit._engine.centering import guess_scaling
-from gramfit._engine.normal import solve_normal, sum_moments
+from gramfit._engine.moments import sum_moments
+from gramfit._engine.normal import solve_normal
 from gramfit._engine.residuals import refine
 from gramfit._engine.rows import Rows
 from gramfit._engine.solution import Goal, Pending, Solution, inverse_trace

@@ -1,19 +1,8 @@
-"""The fast path: one pass for the moments, a Cholesky solve, and an estimate of its error."""
-
-from typing import Any, NamedTuple
+"""The fast path: a Cholesky solve of the moments, and an estimate of its error."""
 
 from gramfit._backends import Backend, kernel
-from gramfit._engine.centering import pools_targets
-from gramfit._engine.design import (
-    Design,
-    design_of,
-    expand,
-    keeps_layout,
-    scaled_target,
-    weighted_system,
-)
-from gramfit._engine.records import pick
-from gramfit._engine.rows import Rows, Tile, count_rows, used_by_any
+from gramfit._engine.moments import Moments, sum_moments
+from gramfit._engine.rows import Rows
 from gramfit._engine.scaling import Scaling
 from gramfit._engine.solution import (
     Goal,
@@ -28,84 +17,12 @@ from gramfit._engine.solution import (
     solve_with,
 )
 from gramfit._engine.summation import RANDOM_ROUNDING, summation_error
-from gramfit._engine.tiling import reduce_tiles, tile_grid
 from gramfit._kernels.basis import Basis
-from gramfit._kernels.gram import bordered, gram_plan, moment_pairs, multiply_blocks, unpack_gram
 from gramfit._kernels.linalg import apply, batch_first, batch_last, cholesky, diagonal, sum_squares
 from gramfit._types import Array
 
 # Past this ratio of y's sum of squares to its centred one, the centre was a poor guess.
 _OFF_CENTRE = 1e3
-
-
-class Moments(NamedTuple):
-    """Weighted sums over the rows, in scaled units."""
-
-    gram: Array
-    """(p, p, B), or its distinct entries while they are being summed."""
-    cross: Array
-    """(p, B): terms times y."""
-    yy: Array
-    n_obs: Array
-
-
-@kernel
-def _tile_moments(
-    tile: Tile, scaling: Scaling, *, basis: Basis, planned: bool, dtype: Any, bk: Backend
-) -> Moments:
-    if keeps_layout(basis):
-        design, y = design_of(tile, scaling, basis, bk, dtype)
-        gram = bk.floats(bk.cross(design.columns, design.columns))
-        gram = (gram, None if design.constant is None else design.project(design.constant, bk))
-    else:
-        terms, y = weighted_system(tile, scaling, basis, bk, dtype)
-        design = Design(terms[int(not basis.intercept) :, ...])
-        gram = bk.floats(multiply_blocks(terms, gram_plan(basis, planned=planned), bk))
-    return Moments(gram, design.project(y, bk), bk.dot_rows(y, y), count_rows(tile, bk))
-
-
-@kernel
-def _pooled_moments(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) -> Moments:
-    terms = expand(tile.x, scaling, basis, bk, keep=used_by_any(tile.w, bk))
-    pairs = moment_pairs(basis)
-    y = scaled_target(tile, scaling, bk)
-    weighted = y * tile.w
-    return Moments(
-        bk.project(bk.take(terms, pairs.left) * bk.take(terms, pairs.right), tile.w),
-        bk.project(terms[int(not basis.intercept) :, ...], weighted),
-        bk.dot_rows(weighted, y),
-        count_rows(tile, bk),
-    )
-
-
-def sum_moments(rows: Rows, scaling: Scaling, basis: Basis, dtype: Any = None) -> Moments:
-    """Read the rows once. Unweighted rows may have their products made in another `dtype`."""
-    bk, size = rows.bk, basis.size
-    if pools_targets(rows) and scaling.scale is None:
-        pairs = moment_pairs(basis)
-        layout = pairs.layout
-        sums = reduce_tiles(
-            rows,
-            tile_grid(rows, size + 3 * len(pairs.left), shared=True),
-            lambda tile, ids: _pooled_moments(tile, pick(scaling, ids, bk), basis=basis, bk=bk),
-        )
-    else:
-        # XLA is several times slower on the plan's thin slices than on the whole product.
-        planned = bk.mutable and rows.n_problems * rows.n_rows > 1000 + size * (1 + size // 250)
-        plan = gram_plan(basis, planned=planned)
-        # Each tile writes a Gram matrix, which must cost little beside its products.
-        min_rows = min(2 * size, 4096)
-        sums = reduce_tiles(
-            rows,
-            tile_grid(rows, basis.size + 1, shared=rows.shares_design, min_rows=min_rows),
-            lambda tile, ids: _tile_moments(
-                tile, pick(scaling, ids, bk), basis=basis, planned=planned, dtype=dtype, bk=bk
-            ),
-        )
-        if keeps_layout(basis):
-            return sums._replace(gram=bordered(*sums.gram, bk=bk))
-        layout = plan.layout  # type: ignore[assignment]
-    return sums._replace(gram=unpack_gram(sums.gram, layout, size, bk))
 
 
 def _penalty(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array:
@@ -123,7 +40,7 @@ def _in_range(moments: Moments, squared_norms: Array, scaling: Scaling, bk: Back
     large = float(bk.limits.max) ** 0.6
     terms_fit = xp.all((squared_norms < large) & (squared_norms > 1 / large), axis=0)
     # A y that equals its centre is truly constant, unless it is so small that squares vanish.
-    y_size = moments.yy + scaling.y_center**2
+    y_size = moments.yy + scaling.y_center**2 * squared_norms[0, :]
     return terms_fit & (moments.yy < large) & (y_size > 1 / large)
 
 

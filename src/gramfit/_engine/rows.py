@@ -8,7 +8,8 @@ import numpy as np
 from gramfit._backends import HOST, Backend
 from gramfit._engine.operand import Operand, View
 from gramfit._engine.progress import Progress
-from gramfit._engine.records import as_index, map_slabs, pick
+from gramfit._engine.records import as_index, pick
+from gramfit._engine.slabs import map_slabs
 from gramfit._types import Array, Indices, Selection
 
 Record = TypeVar("Record")

@@ -7,7 +7,8 @@ import numpy as np
 
 from gramfit._backends import Backend, kernel
 from gramfit._engine.deficient import blind_direction, solve_deficient, without_noise
-from gramfit._engine.records import map_slabs, patch, pick
+from gramfit._engine.records import patch, pick
+from gramfit._engine.slabs import map_slabs
 from gramfit._engine.solution import (
     Pending,
     Solution,

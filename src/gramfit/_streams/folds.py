@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._engine.normal import Moments, solve_normal
-from gramfit._engine.records import join, map_slabs, pick
+from gramfit._engine.moments import Moments
+from gramfit._engine.normal import solve_normal
+from gramfit._engine.records import join, pick
 from gramfit._engine.scaling import Scaling
+from gramfit._engine.slabs import map_slabs
 from gramfit._engine.solution import Goal, Solution
 from gramfit._engine.summary import Summary, merge, rescaled, restrict
 from gramfit._inputs.folds import Folds

@@ -8,8 +8,9 @@ import numpy as np
 from gramfit._backends import Backend, pickled_by_host, run_within_memory
 from gramfit._engine.ladder import summarize
 from gramfit._engine.operand import broadcast_ids
-from gramfit._engine.records import map_slabs, moved, pick
+from gramfit._engine.records import moved, pick
 from gramfit._engine.scaling import Scaling
+from gramfit._engine.slabs import map_slabs
 from gramfit._engine.solution import Solution
 from gramfit._engine.summary import Summary, merge, rescaled, restrict, with_columns
 from gramfit._engine.triangular import solve_summary
