@@ -108,3 +108,9 @@ def test_the_choice_does_not_depend_on_the_units_of_y(unit):
     assert (
         gf.cross_validate(X, y * unit, range(5)).degree == gf.cross_validate(X, y, range(5)).degree
     )
+
+
+def test_a_constant_can_win():
+    noise = np.random.default_rng(0).normal(size=203)
+    cv = gf.cross_validate(X, noise, [0, 6])
+    assert_close(cv.model.predict(X[:2]), [noise.mean()] * 2)

@@ -77,9 +77,15 @@ def _candidates(name: str, values: Any) -> list[Any]:
     return listed
 
 
-def _scaled_variance(part: Partial) -> float:
-    summary, bk = part.summary, part.bk
-    return float(bk.to_numpy(summary.total(part.basis, bk) / summary.factor[0, 0, :] ** 2)[0])
+def _best(scores: Any, degrees: list[int], tie: float) -> tuple[int, int]:
+    """Return the place of the least score. A tie goes to the lowest degree."""
+    if not np.isfinite(scores).any():
+        raise ValueError(
+            "No candidate has a finite error. Each fold needs training and test rows that count."
+        )
+    near = np.argwhere(scores <= np.nanmin(scores) + tie).tolist()
+    row, column = min(near, key=lambda at: (degrees[at[0]], scores[at[0], at[1]]))
+    return row, column
 
 
 def cross_validate(
@@ -140,7 +146,7 @@ def cross_validate(
             f"`cross_validate` takes one problem, but `X` and `y` hold a batch of shape "
             f"{problem.batch}. Call it for each."
         )
-    highest.basis(problem.schema)
+    basis = highest.basis(problem.schema)
     split = _split(problem, folds, shuffle=check_flag("shuffle", shuffle), seed=seed)
     n_pieces = len(split.pieces.lengths)
     with progress_bar(progress, 0) as bar:
@@ -149,21 +155,15 @@ def cross_validate(
 
     bk = pieces.bk
     with bk.scope(pieces.basis.size):
-        scaling = guess_scaling(problem.rows, highest.basis(problem.schema))
-        fitter = FoldFitter(pieces, split, scaling)
+        fitter = FoldFitter(pieces, split, guess_scaling(problem.rows, basis))
         results = [fitter.errors(options.basis(problem.schema), strengths) for options in each]
         fold_mse = bk.xp.stack([errors for errors, _ in results])
         mse = bk.xp.mean(fold_mse, axis=-1)
-        whole = fitter.whole
-        scores, tie = bk.to_numpy(mse), _TIE * _scaled_variance(whole)
+        tie = _TIE * bk.to_numpy(fitter.variance)[0]
+        row, column = _best(bk.to_numpy(mse), [options.degree for options in each], tie)
         mse, fold_mse = (errors * fitter.y_scale * fitter.y_scale for errors in (mse, fold_mse))
-    if not np.isfinite(scores).any():
-        raise ValueError(
-            "No candidate has a finite error. Each fold needs training and test rows that count."
-        )
+        whole = fitter.whole(each[row].degree)
 
-    near_best = np.argwhere(scores <= np.nanmin(scores) + tie)
-    row, column = min(near_best.tolist(), key=lambda at: (each[at[0]].degree, scores[at[0], at[1]]))
     ridge = float(strengths[column])
     best = fit_partial(whole, each[row]._replace(ridge=np.array(ridge) if ridge else None))
     counts = Counter(count_statuses(best.solution.status, 1, bk))

@@ -15,57 +15,64 @@ from gramfit._engine.slabs import map_slabs
 from gramfit._engine.solution import Goal, Solution
 from gramfit._engine.summary import Summary, merge, rescaled, restrict
 from gramfit._inputs.folds import Folds
-from gramfit._kernels.basis import Basis
+from gramfit._kernels.basis import Basis, basis_for
 from gramfit._kernels.linalg import sum_squares
 from gramfit._kernels.polynomials import with_constant
 from gramfit._streams.partial import Partial
 from gramfit._types import Array, Indices, Selection
 
 
+def _unions(pieces: Partial, basis: Basis, sets: Sequence[Indices]) -> Summary:
+    """Merge each set of pieces, for the terms of `basis`, and put the results side by side."""
+    bk = pieces.bk
+    summary = restrict(pieces.summary, pieces.basis, basis, bk)
+    # Sets that share a subtree of pieces share its merges.
+    subtrees: dict[range, Summary] = {}
+
+    def union(members: Indices, span: range) -> Summary:
+        if len(span) == 1:
+            return pick(summary, span, bk)
+        whole = len(members) == len(span)
+        if whole and span in subtrees:
+            return subtrees[span]
+        middle = len(span) // 2
+        halves = np.split(members, [np.searchsorted(members, span[middle])])
+        spans = (span[:middle], span[middle:])
+        parts = [union(half, s) for half, s in zip(halves, spans, strict=True) if len(half)]
+        merged = parts[0] if len(parts) == 1 else merge(*parts, basis=basis, bk=bk)
+        if whole:
+            subtrees[span] = merged
+        return merged
+
+    return join([union(members, range(pieces.batch[0])) for members in sets], [1] * len(sets), bk)
+
+
 class FoldFitter:
-    """Call its methods inside the backend's scope."""
+    """Make and use one inside the backend's scope."""
 
     def __init__(self, pieces: Partial, folds: Folds, scaling: Scaling) -> None:
         """`scaling` is a guess that should suit all the rows."""
         self._pieces, self._folds, self._scaling = pieces, folds, scaling
         self._bk, self._basis = pieces.bk, pieces.basis
-        self._subtrees: dict[range, Summary] = {}
-        self._test = self._side_by_side(folds.test)
-
-    def _union(self, members: Indices, span: range) -> Summary:
-        """Merge some pieces. Sets that share a subtree of pieces share its merges."""
-        if len(span) == 1:
-            return pick(self._pieces.summary, span, self._bk)
-        whole = len(members) == len(span)
-        if whole and span in self._subtrees:
-            return self._subtrees[span]
-        middle = len(span) // 2
-        halves = np.split(members, [np.searchsorted(members, span[middle])])
-        spans = (span[:middle], span[middle:])
-        parts = [self._union(half, s) for half, s in zip(halves, spans, strict=True) if len(half)]
-        union = parts[0] if len(parts) == 1 else merge(*parts, basis=self._basis, bk=self._bk)
-        if whole:
-            self._subtrees[span] = union
-        return union
-
-    def _side_by_side(self, sets: Sequence[Indices]) -> Summary:
-        span = range(self._pieces.batch[0])
-        return join([self._union(members, span) for members in sets], [1] * len(sets), self._bk)
-
-    @functools.cached_property
-    def whole(self) -> Partial:
-        """The summary of all the rows."""
-        return self._pieces._replace(summary=self._side_by_side([self._folds.everything]), batch=())
-
-    @property
-    def y_scale(self) -> Array:
+        self._test = _unions(pieces, self._basis, folds.test)
+        mean = _unions(pieces, basis_for(0, 0), [folds.everything])
+        self.y_scale = mean.scaling.with_scales(self._bk).y_scale
         """A unit in which the squares of y neither overflow nor vanish."""
-        return self.whole.summary.scaling.with_scales(self._bk).y_scale
+        self.variance = mean.rss / mean.factor[0, 0, :] ** 2
+        """That of y, in this unit."""
+
+    def whole(self, degree: int) -> Partial:
+        """Return the summary of all the rows, for one degree."""
+        lower = self._pieces._replace(
+            options=self._pieces.options._replace(degree=degree), batch=()
+        )
+        return lower._replace(summary=_unions(self._pieces, lower.basis, [self._folds.everything]))
 
     @functools.cached_property
     def _train(self) -> Partial:
         sets = self._folds.train
-        return self._pieces._replace(summary=self._side_by_side(sets), batch=(len(sets),))
+        summary = _unions(self._pieces, self._basis, sets)
+        return self._pieces._replace(summary=summary, batch=(len(sets),))
 
     @functools.cached_property
     def _train_moments(self) -> Moments:
