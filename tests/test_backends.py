@@ -55,6 +55,8 @@ def test_jax_without_x64_still_works_in_float64():
         assert_close(
             model.predict(x), exact_fit(np.asarray(x), y.astype(np.float32), 9).fitted, 2e-7
         )
+        with pytest.warns(gf.FitWarning, match="INACCURATE"):
+            gf.fit(x * 1e-25, y.astype(np.float32), 2)
         with pytest.raises(OverflowError, match="int32"):
             gf.asarray([2**40], "jax")
         with pytest.raises(TypeError, match=r"jax\.jit"):

@@ -236,3 +236,11 @@ def test_the_textbook_steps_read_frames_by_row_and_by_name():
     )
     with pytest.raises(ValueError, match="different names"):
         gf.fit(pd.DataFrame(X, columns=[1, "1"]), y)
+
+
+def test_a_stream_learns_names_from_its_first_frame():
+    table, targets = pd.DataFrame(X, columns=["a", "b"]), pd.DataFrame({"u": y, "v": -y})
+    accumulator = gf.Accumulator(axis=0).update(X, np.c_[y, -y]).update(table, targets)
+    model = accumulator.update(table[["b", "a"]], targets[["v", "u"]]).fit()
+    assert (model.terms, model.targets) == (["a", "b"], ["u", "v"])
+    assert_close(model.coef, gf.fit(table, targets).coef)

@@ -252,3 +252,25 @@ def test_labels_that_floats_would_merge_stay_apart():
 def test_a_ridge_axis_cannot_stand_in_for_the_groups():
     with pytest.raises(ValueError, match=r"ridge\[:, None\]"):
         gf.fit(*sample(9), groups=["a"] * 9, ridge=[0, 1, 2])
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("n_chunks", [1, 2, 3, 5])
+@pytest.mark.parametrize("offset", [0, 1e-4])
+def test_a_term_that_cancels_in_a_merge_is_still_zero(intercept, n_chunks, offset):
+    t = np.tile(np.linspace(-1, 1, 100), 100) + offset
+    X = np.r_[np.c_[t, 0 * t], np.c_[0 * t, t]]
+    X = X[np.argsort(X.sum(axis=1))]
+    y = X[:, 0] + np.random.default_rng(0).normal(size=len(X))
+    accumulator = streamed(X, y, [-(-len(y) // n_chunks)], intercept=intercept)
+    with pytest.warns(gf.FitWarning, match="RANK_DEFICIENT"):
+        model = accumulator.fit()
+    with pytest.warns(gf.FitWarning, match="RANK_DEFICIENT"):
+        assert_same_fit(model, gf.fit(X, y, 2, intercept=intercept))
+
+
+def test_a_stream_with_no_intercept_is_never_centred():
+    t = np.linspace(0, 1, 300)
+    X, y = np.exp(-(((t[:, None] - [0.2, 0.8]) / 0.085) ** 2)), np.sin(7 * t)
+    model = streamed(X, y, [100], intercept=False).fit()
+    assert_close(model.coef / exact_fit(X, y, 2, intercept=False).coef[1:], np.ones(5))

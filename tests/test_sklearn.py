@@ -65,3 +65,10 @@ def test_array_api_input(xp):
 def test_masks_are_kept():
     masked = np.ma.masked_equal(np.r_[-9999, y[1:]], -9999)
     assert_same_fit(PolynomialRegression().fit(X, masked).model_, gf.fit(X[1:], y[1:], 2))
+
+
+@pytest.mark.parametrize("change", [{"linear": [1]}, {"degree": 3}, {"intercept": False}])
+def test_partial_fit_refuses_other_terms(change):
+    regression = PolynomialRegression(linear=[0]).fit(X, y).set_params(**change)
+    with pytest.raises(ValueError, match="must be the same in every chunk"):
+        regression.partial_fit(X, y)

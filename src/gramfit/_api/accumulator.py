@@ -8,6 +8,7 @@ import numpy as np
 
 from gramfit._api.fitting import fit_partial
 from gramfit._backends import backend_named
+from gramfit._inputs.frames import as_frame
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Known, NoGroupsError, read_problem
 from gramfit._model.model import Model, announced
@@ -71,7 +72,9 @@ class Accumulator:
         """
         part, axis, known = self._part, self._axis, Known()
         if part is not None:
-            schema = None if part.schema.columns and part.is_empty else part.schema
+            # A frame may still bring names to columns that had none, and types to empty ones.
+            is_open = as_frame("X", X) is not None and (not part.schema.columns or part.is_empty)
+            schema = None if is_open else part.schema
             known = Known(schema, levels_may_grow=True, targets=part.targets)
             # Earlier chunks have shown where the rows are, should this one be square.
             if (

@@ -115,7 +115,8 @@ def cross_validate(
         Every pair of these is tried.
     folds : int, or (train, test) pairs of row numbers, or a scikit-learn splitter
         For a splitter that needs labels, pass `splitter.split(X, y, labels)`.
-        A number gives the folds of `KFold(folds, shuffle=shuffle, random_state=seed)`.
+        A number gives the folds of `KFold(folds, shuffle=shuffle, random_state=seed)`,
+        on the rows that count.
     shuffle : bool, default True
     seed : int or None, default 0
         Used only if `folds` is a number.

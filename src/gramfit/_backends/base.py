@@ -119,6 +119,10 @@ class Backend:
         """Return a result in the form that the library's users expect. Call outside `scope`."""
         return array
 
+    def narrows_results(self) -> bool:
+        """Tell whether `publish` turns float64 into float32. Call outside `scope`."""
+        return False
+
     def strides(self, array: Array) -> tuple[int, ...] | None:
         """Return an array's strides, if the library shows them."""
         return None

@@ -59,6 +59,9 @@ class JaxBackend(IndexedBackend):
         with self.scope():
             return array.astype(usual)
 
+    def narrows_results(self) -> bool:
+        return not jax.config.jax_enable_x64
+
     def take(self, array: Array, index: slice | Indices, axis: int = 0) -> Array:
         if isinstance(index, slice):
             return super().take(array, index, axis)

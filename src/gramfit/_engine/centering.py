@@ -8,7 +8,7 @@ from gramfit._engine.records import pick
 from gramfit._engine.rows import Rows, Tile, used_by_any
 from gramfit._engine.scaling import Scaling, no_scaling, scale_for
 from gramfit._engine.tiling import reduce_tiles, tile_grid
-from gramfit._kernels.basis import Basis
+from gramfit._kernels.basis import Basis, basis_for
 from gramfit._kernels.linalg import nonzero, power_of_two_above
 from gramfit._types import Array
 
@@ -43,7 +43,7 @@ def _grid(rows: Rows) -> tuple[list[range], list[range]]:
 def guess_scaling(rows: Rows, basis: Basis) -> Scaling:
     """Centre on the means of a few rows. The solver finds out if that was not good enough."""
     bk = rows.bk
-    if not basis.intercept:
+    if not basis.centred:
         return no_scaling(basis, bk)
     # High powers suffer more from a centre that is a little off.
     sample = rows.sample(16 * max(1, basis.degree - 1) ** 2 if rows.n_problems > 1 else 256)
@@ -116,13 +116,13 @@ def measure_scaling(rows: Rows, basis: Basis) -> Scaling:
     """Centre each problem on its own weighted means, and scale it by its own range."""
     bk, xp = rows.bk, rows.bk.xp
     extremes = find_extremes(rows, basis.n_features)
-    center, scale = _cover(extremes.x, extremes.minus_x, centred=basis.intercept, bk=bk)
-    y_center, y_scale = _cover(extremes.y, extremes.minus_y, centred=basis.intercept, bk=bk)
+    center, scale = _cover(extremes.x, extremes.minus_x, centred=basis.centred, bk=bk)
+    y_center, y_scale = _cover(extremes.y, extremes.minus_y, centred=basis.centred, bk=bk)
     rough = Scaling(center, y_center, scale, y_scale, power_of_two_above(xp.sqrt(extremes.w), bk))
-    if not basis.intercept:
+    if not basis.centred:
         return rough
 
-    linear = basis.at_degree(1, intercept=True)
+    linear = basis_for(basis.n_features, 1)
     sums, sum_y = reduce_tiles(
         rows,
         _grid(rows),

@@ -42,7 +42,7 @@ class UserTerms:
         first = int(basis.intercept)
         self.centred = transposed(summary.factor[first:, first:, :], bk)
         """(terms, r, B): the summary's terms, less their means."""
-        self.lengths = safe_norm(summary.factor[:, first:, :], bk)
+        self.lengths = summary.lengths(bk)[first:, :]
         """(terms, B): their norms, means included."""
         self._noise = 4 * floor * self._shifted(shift_terms, self.lengths, bk.xp.abs(self._offset))
         self._means = None
@@ -175,7 +175,7 @@ def without_noise(
 def blind_direction(summary: Summary, whitener: Array, bk: Backend) -> Array:
     """Return a random polynomial (p, B) that vanishes on the rows, in units of its noise there."""
     xp, factor = bk.xp, summary.factor
-    lengths = nonzero(safe_norm(factor, bk), bk)
+    lengths = nonzero(summary.lengths(bk), bk)
     blind = bk.constant(np.random.default_rng(0).normal(size=(factor.shape[1], 1))) / lengths
     for _ in range(2):
         blind = blind - solve_with(whitener, bk.combine(apply(factor, blind, bk), factor), bk)[0]

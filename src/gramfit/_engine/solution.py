@@ -99,21 +99,24 @@ def user_coefficients(solution: Solution, *, basis: Basis, bk: Backend) -> Array
 
 
 @kernel
-def _out_of_range(solution: Solution, *, basis: Basis, bk: Backend) -> Array:
-    xp = bk.xp
+def _out_of_range(solution: Solution, *, narrow: bool, basis: Basis, bk: Backend) -> Array:
+    xp, limits = bk.xp, np.finfo(np.float32) if narrow else bk.limits
     size = xp.abs(user_coefficients(solution, basis=basis, bk=bk))
     scaled = xp.abs(about_user_origin(solution.coef, solution.scaling, basis, bk))
     matters = scaled > 1e3 * bk.eps * xp.max(scaled, axis=0)
-    vanished = xp.any((matters & (size < float(bk.limits.tiny)))[1:, :], axis=0)
-    lost = (vanished | ~xp.all(xp.isfinite(size), axis=0)) & (solution.n_obs > 0)
+    vanished = xp.any((matters & (size < float(limits.tiny)))[1:, :], axis=0)
+    lost = (vanished | ~xp.all(size <= float(limits.max), axis=0)) & (solution.n_obs > 0)
     return lost & (solution.status >= 0)
 
 
-def mark_unrepresentable(solution: Solution, basis: Basis, bk: Backend) -> Solution:
-    """Flag fits whose coefficients overflow or underflow in the user's units."""
-    if solution.scaling.scale is None:
+def mark_unrepresentable(
+    solution: Solution, basis: Basis, bk: Backend, *, narrow: bool = False
+) -> Solution:
+    """Flag fits whose coefficients overflow or underflow in the user's units, or in float32."""
+    # Unscaled sums were checked to be well within range.
+    if solution.scaling.scale is None and not narrow:
         return solution
-    lost = _out_of_range(solution, basis=basis, bk=bk)
+    lost = _out_of_range(solution, narrow=narrow, basis=basis, bk=bk)
     return solution._replace(status=recode(solution.status, lost, Status.INACCURATE, bk))
 
 

@@ -19,7 +19,9 @@ from gramfit._kernels.linalg import (
     apply,
     finite_or_zero,
     nonzero,
+    power_of_two_above,
     retriangularize,
+    safe_norm,
     stack_rows,
     sum_squares,
     transposed,
@@ -43,6 +45,13 @@ class Summary(NamedTuple):
     """(r, B)"""
     rss: Array
     n_obs: Array
+    sizes: Array = None
+    """(p, B): how large each column was before a change of origin cancelled some of it."""
+
+    def lengths(self, bk: Backend) -> Array:
+        """Return the length (p, B) that each column's rounding is relative to."""
+        norms = safe_norm(self.factor, bk)
+        return norms if self.sizes is None else bk.xp.maximum(norms, self.sizes)
 
     def error_of(self, coef: Array, bk: Backend) -> Array:
         """Return the residual sum of squares (B,) for scaled coefficients (p, B)."""
@@ -107,11 +116,16 @@ def rescaled(summary: Summary, new: Scaling, *, basis: Basis, bk: Backend) -> Su
     shift = xp.where(has_rows, old.center / to.scale - to.offset, 0.0)
     y_shift = xp.where(has_rows, old.y_center / to.y_scale - to.y_center / to.y_scale, 0.0)
 
-    columns = transposed(summary.factor, bk) * (per_term(stretch, basis, bk) * weight)[:, None, :]
-    columns = shift_terms(columns, shift, basis=basis, bk=bk)
+    units = per_term(stretch, basis, bk) * weight
+    columns = shift_terms(
+        transposed(summary.factor, bk) * units[:, None, :], shift, basis=basis, bk=bk
+    )
+    sizes = shift_terms(safe_norm(summary.factor, bk) * units, xp.abs(shift), basis=basis, bk=bk)
+    if summary.sizes is not None:
+        sizes = xp.maximum(sizes, summary.sizes * units)
     projected = summary.projected * y_stretch + columns[0, ...] * y_shift
     rss = summary.rss * y_stretch**2
-    return Summary(new, transposed(columns, bk), projected, rss, summary.n_obs)
+    return Summary(new, transposed(columns, bk), projected, rss, summary.n_obs, sizes)
 
 
 class _Spread(NamedTuple):
@@ -137,7 +151,7 @@ def _spreads(summary: Summary, basis: Basis, bk: Backend) -> tuple[Array, _Sprea
 
 
 def _covering(
-    a: _Spread, b: _Spread, share_a: Array, share_b: Array, bk: Backend
+    a: _Spread, b: _Spread, share_a: Array, share_b: Array, basis: Basis, bk: Backend
 ) -> tuple[Array, Array]:
     """Return a centre and a scale for two sets of values, given the roots of their shares."""
     xp = bk.xp
@@ -146,6 +160,8 @@ def _covering(
     mean = mean_a + share_b**2 * gap
     within = xp.hypot(share_a * a.deviation, share_b * b.deviation)
     deviation = xp.hypot(within, share_a * share_b * gap)
+    if not basis.centred:
+        return xp.zeros_like(mean), power_of_two_above(xp.hypot(mean, deviation), bk)
     # Each change of centre rounds the factor, so a long stream keeps one while it serves.
     center = xp.where(xp.abs(mean - a.center) <= deviation / 8, a.center, mean)
     return center, scale_for(deviation, center, bk)
@@ -157,11 +173,12 @@ def merge(a: Summary, b: Summary, *, basis: Basis, bk: Backend) -> Summary:
     (root_a, x_a, y_a), (root_b, x_b, y_b) = _spreads(a, basis, bk), _spreads(b, basis, bk)
     root = nonzero(bk.xp.hypot(root_a, root_b), bk)
     shares = (root_a / root, root_b / root)
-    center, scale = _covering(x_a, x_b, *shares, bk)
-    y_center, y_scale = _covering(y_a, y_b, *shares, bk)
+    center, scale = _covering(x_a, x_b, *shares, basis, bk)
+    y_center, y_scale = _covering(y_a, y_b, *shares, basis, bk)
     scaling = Scaling(center, y_center, scale, y_scale, scale_for(root, root, bk))
-    parts = [tuple(rescaled(part, scaling, basis=basis, bk=bk)[1:]) for part in (a, b)]
-    return Summary(scaling, *_stacked(*parts, bk=bk))
+    a, b = (rescaled(part, scaling, basis=basis, bk=bk) for part in (a, b))
+    factor, projected, rss, n_obs = _stacked(a[1:5], b[1:5], bk=bk)
+    return Summary(scaling, factor, projected, rss, n_obs, bk.xp.hypot(a.sizes, b.sizes))
 
 
 def held_out_sums(
@@ -172,7 +189,7 @@ def held_out_sums(
     Returns their RSS, their sum of squares about their mean, and their total weight, each (B,)
     and in the solution's scaled units.
     """
-    full = basis.at_degree(basis.degree, intercept=True)
+    full = basis.for_merging
     there = rescaled(summary, solution.scaling, basis=full, bk=bk)
     rss = there.error_of(with_constant(solution.coef, basis, bk), bk)
     return rss, there.total(full, bk), there.factor[0, 0, :] ** 2
@@ -184,12 +201,12 @@ def with_columns(summary: Summary, factor: Array, bk: Backend) -> Summary:
     return summary._replace(factor=factor, projected=projected, rss=summary.rss + rss)
 
 
-def restrict(summary: Summary, basis: Basis, wanted: Basis, bk: Backend) -> Summary:
-    """Cut a summary that has an intercept down to a lower degree, or to no intercept."""
-    xp = bk.xp
-    if wanted.n_terms < basis.n_terms:
-        size, kept = 1 + wanted.n_terms, slice(0, wanted.n_features)
-        scaling = summary.scaling
+def restrict(summary: Summary, wanted: Basis, bk: Backend) -> Summary:
+    """Cut a summary that has a constant down to a lower degree, or to no intercept."""
+    size, first = 1 + wanted.n_terms, int(not wanted.intercept)
+    sizes = None if summary.sizes is None else summary.sizes[first:size, :]
+    if size < summary.factor.shape[1]:
+        scaling, kept = summary.scaling, slice(0, wanted.n_features)
         scale = None if scaling.scale is None else scaling.scale[kept, :]
         summary = Summary(
             scaling._replace(center=scaling.center[kept, :], scale=scale),
@@ -198,13 +215,6 @@ def restrict(summary: Summary, basis: Basis, wanted: Basis, bk: Backend) -> Summ
             summary.rss + sum_squares(summary.projected[size:, :], bk),
             summary.n_obs,
         )
-        basis = wanted.at_degree(wanted.degree, intercept=True)
-    if wanted.intercept:
-        return summary
-    root, *spreads = _spreads(summary, basis, bk)
-    scale, y_scale = (scale_for(xp.hypot(s.mean, s.deviation), s.mean, bk) for s in spreads)
-    origin = Scaling(
-        xp.zeros_like(scale), xp.zeros_like(y_scale), scale, y_scale, scale_for(root, root, bk)
-    )
-    summary = rescaled(summary, origin, basis=basis, bk=bk)
-    return with_columns(summary, summary.factor[:, 1:, :], bk)
+    if not wanted.intercept:
+        summary = with_columns(summary, summary.factor[:, 1:, :], bk)
+    return summary._replace(sizes=sizes)

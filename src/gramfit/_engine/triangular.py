@@ -73,7 +73,7 @@ def _solve_full_rank(
     coef = coef + bk.combine(system.projected - apply(system.factor, coef, bk), whitener)
 
     norms = safe_norm(system.factor, bk)
-    trace = inverse_trace(whitener * norms, bk.xp.ones_like(norms), bk)
+    trace = inverse_trace(whitener * system.lengths(bk), bk.xp.ones_like(norms), bk)
     doubtful = near_rounding(trace, nonzero(norms, bk) ** 2, summary.scaling, rounding, basis, bk)
     if ridge is not None:
         doubtful = doubtful & (ridge == 0)

@@ -6,7 +6,7 @@ scikit-learn's order. The terms of a lower degree are therefore a prefix.
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +48,8 @@ class Basis:
     crossed: tuple[int, ...]
     """The features that have powers and products. The others enter once."""
     intercept: bool
+    centred: bool
+    """Whether work may move to another origin, which only a model with an intercept allows."""
 
     @functools.cached_property
     def n_terms(self) -> int:
@@ -130,11 +132,12 @@ class Basis:
         return tuple(found)
 
     def __reduce__(self) -> tuple[type["Basis"], tuple[object, ...]]:
-        return Basis, (self.n_features, self.degree, self.crossed, self.intercept)
+        return Basis, (self.n_features, self.degree, self.crossed, self.intercept, self.centred)
 
-    def at_degree(self, degree: int, *, intercept: bool) -> "Basis":
-        """Return the basis of the same features at another degree."""
-        return basis_for(self.n_features, degree, tuple(self.uncrossed.tolist()), intercept)
+    @functools.cached_property
+    def for_merging(self) -> "Basis":
+        """These terms with a constant, which a summary needs to change its units."""
+        return self if self.intercept else replace(self, intercept=True)
 
 
 @functools.lru_cache(maxsize=64)
@@ -143,6 +146,6 @@ def basis_for(
 ) -> Basis:
     """Return the basis in which the features in `linear` enter once. Degree 0 uses none."""
     if degree == 0:
-        return Basis(0, 0, (), intercept)
+        return Basis(0, 0, (), intercept, intercept)
     crossed = tuple(sorted(set(range(n_features)) - set(linear))) if degree > 1 else ()
-    return Basis(n_features, degree if crossed else 1, crossed, intercept)
+    return Basis(n_features, degree if crossed else 1, crossed, intercept, intercept)

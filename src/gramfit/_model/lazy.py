@@ -80,7 +80,7 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
     _check_columns(fitted, as_dask("X", X))
     basis = fitted.basis
     linear = tuple(basis.uncrossed.tolist())
-    options = ModelOptions(basis.degree, True, None, fitted.omit, linear)
+    options = ModelOptions(basis.degree, basis.intercept, None, fitted.omit, linear)
     part = summarize_dask(X, y, weights, groups, prediction.axis_for_new_y(fitted), options)
     bk = part.bk
     with bk.scope():

@@ -106,6 +106,9 @@ def axis_for_new_y(fitted: Fitted) -> int | None:
 def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Array:
     """Return R² on new rows, about their own mean."""
     check_groups_given(fitted, groups)
+    if fitted.layout.column and getattr(y, "ndim", 0) > 2 and y.shape[-1] == 1:
+        # A batch of columns is what this model's own predictions look like.
+        y = y[..., 0]
     problem = read_problem(
         X,
         y,

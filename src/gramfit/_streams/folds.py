@@ -25,7 +25,7 @@ from gramfit._types import Array, Indices, Selection
 def _unions(pieces: Partial, basis: Basis, sets: Sequence[Indices]) -> Summary:
     """Merge each set of pieces, for the terms of `basis`, and put the results side by side."""
     bk = pieces.bk
-    summary = restrict(pieces.summary, pieces.basis, basis, bk)
+    summary = restrict(pieces.summary, basis, bk)
     # Sets that share a subtree of pieces share its merges.
     subtrees: dict[range, Summary] = {}
 
@@ -132,9 +132,9 @@ class FoldFitter:
             basis, ridge, batch
         )
 
-        full = basis.at_degree(basis.degree, intercept=True)
+        full = basis.for_merging
         scaling = pick(solution.scaling, range(n_folds), bk)
-        test = rescaled(restrict(self._test, self._basis, full, bk), scaling, basis=full, bk=bk)
+        test = rescaled(restrict(self._test, full, bk), scaling, basis=full, bk=bk)
         unit = (scaling.with_scales(bk).y_scale / self.y_scale / test.factor[0, 0, :]) ** 2
         coef = with_constant(solution.coef, basis, bk)
         runs = [range(start, start + n_folds) for start in range(0, len(folds), n_folds)]

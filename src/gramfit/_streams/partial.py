@@ -40,7 +40,7 @@ def _feature_map(old: Column, new: Column) -> Any:
 
 
 class Partial(NamedTuple):
-    """A summary and its labels. It has an intercept whatever the model, as merging needs one."""
+    """A summary and its labels. It has a constant whatever the model, as merging needs one."""
 
     bk: Backend
     summary: Summary
@@ -58,7 +58,7 @@ class Partial(NamedTuple):
     def of(cls, problem: Problem, options: ModelOptions) -> "Partial":
         """Read a problem's rows once."""
         rows = problem.rows
-        basis = options._replace(intercept=True).basis(problem.schema)
+        basis = options.basis(problem.schema).for_merging
         check_matrices(basis, basis.size, 1 if rows.shares_design else rows.n_problems)
         summary = run_within_memory(
             rows.bk,
@@ -73,7 +73,7 @@ class Partial(NamedTuple):
     @property
     def basis(self) -> Basis:
         """The summary's columns."""
-        return self.options._replace(intercept=True).basis(self.schema)
+        return self.options.basis(self.schema).for_merging
 
     @property
     def is_empty(self) -> bool:
@@ -120,9 +120,9 @@ class Partial(NamedTuple):
         plain = units(np.where(keeps, np.arange(old.n_features), old.n_features))
         summary = rescaled(self.summary, plain, basis=old, bk=bk)
         factor = batch_last(batch_first(summary.factor, bk) @ bk.constant(mapping), bk)
-        return wider._replace(
-            summary=with_columns(summary, factor, bk)._replace(scaling=units(source))
-        )
+        sizes = bk.constant(np.abs(mapping).T) @ summary.lengths(bk)
+        summary = with_columns(summary, factor, bk)._replace(scaling=units(source), sizes=sizes)
+        return wider._replace(summary=summary)
 
     def with_groups(self, groups: Any) -> "Partial":
         """Return the summary for more groups, of which the new ones have no rows."""
@@ -135,18 +135,23 @@ class Partial(NamedTuple):
         ids = (np.arange(math.prod(lead))[:, None] * len(self.groups) + places.clip(0)).ravel()
         seen = bk.from_numpy(np.tile(places >= 0, math.prod(lead)))
         scaling, *sums = pick(self.summary, ids, bk)
-        sums = [bk.xp.where(seen, a, bk.xp.zeros_like(a)) for a in sums]
+        sums = [a if a is None else bk.xp.where(seen, a, bk.xp.zeros_like(a)) for a in sums]
         return self._replace(
             summary=Summary(scaling, *sums), groups=groups, batch=(*lead, len(groups))
         )
 
     def _check_agrees(self, other: "Partial") -> None:
+        named = self.schema.columns is not None and other.schema.columns is not None
+
         def facts(part: "Partial") -> dict[str, Any]:
-            columns = part.schema.spelled_out()
+            columns = [
+                (column.name if named else f"x{j}") + " (category)" * (column.levels is not None)
+                for j, column in enumerate(part.schema.spelled_out())
+            ]
             return {
-                "columns": [
-                    (c.name, "category") if c.levels is not None else c.name for c in columns
-                ],
+                "degree and intercept": (part.options.degree, part.options.intercept),
+                "`linear` features": set(part.options.linear),
+                "columns": columns,
                 "targets": part.targets if self.targets and other.targets else None,
                 "leading axes": part.batch if part.groups is None else part.batch[:-1],
                 "groups": "none" if part.groups is None else kind_of(part.groups),
@@ -184,6 +189,8 @@ class Partial(NamedTuple):
             )
         return a._replace(
             summary=summary,
+            schema=a.schema if a.schema.columns else b.schema,
+            targets=a.targets or b.targets,
             precision=np.maximum(a.precision, b.precision),
             n_merges=max(a.n_merges, b.n_merges) + 1,
         )
@@ -192,7 +199,7 @@ class Partial(NamedTuple):
         """Fit `basis`, whose terms are among the summary's, with a flat ridge over `batch`."""
         bk = self.bk
         with bk.scope(basis.size):
-            summary = restrict(self.summary, self.basis, basis, bk)
+            summary = restrict(self.summary, basis, bk)
             summary = pick(summary, broadcast_ids(self.batch, batch), bk)
             strength = None if ridge is None else bk.constant(ridge)
             rounding = self.schema.rounding(self.precision, bk)

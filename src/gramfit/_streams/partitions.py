@@ -12,12 +12,12 @@ from gramfit._backends import HOST
 from gramfit._engine.progress import progress_bar
 from gramfit._engine.records import join_classes
 from gramfit._engine.tiling import fold_pairwise
-from gramfit._inputs.arrays import Values, as_values, is_dask
-from gramfit._inputs.frames import as_frame
+from gramfit._inputs.arrays import Values, is_dask
+from gramfit._inputs.frames import as_frame, is_series
 from gramfit._inputs.groups import check_one_label_each, code_groups
 from gramfit._inputs.labels import all_labels
 from gramfit._inputs.options import ModelOptions
-from gramfit._inputs.problem import NoGroupsError, read_problem
+from gramfit._inputs.problem import NoGroupsError, read_numbers, read_problem
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import arrange_weights, broadcast_batches, find_layout, rows_last
 from gramfit._streams.partial import Partial, merge_parts
@@ -38,11 +38,11 @@ def as_dask(name: str, data: Data) -> Array:
                 else codes * np.nan
             )
             return da.from_array(each, chunks=-1, name=False, asarray=False)
-        if frame is not None:
+        if frame is not None and not is_series(frame):
             raise TypeError(
                 f"`{name}` is a frame, which cannot be mixed with Dask arrays. Pass an array."
             )
-        values = as_values(name, data)
+        values = read_numbers(name, data, frame)
         array = values.array if values.mask is None else np.ma.array(values.array, mask=values.mask)
         return da.from_array(array, chunks=-1, name=False, asarray=False)
     if np.isnan(data.shape).any():
