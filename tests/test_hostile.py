@@ -334,7 +334,7 @@ def test_dates_are_days_since_1970(unit):
     months = np.arange("2020-01", "2023-01", dtype="M8[M]")
     days = months.astype("M8[D]").astype(float)
     dates = months.astype(f"M8[{unit}]")
-    dates[3] = np.datetime64("NaT")
+    dates[3] = np.datetime64("NaT", unit)
     model = gf.fit(dates, 5 + 2 * days, missing="omit")
     assert_allclose(answer(model), [5, 2], rtol=1e-11)
     assert_close(model.predict(months.astype("M8[D]").tolist()), 5 + 2 * days)

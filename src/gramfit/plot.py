@@ -18,6 +18,7 @@ from gramfit._types import Data
 try:
     import matplotlib.pyplot as plt
     from matplotlib.axes import Axes
+    from matplotlib.dates import ConciseDateFormatter
     from matplotlib.ticker import MaxNLocator
 except ImportError as error:
     raise ImportError("gramfit.plot needs matplotlib. Install the `plot` extra.") from error
@@ -145,6 +146,9 @@ def fitted_curve(
     grid = np.linspace(min(ends, default=0), max(ends, default=1), _CURVE_POINTS)
     shown = (grid * 86_400e6).astype("M8[us]") if x.dtype.kind == "M" else grid
     ax.plot(shown, model.predict(grid).ravel(), color="black", label=f"degree {model.degree} fit")
+    if x.dtype.kind == "M":
+        formatter: Any = ConciseDateFormatter
+        ax.xaxis.set_major_formatter(formatter(ax.xaxis.get_major_locator()))
     ax.legend()
     return ax
 
