@@ -19,7 +19,8 @@ from gramfit._types import Array, Indices
 # Costs for one row of data, in multiply-adds, as measured on OpenBLAS.
 _PACK_COST = 9
 _GATHER_COST = 6
-_CALL_COST = 40
+# A call is shared by a tile's rows, which are fewer the more terms there are.
+_CALL_COST_PER_TERM = 0.1
 _MATVEC_COST = 2.5
 
 _Block = tuple[slice | Indices, slice]
@@ -33,10 +34,10 @@ class GramPlan(NamedTuple):
     """None when the one block is the Gram matrix itself."""
 
 
-def _block_cost(left: int, right: int) -> float:
+def _block_cost(left: int, right: int, size: int) -> float:
     by_rows = _MATVEC_COST * left * right
     packed = left * right + _PACK_COST * (left + right)
-    return min(by_rows, packed) + _GATHER_COST * left + _CALL_COST
+    return min(by_rows, packed) + _GATHER_COST * left + _CALL_COST_PER_TERM * size
 
 
 def _cheapest_blocks(basis: Basis) -> tuple[float, list[_Block]]:
@@ -50,7 +51,7 @@ def _cheapest_blocks(basis: Basis) -> tuple[float, list[_Block]]:
         best.append(
             min(
                 (
-                    cost + _block_cost(ending_by[stop] - ending_by[j], end - starts[j]),
+                    cost + _block_cost(ending_by[stop] - ending_by[j], end - starts[j], end),
                     [*runs, (j, stop)],
                 )
                 for j, (cost, runs) in enumerate(best)
@@ -65,7 +66,7 @@ def _cheapest_blocks(basis: Basis) -> tuple[float, list[_Block]]:
         for j, stop in runs
     ]
     once = np.append(0, 1 + basis.uncrossed)
-    return cost + _block_cost(len(once), end), [(as_slice(once), slice(0, end)), *blocks]
+    return cost + _block_cost(len(once), end, end), [(as_slice(once), slice(0, end)), *blocks]
 
 
 def _distinct(keys: Array, basis: Basis) -> tuple[Indices, Indices]:
@@ -88,7 +89,7 @@ def gram_plan(basis: Basis, *, planned: bool) -> GramPlan:
     if not (planned and basis.crossed):
         return whole
     cost, blocks = _cheapest_blocks(basis)
-    if cost > 0.55 * basis.size**2 + 2 * _PACK_COST * basis.size + _CALL_COST:
+    if cost > (0.55 * basis.size + 2 * _PACK_COST) * basis.size:
         return whole
     keys = [np.add.outer(basis.keys[left], basis.keys[right]).ravel() for left, right in blocks]
     positions, layout = _distinct(np.concatenate(keys), basis)
