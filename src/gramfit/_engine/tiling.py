@@ -162,7 +162,10 @@ def fill_tiles(
         rows,
         lambda tile, p, run: function(tile, p, run, out[:, p.start : p.stop, run.start : run.stop]),
     )
-    bk.map(lambda task: visit(*task), [(p, run) for p in problem_runs for run in row_runs])
+    tiles = [(p, run) for p in problem_runs for run in row_runs]
+    # Threads that wrote neighbouring tiles would each fault in the same huge pages.
+    shares = _runs(len(tiles), -(-len(tiles) // bk.thread_count()))
+    bk.map(lambda share: [visit(*tiles[k]) for k in share], shares)
     return out
 
 
