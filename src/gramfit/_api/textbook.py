@@ -12,7 +12,7 @@ from gramfit._engine.records import pick
 from gramfit._engine.residuals import sum_residuals
 from gramfit._engine.scaling import no_scaling
 from gramfit._engine.tiling import count_present
-from gramfit._engine.validity import check_finite
+from gramfit._engine.validity import check_if_spoilt
 from gramfit._inputs.arrays import Values
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import as_frame, check_indexes
@@ -88,8 +88,7 @@ def compute_cost(X: Data, y: Data, beta: Data, *, axis: int | None = None) -> Ar
     def job(bk: Backend) -> Array:
         rows, basis = start.problem.rows._replace(bk=bk), start.basis
         _, rss = sum_residuals(rows, no_scaling(basis, bk), start.flat_beta(bk), basis)
-        if not bk.to_numpy(bk.xp.isfinite(rss)).all():
-            check_finite(rows)
+        check_if_spoilt(rows, rss)
         return rss / (2 * bk.floats(count_present(rows)))
 
     bk = start.problem.rows.bk

@@ -11,7 +11,7 @@ import numpy as np
 _LONG_ROW = 512
 
 
-def is_row_major(block: Any) -> bool:
+def is_packed(block: Any) -> bool:
     """Tell whether a block (columns, ..., rows) holds its rows whole, one after another."""
     size = block.itemsize
     return bool(
@@ -34,7 +34,7 @@ def _fold(block: Any, k: int) -> tuple[Any, Any]:
 
 
 def apply_by_column(operation: Any, block: Any, values: Any, out: Any) -> None:
-    """Write `operation(block, values[..., None])` to `out`. Both blocks are row-major."""
+    """Write `operation(block, values[..., None])` to `out`. Both blocks are packed."""
     k = _rows_per_fold(block)
     per_row = np.moveaxis(values, 0, -1)[..., None, :]
     for part, other, target in zip(
@@ -45,7 +45,7 @@ def apply_by_column(operation: Any, block: Any, values: Any, out: Any) -> None:
 
 
 def reduce_by_column(reduce: Any, finish: str, *blocks: Any) -> Any:
-    """Reduce row-major blocks (columns, rows) with `reduce`, and its results with `finish`."""
+    """Reduce packed blocks (columns, rows) with `reduce`, and its results with `finish`."""
     n_columns, k = blocks[0].shape[0], _rows_per_fold(blocks[0])
     parts = zip(*(_fold(block, k) for block in blocks), strict=True)
     partial = [reduce(*part).reshape(-1, n_columns) for part in parts if part[0].size]

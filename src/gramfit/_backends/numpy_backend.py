@@ -101,7 +101,7 @@ class NumpyBackend(IndexedBackend):
             # A plain conversion and a second pass are quicker than converting on the fly.
             out[...] = block
             block = out
-        if block.shape == out.shape and folding.is_row_major(block) and folding.is_row_major(out):
+        if block.shape == out.shape and folding.is_packed(block) and folding.is_packed(out):
             folding.apply_by_column(ufunc, block, values, out)
             return out
         return ufunc(block, values[..., None], out=out)
@@ -133,7 +133,7 @@ class NumpyBackend(IndexedBackend):
             if array.ndim == 2:
                 return self.matmul(array, ones.T)[:, 0]
             return self.project(array, ones) if self.is_row_major(array) else array @ ones[0]
-        if array.ndim == 2 and folding.is_row_major(array):
+        if array.ndim == 2 and folding.is_packed(array):
             return folding.reduce_by_column(
                 lambda a: getattr(a, operation)(axis=0), operation, array
             )
@@ -146,12 +146,7 @@ class NumpyBackend(IndexedBackend):
             # `vecdot` is the quickest, but holds the GIL unless it has many outputs.
             if a.size > 500 * a.shape[-1] or a.size < _SMALL_BUFFER:
                 return np.vecdot(a, b)
-        elif (
-            a.ndim == 2
-            and a.shape == b.shape
-            and folding.is_row_major(a)
-            and folding.is_row_major(b)
-        ):
+        elif a.ndim == 2 and a.shape == b.shape and folding.is_packed(a) and folding.is_packed(b):
             return folding.reduce_by_column(self.sum_products, "sum", a, b)
         return np.einsum("...i,...i->...", a, b)
 
@@ -159,9 +154,9 @@ class NumpyBackend(IndexedBackend):
         return np.einsum("i...,i...->...", a, b)
 
     def matmul(self, a: Array, b: Array) -> Array:
-        # `@` holds the GIL when its result is small, however long the sums are.
         if a.shape[1] == 1:
             return a * b
+        # `@` holds the GIL when its result is small, however long the sums are.
         if a.shape[0] * b.shape[1] > 500 or not (a.flags.forc and b.flags.forc):
             return a @ b
         if 1 < a.shape[0] < _FEW_ROWS and a.shape[1] > 1000:

@@ -15,7 +15,7 @@ from gramfit._engine.scaling import no_scaling
 from gramfit._engine.slabs import map_slabs
 from gramfit._engine.summary import Summary
 from gramfit._engine.tiling import count_present
-from gramfit._engine.validity import check_finite
+from gramfit._engine.validity import check_if_spoilt
 from gramfit._kernels.basis import Basis
 from gramfit._kernels.linalg import apply, batch_first, batch_last, nonzero
 from gramfit._types import Array
@@ -99,8 +99,7 @@ def _on_the_rows(
     beta = start + bk.full((1, rows.n_problems), 0.0)
     rng = np.random.default_rng(seed)
     descent, initial = sum_residuals(rows, scaling, beta, basis)
-    if not bk.to_numpy(xp.isfinite(initial)).all():
-        check_finite(rows)
+    check_if_spoilt(rows, initial)
     history = [initial]
     for _ in range(n_steps):
         if batch_size is None:

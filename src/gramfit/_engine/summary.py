@@ -183,16 +183,16 @@ def merge(a: Summary, b: Summary, *, basis: Basis, bk: Backend) -> Summary:
 
 def held_out_sums(
     summary: Summary, solution: Solution, basis: Basis, bk: Backend
-) -> tuple[Array, Array, Array]:
-    """Try a solution on the rows of a summary with the same terms and an intercept.
+) -> tuple[Array, Array]:
+    """Try a solution on the rows of a summary with the same terms and a constant.
 
-    Returns their RSS, their sum of squares about their mean, and their total weight, each (B,)
-    and in the solution's scaled units.
+    Returns their RSS and their sum of squares about their mean, each (B,) and in the solution's
+    scaled units.
     """
     full = basis.for_merging
     there = rescaled(summary, solution.scaling, basis=full, bk=bk)
     rss = there.error_of(with_constant(solution.coef, basis, bk), bk)
-    return rss, there.total(full, bk), there.factor[0, 0, :] ** 2
+    return rss, there.total(full, bk)
 
 
 def with_columns(summary: Summary, factor: Array, bk: Backend) -> Summary:

@@ -80,6 +80,12 @@ def check_finite(rows: Rows) -> None:
                     raise _describe(one, row)
 
 
+def check_if_spoilt(rows: Rows, sums: Array) -> None:
+    """Search the rows only if some sums over them are not finite."""
+    if not rows.bk.to_numpy(rows.bk.xp.isfinite(sums)).all():
+        check_finite(rows)
+
+
 def holds_nan(operand: Operand) -> bool:
     """Tell whether an operand may hold NaN, looking where it lives."""
     bk = operand.source

@@ -90,6 +90,6 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
         batch = broadcast_batches({"the data": part.batch, "the model": fitted.batch})
         summary = pick(part.summary, broadcast_ids(part.batch, batch), bk)
         solution = pick(fitted.on(bk).solution, broadcast_ids(fitted.batch, batch), bk)
-        rss, tss, _ = held_out_sums(summary, solution, basis, bk)
+        rss, tss = held_out_sums(summary, solution, basis, bk)
         share = bk.xp.where(summary.n_obs > 0, explained_share(rss, tss, bk), float("nan"))
     return per_problem(share, batch, bk)

@@ -11,7 +11,7 @@ from gramfit._engine.operand import broadcast_ids
 from gramfit._engine.records import copied, map_fields, moved, pick
 from gramfit._engine.residuals import sum_residuals
 from gramfit._engine.rows import Rows, over_slabs
-from gramfit._engine.validity import check_finite
+from gramfit._engine.validity import check_if_spoilt
 from gramfit._inputs.features import read_features
 from gramfit._inputs.frames import as_frame, check_indexes
 from gramfit._inputs.groups import among_known, check_labelled, code_groups
@@ -133,8 +133,7 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
             return sum_residuals(part, own.scaling, own.coef, fitted.basis)[1]
 
         rss = over_slabs(slab, rows, 1, None, curves)
-        if not bk.to_numpy(bk.xp.isfinite(rss)).all():
-            check_finite(rows)
+        check_if_spoilt(rows, rss)
         return explained_share(rss * (ours.y_scale / theirs.y_scale) ** 2, mean.rss, bk)
 
     bk = problem.rows.bk
