@@ -57,6 +57,8 @@ def test_jax_without_x64_still_works_in_float64():
         )
         with pytest.warns(gf.FitWarning, match="INACCURATE"):
             gf.fit(x * 1e-25, y.astype(np.float32), 2)
+        with pytest.warns(gf.FitWarning, match="INACCURATE"):
+            gf.cross_validate(x * 1e-25, y.astype(np.float32), [2], folds=2)
         with pytest.raises(OverflowError, match="int32"):
             gf.asarray([2**40], "jax")
         with pytest.raises(TypeError, match=r"jax\.jit"):

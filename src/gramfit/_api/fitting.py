@@ -7,7 +7,7 @@ from gramfit._backends import Backend, run_within_memory
 from gramfit._descent.solver import LARGEST_SUMMARY, GradientDescent, solve_by_descent
 from gramfit._engine.ladder import solve
 from gramfit._engine.progress import progress_bar
-from gramfit._engine.solution import Solution
+from gramfit._engine.solution import Solution, mark_unrepresentable
 from gramfit._inputs.arrays import is_dask
 from gramfit._inputs.limits import check_matrices
 from gramfit._inputs.options import ModelOptions
@@ -156,6 +156,9 @@ def _labelled(
             f"The last axis of `ridge`, of shape {options.batch}, runs over the groups, but there "
             f"is {len(data.groups)} group. To try several ridges, pass `ridge[:, None]`."
         )
+    if bk.narrows_results():
+        with bk.scope():
+            solution = mark_unrepresentable(solution, basis, bk, narrow=True)
     ridge = flat_over(options.ridge, data.batch)
     return Fitted(
         bk,

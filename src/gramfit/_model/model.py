@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gramfit._backends import Backend
 from gramfit._engine import evaluate
 from gramfit._engine.evaluate import Curves
-from gramfit._engine.solution import mark_unrepresentable, user_coefficients
+from gramfit._engine.solution import user_coefficients
 from gramfit._inputs.arrays import is_dask
 from gramfit._inputs.options import check_choice
 from gramfit._model import inference, lazy, prediction
@@ -339,10 +339,6 @@ class Model:
 
 def announced(fitted: Fitted) -> Model:
     """Return the model of a new fit, having warned about the problems that did not end well."""
-    if fitted.bk.narrows_results():
-        with fitted.bk.scope():
-            solution = mark_unrepresentable(fitted.solution, fitted.basis, fitted.bk, narrow=True)
-        fitted = fitted._replace(solution=solution)
     warn_about(count_statuses(fitted.solution.status, math.prod(fitted.batch), fitted.bk))
     return Model(fitted)
 
