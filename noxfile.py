@@ -27,11 +27,9 @@ def lint(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Time the targets beside their peers. Select some with `-- -k poly`."""
+    """Run `python -m benchmarks` with every peer: the targets, or the arguments after `--`."""
     session.install("-e", ".[bench]")
-    session.run(
-        "python", "-m", "pytest", "benchmarks", "-Wignore", "--benchmark-quiet", *session.posargs
-    )
+    session.run("python", "-m", "benchmarks", *(session.posargs or ["targets"]))
 
 
 @nox.session(reuse_venv=False)

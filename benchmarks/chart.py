@@ -1,42 +1,57 @@
-"""Draw the README's chart from the last run of the targets.
+"""Results as a picture."""
 
-python -m benchmarks.chart
-"""
+import itertools
+import os
 
-import json
-from pathlib import Path
+from matplotlib.figure import Figure
 
-import matplotlib.pyplot as plt
+from benchmarks.report import rows_per_second
+from benchmarks.work import OURS
 
-from benchmarks.measure import RESULTS
-
-SHOWN = [
-    "poly-8-4",
-    "poly-3-6",
-    "poly-30-2",
-    "linear-c",
-    "linear-wide",
-    "batch-cubics",
-    "groups",
-    "cube-whole",
-]
+_WIN, _LOSS = "#2a6f97", "#c1462f"
 
 
-def main():
-    jobs = [json.loads((RESULTS / "targets.json").read_text("utf-8"))[key] for key in SHOWN]
-    figure, ax = plt.subplots(figsize=(9, 3.3), layout="constrained")
-    bars = ax.barh([job["label"] for job in jobs], [job["ratio"] for job in jobs], color="#2a6f97")
-    ax.bar_label(
-        bars, [f"{job['ratio']:.1f}x  {job['fastest peer']}" for job in jobs], padding=4, fontsize=9
-    )
-    ax.axvline(1, color="gray", linewidth=1, zorder=0)
-    ax.set(
-        xlabel="speed over the fastest peer, on 2 CPU cores", xlim=(0, 1.55 * max(bars.datavalues))
-    )
-    ax.invert_yaxis()
+def _axes(labels, width):
+    figure = Figure(figsize=(width, 1 + 0.24 * len(labels)), layout="constrained")
+    ax = figure.subplots()
+    ax.set_yticks(range(len(labels)), labels, fontsize=9)
+    ax.set(xscale="log", ylim=(max(1, len(labels)) - 0.4, -0.6))
     ax.spines[["top", "right"]].set_visible(False)
-    figure.savefig(Path(__file__).parents[1] / "docs" / "speed.png", dpi=100, facecolor="white")
+    return ax
 
 
-if __name__ == "__main__":
-    main()
+def draw_ratios(path, results, headlines):
+    """Draw a bar from 1x for each headline job, and for every loss."""
+    raced = [(r, ratio) for r in results if (ratio := r.ratio(r.fastest_peer))]
+    shown = [(r, ratio) for r, ratio in raced if r.job.name in headlines or ratio < 1] or raced
+    ax, ratios = _axes([result.label for result, _ in shown], 10), [ratio for _, ratio in shown]
+    for row, (result, ratio) in enumerate(shown):
+        ax.barh(row, ratio - 1, left=1, color=_WIN if ratio >= 1 else _LOSS)
+        text = f"{ratio:.{1 if ratio >= 1 else 2}f}x  {result.fastest_peer}"
+        ax.text(1.06 * max(1, ratio), row, text, va="center", fontsize=9)
+    ax.axvline(1, color="gray", linewidth=1)
+    ax.xaxis.set_major_formatter("{x:g}x")
+    ax.tick_params(which="minor", labelbottom=False)
+    ax.set(
+        xlabel=f"speed over the fastest peer, on {os.cpu_count()} CPU cores",
+        xlim=(0.8 * min([1, *ratios]), max([100, *(8 * ratio for ratio in ratios)])),
+    )
+    ax.figure.savefig(path, dpi=100, facecolor="white", bbox_inches="tight")
+
+
+def draw_speeds(path, results):
+    """Draw every contestant's rows per second. gramfit's marks are the filled ones."""
+    ax, points = _axes([result.label for result in results], 12), {}
+    for row, result in enumerate(results):
+        for name, timing in result.timings.items():
+            if timing.seconds and not timing.failed:
+                points.setdefault(name, []).append((rows_per_second(result, timing), row))
+    for (name, pairs), marker in zip(points.items(), itertools.cycle("os^vD<>")):
+        fill = "full" if name.startswith(OURS) else "none"
+        ax.plot(*zip(*pairs, strict=True), marker, fillstyle=fill, label=name)
+    ax.set_xlabel("rows per second")
+    ax.grid(axis="y", alpha=0.3)
+    if points:
+        ax.figure.set_figheight(max(ax.figure.get_figheight(), 0.5 + 0.2 * len(points)))
+        ax.figure.legend(loc="outside right upper", fontsize=8, frameon=False)
+    ax.figure.savefig(path, dpi=100, facecolor="white", bbox_inches="tight")

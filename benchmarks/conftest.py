@@ -1,67 +1,32 @@
-"""Ends a benchmark run with one table of ratios."""
-
-import json
+"""Lets pytest-benchmark run a selection, and ends the run with its tables."""
 
 import pytest
 
-from benchmarks import measure
-from benchmarks.measure import OURS, duration
+from benchmarks import devices, report, selections
 
-_RESULTS = pytest.StashKey[dict]()
-_HEADER = [
-    "Work",
-    "gramfit (error)",
-    "M rows/s",
-    "Peak MB, ours / peer",
-    "Fastest peer (error)",
-    "Ratio",
-    "Target",
-]
+_RESULTS = pytest.StashKey[list]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--selection", default="targets", choices=list(selections.SELECTIONS))
+    parser.addoption("--shrink", default=1, type=int, help="divide the rows or problems by this")
+
+
+def pytest_generate_tests(metafunc):
+    name, card = metafunc.config.getoption("--selection"), None
+    if name == "gpu" and not ((card := devices.gpu()) and card.arrays):
+        raise pytest.UsageError("CuPy finds no GPU.")
+    shrink = metafunc.config.getoption("--shrink")
+    jobs = [job.shrunk(shrink) for job in selections.selected(name, card=card)]
+    metafunc.parametrize("job", jobs, ids=[f"{job.name}:{i}" for i, job in enumerate(jobs)])
 
 
 @pytest.fixture(scope="session")
 def results(pytestconfig):
-    return pytestconfig.stash.setdefault(_RESULTS, {})
-
-
-def _row(job):
-    ours, peer = job["timings"][OURS], job["timings"][job["fastest peer"]]
-    ratio, target = job["ratio"], job["target"]
-    return [
-        job["label"],
-        f"{duration(ours['seconds'])} ({ours['error']:.0e})",
-        f"{job['rows per second'] / 1e6:.3g}",
-        " / ".join(
-            "-" if t["megabytes"] is None else f"{t['megabytes']:.0f}" for t in (ours, peer)
-        ),
-        f"{job['fastest peer']}: {duration(peer['seconds'])} ({peer['error']:.0e})",
-        f"{ratio:.3g}x",
-        "" if target is None else f"{target}x" + " **missed**" * (ratio < target),
-    ]
+    return pytestconfig.stash.setdefault(_RESULTS, [])
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    if not (jobs := config.stash.get(_RESULTS, {})):
-        return
-    others = [
-        [
-            job["label"],
-            name,
-            duration(t["seconds"]),
-            f"{t['error']:.0e}",
-            f"{t['seconds'] / job['timings'][OURS]['seconds']:.3g}x",
-        ]
-        for job in jobs.values()
-        for name, t in job["timings"].items()
-        if name not in (OURS, job["fastest peer"])
-    ]
-    text = "\n\n".join(
-        [
-            measure.table(["Work", "Other contestant", "Time", "Error", "Over ours"], others),
-            measure.machine(),
-            measure.table(_HEADER, [_row(job) for job in jobs.values()]),
-        ]
-    )
-    measure.save("targets.json", json.dumps(jobs, indent=1))
-    terminalreporter.section(f"ratios, also in {measure.save('targets.md', text)}")
-    terminalreporter.write_line(text)
+    if results := config.stash.get(_RESULTS, []):
+        terminalreporter.section("beside the peers")
+        terminalreporter.write_line(report.markdown(devices.machine(), results, {}))

@@ -1,144 +1,72 @@
-"""Every public job through every way in, on shapes drawn afresh, beside the machine's floor.
+"""Every public job through every way in, on shapes drawn afresh."""
 
-python -m benchmarks.sweep [--seed N] [--only WORD]
-"""
-
-import argparse
 from functools import partial
 
 import numpy as np
 
-from benchmarks import measure, peers
-from benchmarks import workloads as w
-from benchmarks.measure import OURS, best_time, duration
+from benchmarks.devices import installed
+from benchmarks.race import Job
+from benchmarks.work import Setting, Shape
+from benchmarks.workloads import descent, fits, transforms
 
 # Roughly the number of values that a job touches.
 SIZES = {"tiny": 3e2, "middling": 3e5, "large": 3e7}
+METRICS = ["mean_squared_error", "root_mean_squared_error", "mean_absolute_error", "r2_score"]
 
 
-def machine_limits():
-    """Return the float64 matrix rate in flop/s, and the bandwidth of a read in bytes/s."""
-    square, tall = np.ones((3000, 3000)), np.ones((20_000, 4000))
-    rate = 2 * 3000**3 / best_time(lambda: square @ square)[1]
-    return rate, tall.nbytes / best_time(lambda: tall @ tall[0])[1]
+def sweep(seed):
+    rng = np.random.default_rng(seed)
+    for size in SIZES:
+        yield from _jobs(rng, size)
 
 
-def jobs(rng):
+def _jobs(rng, size):
     def between(low, high):
         return int(rng.integers(low, high + 1))
 
-    backends = [name for name in ("torch", "jax") if peers.installed(name)]
-    forms = [{}, {"order": "F"}, {"dtype": np.float32}, *({"way": name} for name in backends)]
-    for size, values in SIZES.items():
-        tiny = size == "tiny"
+    def rows(width, least=20):
+        return max(least, int(SIZES[size] * rng.uniform(0.6, 1.4) / width))
 
-        def rows(width, least=20, values=values):
-            return max(least, int(values * rng.uniform(0.6, 1.4) / width))
-
-        for form in [*forms, *({"way": way} for way in ("frame", "stream", "estimator"))]:
-            n_features = between(1, 4) if tiny else round(np.exp(rng.uniform(1, 5)))
-            yield (
-                "fit",
-                partial(w.single_fit, rows(n_features, 3 * n_features + 20), n_features, 1, **form),
-            )
-            n_features, degree = (
-                (between(1, 2), 2) if tiny else (f := between(1, 9), between(2, 4 + 4 // f))
-            )
-            yield (
-                "fit",
-                partial(
-                    w.single_fit,
-                    rows(3 * n_features**2, 30 if tiny else 3000),
-                    n_features,
-                    degree,
-                    **form,
-                ),
-            )
-        for form in forms:
-            n_features, degree = between(2, 7), between(1, 3)
-            width = n_features ** (1 + degree // 2)
-            yield "predict", partial(w.prediction, rows(width), n_features, degree, **form)
-            yield "features", partial(w.expansion, rows(2 * width), n_features, degree + 1, **form)
-            n_features, method = between(2, 10 if tiny else 80), rng.choice(["z", "minmax"])
-            yield (
-                "normalize",
-                partial(w.normalization, rows(n_features), n_features, method, **form),
-            )
-            if "order" not in form:
-                name = rng.choice(
-                    [
-                        "mean_squared_error",
-                        "root_mean_squared_error",
-                        "mean_absolute_error",
-                        "r2_score",
-                    ]
-                )
-                yield "metric", partial(w.metric, rows(2), name, **form)
-                n_rows, shape = (
-                    between(20, 300),
-                    [(1, between(1, 5)), (between(2, 9), 1)][between(0, 1)],
-                )
-                yield (
-                    "batch",
-                    partial(w.batch_fit, rows(3 * n_rows * shape[0], 3), n_rows, *shape, **form),
-                )
-        n_times = between(30, 400)
-        for gaps in (0, 0.1):
-            yield (
-                "cube",
-                partial(w.cube_fit, n_times, int(rows(4 * n_times, 4) ** 0.5), between(1, 3), gaps),
-            )
-        n_rows = rows(15, 100)
-        yield (
-            "groups",
-            partial(w.grouped_fit, n_rows, max(2, n_rows // between(30, 500)), between(1, 2)),
+    def job(kind, workload, shape, setting=None, **options):
+        return Job(
+            f"{kind}-{size}", partial(workload, **options), shape, None, setting or Setting()
         )
-        yield "split", partial(w.split, rows(10), between(2, 20))
-        yield (
-            "descent",
-            partial(
-                w.full_batch_descent, rows(300), between(2, 10 if tiny else 40), between(200, 1000)
-            ),
-        )
-        yield "validate", partial(w.cross_validation, rows(300, 200), between(2, 4), between(2, 4))
 
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=int(np.random.default_rng().integers(10**6)))
-    parser.add_argument("--only", help="one kind of job, such as fit, batch or predict")
-    arguments = parser.parse_args()
-    rate, bandwidth = machine_limits()
-    title = f"{measure.machine()}\n"
-    title += f"{rate / 1e9:.0f} Gflop/s, {bandwidth / 1e9:.0f} GB/s, seed {arguments.seed}"
-    print(title)
-
-    lines = []
-    for kind, build in jobs(np.random.default_rng(arguments.seed)):
-        if arguments.only in (None, kind):
-            work = build()
-            timings = measure.race(work, budget=0.2)
-            ours, (name, peer) = timings[OURS], measure.fastest(timings, work.peers)
-            floor = max(work.flops / rate, work.bytes / bandwidth)
-            ratio = peer.seconds / ours.seconds
-            lines.append(
-                (
-                    ratio,
-                    [
-                        work.label,
-                        duration(ours.seconds),
-                        f"{ours.error:.0e}",
-                        name,
-                        f"{ratio:.2f}x",
-                        duration(floor),
-                    ],
-                )
+    tiny = size == "tiny"
+    settings = [Setting(), Setting(order="F"), Setting(dtype="float32")]
+    settings += [Setting((backend,)) for backend in filter(installed, ("torch", "jax"))]
+    for setting in [*settings, *(Setting((way,)) for way in ("frame", "stream", "estimator"))]:
+        width = between(1, 4) if tiny else round(np.exp(rng.uniform(1, 5)))
+        yield job("fit", fits.fit, Shape(rows(width, 3 * width + 20), width), setting)
+        width = between(1, 2 if tiny else 9)
+        degree = 2 if tiny else between(2, 4 + 4 // width)
+        shape = Shape(rows(3 * width**2, 30 if tiny else 3000), width, degree)
+        yield job("fit", fits.fit, shape, setting)
+    for setting in settings:
+        width, degree = between(2, 7), between(1, 3)
+        cost = width ** (1 + degree // 2)
+        yield job("predict", transforms.prediction, Shape(rows(cost), width, degree), setting)
+        shape = Shape(rows(2 * cost), width, degree + 1)
+        yield job("features", transforms.expansion, shape, setting)
+        width, method = between(2, 10 if tiny else 80), rng.choice(["z", "minmax"])
+        shape = Shape(rows(width), width)
+        yield job("normalize", transforms.normalization, shape, setting, method=method)
+        if setting.order == "C":
+            yield job(
+                "metric", transforms.metric, Shape(rows(2)), setting, name=rng.choice(METRICS)
             )
-            print(*lines[-1][1], sep="  ", flush=True)
-    header = ["Work, worst first", "gramfit", "Error", "Fastest peer", "Ratio", "Floor"]
-    text = f"{title}\n\n{measure.table(header, [line for _, line in sorted(lines)])}"
-    print(f"\nWritten to {measure.save('sweep.md', text)}")
-
-
-if __name__ == "__main__":
-    main()
+            length = between(20, 300)
+            width, degree = [(1, between(1, 5)), (between(2, 9), 1)][between(0, 1)]
+            shape = Shape(length, width, degree, rows(3 * length * width, 3))
+            yield job("batch", fits.fit, shape, setting)
+    length = between(30, 400)
+    for gaps in (0, 0.1):
+        shape = Shape(length, 1, between(1, 3), rows(4 * length, 4))
+        yield job("cube", fits.cube, shape, gaps=gaps)
+    shape = Shape(rows(15, 100), 1, between(1, 2))
+    yield job("groups", fits.groups, shape, n_groups=max(2, shape.rows // between(30, 500)))
+    yield job("split", transforms.split, Shape(rows(10), between(2, 20)))
+    shape = Shape(rows(300), between(1, 9 if tiny else 39))
+    yield job("descent", descent.full_batch, shape, n_steps=between(200, 1000))
+    shape = Shape(rows(300, 200), between(2, 4), between(2, 4))
+    yield job("validate", fits.cross_validation, shape)

@@ -92,15 +92,3 @@ def test_imports_run_one_way(layer):
             part for n in nodes if isinstance(n, ast.ImportFrom) for part in n.module.split(".")
         }
         assert not imported & higher, path
-
-
-def test_the_gpu_benchmarks_rehearse_on_the_cpu(monkeypatch, tmp_path):
-    pytest.importorskip("torch")
-    pytest.importorskip("jax")
-    monkeypatch.syspath_prepend(ROOT)
-    from benchmarks import gpu_workloads, measure
-
-    monkeypatch.setattr(measure, "RESULTS", tmp_path)
-    monkeypatch.setattr(gpu_workloads, "best_time", lambda function, budget=0: (function(), 1.0))
-    assert gpu_workloads.report(gpu_workloads.Card(rehearse=True), deadline=float("inf"))
-    assert "jax.jit(vmap)" in (tmp_path / "gpu-rehearsal.md").read_text("utf-8")

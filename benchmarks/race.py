@@ -1,0 +1,127 @@
+"""Running a job's contestants in turn, and checking their answers."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+import gramfit as gf
+from benchmarks import measure
+from benchmarks.work import OURS, Setting, Shape, Skipped
+
+
+@dataclass(frozen=True)
+class Job:
+    """A workload at one size, with its targets. A ratio is a peer's time over ours."""
+
+    name: str
+    workload: Callable
+    shape: Shape
+    target: float | None = None
+    """The least ratio for the fastest peer."""
+    setting: Setting = field(default_factory=Setting)
+    peer_targets: dict[str, float] = field(default_factory=dict)
+    """The least ratio for each peer whose name starts so."""
+    rate_target: tuple[str, float] | None = None
+    """One of the device's rates, and the share of it to reach."""
+    megabytes_target: float | None = None
+    can_shrink: bool = True
+
+    def shrunk(self, factor):
+        return replace(self, shape=self.shape.shrunk(factor)) if self.can_shrink else self
+
+
+@dataclass
+class Timing:
+    seconds: float | None = None
+    error: float | None = None
+    megabytes: float | None = None
+    note: str = ""
+    failed: bool = False
+
+
+@dataclass
+class Result:
+    job: Job
+    label: str
+    timings: dict[str, Timing]
+    peers: tuple[str, ...] = ()
+    flops: float = 0
+    bytes: float = 0
+
+    @property
+    def ours(self):
+        """The first of gramfit's timings, which every ratio is over."""
+        return next(iter(self.timings.values()))
+
+    @property
+    def fastest_peer(self):
+        right = [n for n in self.peers if self.timings[n].seconds and not self.timings[n].failed]
+        return min(right, key=lambda name: self.timings[name].seconds, default=None)
+
+    def ratio(self, name):
+        if name and self.ours.seconds and self.timings[name].seconds:
+            return self.timings[name].seconds / self.ours.seconds
+        return None
+
+    def failures(self, *, of_peers=False):
+        return [
+            f"{name} on {self.label}: {timing.note}"
+            for name, timing in self.timings.items()
+            if timing.failed and (of_peers or name.startswith(OURS))
+        ]
+
+
+def _run(work, name, function, timer):
+    is_ours = name.startswith(OURS)
+    measure.empty_gpu_pools()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", gf.FitWarning)
+        answer, seconds = timer(function)
+        found, answer = work.read(answer), None
+        error = float(np.abs(found - work.reference).max() / (np.abs(work.reference).max() or 1))
+        megabytes = measure.peak_megabytes(function) if is_ours or seconds < 1.5 else None
+    allowed = work.tolerance if is_ours else work.peer_tolerance
+    failed = not error <= allowed
+    notes = [f"WRONG: the error is over {allowed:.0e}"] * failed
+    notes += ["gave a FitWarning"] * any(w.category is gf.FitWarning for w in caught)
+    return Timing(seconds, error, megabytes, "; ".join(notes), failed)
+
+
+def race(job, budget=0.5, deadline=math.inf, our_timer=None):
+    """Time every contestant. `our_timer` stands in for `best_time` on the first of them."""
+
+    def unrun(note, failed):
+        return Result(job, job.name, {OURS: Timing(note=note, failed=failed)})
+
+    def timer(function):
+        return measure.best_time(function, budget)
+
+    if time.monotonic() > deadline:
+        return unrun("not run: out of time", True)
+    measure.empty_gpu_pools()
+    try:
+        work = job.workload(job.shape, job.setting)
+    except Skipped as reason:
+        return unrun(f"skipped: {reason}", False)
+    except MemoryError as error:
+        return unrun(f"not run: {error}", True)
+
+    timings, peers = {}, tuple(work.peers)
+    for name, function in work.take_contestants():
+        if isinstance(function, Skipped):
+            timings[name] = Timing(note=f"skipped: {function}")
+        elif timings and time.monotonic() > deadline:
+            timings[name] = Timing(note="not run: out of time")
+        else:
+            try:
+                timings[name] = _run(work, name, function, (not timings and our_timer) or timer)
+            except Exception as error:
+                # One contestant that runs out of memory should not cost the rest of the table.
+                reason = " ".join(f"{type(error).__name__}: {error}".split())
+                timings[name] = Timing(note=f"FAILED: {reason:.200}", failed=True)
+    return Result(job, work.label, timings, peers, work.flops, work.bytes)

@@ -1,0 +1,168 @@
+"""The named lists of jobs, and the jobs for a user's own sizes."""
+
+from dataclasses import replace
+from functools import partial
+
+from benchmarks.data import HOUSING
+from benchmarks.devices import cpu, installed
+from benchmarks.race import Job
+from benchmarks.sweep import sweep
+from benchmarks.work import Setting, Shape
+from benchmarks.workloads import descent, fits, transforms
+from benchmarks.workloads.fits import fit
+
+SELECTIONS = {
+    "targets": "the jobs that have a target, beside their peers",
+    "sweep": "every job through every way in, on shapes drawn afresh",
+    "growth": "time and memory at one and ten times the size",
+    "gpu": "the GPU's tests, certified accuracy and speed, within eight minutes",
+}
+
+# The README's chart shows these targets, and any other that loses.
+HEADLINES = [
+    "poly-8-4",
+    "poly-3-6",
+    "poly-30-2",
+    "poly-correlated",
+    "poly-binary",
+    "poly-three-values",
+    "poly-skewed",
+    "poly-housing-3",
+    "poly-housing-4",
+    "linear-c",
+    "linear-wide",
+    "batch-cubics",
+    "groups",
+    "cube-whole",
+    "descent",
+]
+
+
+def targets():
+    backends = Setting(("numpy", *filter(installed, ("torch", "jax"))))
+    fit_widely = partial(fit, with_default_pipeline=True)
+    table, linear = Shape(200_000, 8, 4), Shape(1_000_000, 100)
+    images, series = Shape(240, 1, 2, 256**2), Shape(500, 1, 15, 10_000)
+    labelled, columns = Shape(2_000_000, 1, 2), Shape(2_000_000, 50)
+    metrics = {"mse": "mean_squared_error", "mae": "mean_absolute_error", "r2": "r2_score"}
+    return [
+        Job("poly-8-4", fit_widely, table, 3, backends),
+        Job("poly-3-6", fit_widely, Shape(1_000_000, 3, 6), 3, backends),
+        Job("poly-4-5", fit, Shape(500_000, 4, 5), 3),
+        Job("poly-11-3", fit, Shape(200_000, 11, 3), 2),
+        Job("poly-10-2", fit, Shape(1_000_000, 10, 2), 2),
+        Job("poly-30-2", fit, Shape(200_000, 30, 2), 2),
+        Job("poly-1-8", fit, Shape(5_000_000, 1, 8), 6),
+        Job("poly-correlated", fit, table, 3, Setting(data="correlated")),
+        Job("poly-binary", fit, table, 3, Setting(data="one 0/1 column")),
+        Job("poly-three-values", fit, table, 3, Setting(data="one column of 3 values")),
+        Job("poly-skewed", fit, table, 3, Setting(data="skewed")),
+        Job("poly-housing-3", fit, Shape(150_000, 8, 3), 3, Setting(data=HOUSING)),
+        Job("poly-housing-4", fit, Shape(150_000, 8, 4), 3, Setting(data=HOUSING)),
+        Job("linear-c", fit, linear, 1.5),
+        Job("linear-f", fit, linear, 1.5, Setting(order="F")),
+        Job("linear-narrow", fit, Shape(5_000_000, 6), 1.2),
+        Job("linear-wide", fit, Shape(50_000, 1000), 1.2),
+        Job("linear-float32", fit, linear, 1.2, Setting(dtype="float32")),
+        Job("tiny", fit, Shape(25), 1),
+        Job("batch-cubics", fit, Shape(64, 1, 3, 100_000), 3),
+        Job("batch-linear", fit, Shape(200, 8, 1, 20_000), 1),
+        Job("masked-15", fits.masked, series, 1),
+        Job("masked-30", fits.masked, replace(series, degree=30), 1),
+        Job("cube-gaps", partial(fits.cube, gaps=0.2), images, 10),
+        Job("cube-whole", partial(fits.cube, gaps=0), images, 2),
+        Job("groups", partial(fits.groups, n_groups=20_000), labelled, 3),
+        Job("groups-50", partial(fits.groups, n_groups=50), labelled, 1),
+        Job("cross-validate", fits.cross_validation, Shape(50_000, 6, 4), 25),
+        Job("predict", transforms.prediction, Shape(500_000, 6, 4), 3),
+        Job("features", transforms.expansion, Shape(500_000, 6, 4), 1.2),
+        Job(
+            "descent",
+            descent.full_batch,
+            Shape(100_000, 19),
+            1,
+            peer_targets={"NumPy loop on the rows": 30, "jax": 30},
+        ),
+        # One epoch of fewer rows does not reach the least cost.
+        Job("mini-batch", descent.mini_batches, Shape(100_000, 19), can_shrink=False),
+        Job("normalize-z", transforms.normalization, columns, 2),
+        Job("normalize-minmax", partial(transforms.normalization, method="minmax"), columns, 2),
+        *(
+            Job(f"metric-{short}", partial(transforms.metric, name=name), Shape(20_000_000), 2)
+            for short, name in metrics.items()
+        ),
+    ]
+
+
+def growth():
+    job = partial(Job, setting=Setting(cpu_peers=False))
+    return [
+        job("stream", fits.stream, Shape(10**8, 1, 3)),
+        job("stream-10x", fits.stream, Shape(10**9, 1, 3)),
+        job("cubics", fit, Shape(64, 1, 3, 10**5)),
+        job("cubics-10x", fit, Shape(64, 1, 3, 10**6)),
+        job("table", fit, Shape(5 * 10**6, 8, 3)),
+        job("table-10x", fit, Shape(5 * 10**7, 8, 3)),
+    ]
+
+
+def gpu(card):
+    """The CPU may stand in for the card."""
+    on_card = Setting((card.arrays,), cpu_peers=False, card=card)
+    on_both = replace(on_card, ways=tuple(filter(None, (card.arrays, card.torch))))
+    beside_numpy = replace(on_card, ways=tuple(dict.fromkeys((card.arrays, "numpy"))))
+    from_host = Setting((f"{card.arrays} from the host", "numpy"), cpu_peers=False)
+    job, table = partial(Job, setting=on_card), Shape(5_000_000, 8, 4)
+    return [
+        job("wampler1", partial(fits.wampler, number=1), Shape(21, 1, 5), setting=on_both),
+        job("wampler2", partial(fits.wampler, number=2), Shape(21, 1, 5), setting=on_both),
+        job(
+            "normalize-z",
+            transforms.normalization,
+            Shape(50_000_000, 32),
+            peer_targets={"plain": 2},
+            rate_target=("copy", 0.6),
+        ),
+        job(
+            "descent",
+            descent.full_batch,
+            Shape(1000, 15, 1, 10_000),
+            peer_targets={"torch loop on the rows": 10},
+        ),
+        job("host", fit, Shape(50_000_000, 16), setting=from_host, rate_target=("upload", 0.7)),
+        job("predict", transforms.prediction, table),
+        job("linear", fit, Shape(20_000_000, 32)),
+        job("groups", partial(fits.groups, n_groups=10**6), Shape(10**8, 1, 2)),
+        job(
+            "poly-8-4",
+            fit,
+            table,
+            setting=beside_numpy,
+            peer_targets={"torch.linalg.lstsq": 5, "cuML's algorithm": 2, "bare solve": 1},
+            megabytes_target=4000,
+        ),
+        job("batch-linear", fit, Shape(200, 8, 1, 100_000)),
+        job("batch-cubics", fit, Shape(64, 1, 3, 2_000_000), 2),
+    ]
+
+
+def selected(name, seed=0, card=None):
+    """Return a selection's jobs. With no card, the GPU's are a rehearsal on the CPU."""
+    if name == "sweep":
+        return list(sweep(seed))
+    return gpu(card or cpu()) if name == "gpu" else {"targets": targets, "growth": growth}[name]()
+
+
+def own_sizes(shapes, setting):
+    linear_shapes = dict.fromkeys(replace(shape, degree=1) for shape in shapes)
+    workloads = {
+        "normalize": (transforms.normalization, linear_shapes),
+        "descent": (descent.full_batch, linear_shapes),
+        "fit": (fit, shapes),
+        "predict": (transforms.prediction, shapes),
+    }
+    return [
+        Job(name, workload, shape, setting=setting)
+        for name, (workload, its_shapes) in workloads.items()
+        for shape in its_shapes
+    ]
