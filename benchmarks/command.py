@@ -97,7 +97,8 @@ def main(words=None):
 
     failures, deadline = [], math.inf
     if arguments.selection == "gpu" and card:
-        deadline, backends = start + _GPU_SECONDS, filter(None, (card.arrays, card.torch))
+        deadline = start + _GPU_SECONDS
+        backends = filter(None, ("cupy", "cupy:small-tiles", card.torch))
         if not (arguments.word or gpu_tests_pass(backends, _GPU_TEST_SECONDS)):
             failures.append("The GPU's tests did not pass.")
     rates, results = _measure_rates(arguments, card), []

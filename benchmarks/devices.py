@@ -39,7 +39,7 @@ def place(array, backend):
 
 def is_on_gpu(backend):
     device = str(place(np.zeros(1), backend).device).lower()
-    return "cuda" in device or "gpu" in device
+    return backend.startswith("cupy") or "cuda" in device or "gpu" in device
 
 
 @dataclass(frozen=True)
