@@ -10,9 +10,10 @@ import pytest
 os.environ.setdefault("SCIPY_ARRAY_API", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
+from support import stand_in
 from support.libraries import LIBRARIES, load_library
 
-from gramfit._backends import HOST
+from gramfit._backends import HOST, backend_named
 from gramfit._engine import solution
 
 
@@ -38,6 +39,12 @@ def pytest_configure(config):
                 raise pytest.UsageError(
                     f"The backend {name!r} was asked for, but: {error!r}"
                 ) from error
+    # A process has room for one module named cupy.
+    config.has_real_cupy = importlib.util.find_spec("cupy") is not None
+    if config.has_real_cupy:
+        if "stand-in" in (asked or ""):
+            raise pytest.UsageError("The stand-in cannot run where CuPy is installed.")
+        config.libraries = [lib for lib in config.libraries if "stand-in" not in lib.name]
 
 
 def pytest_report_header(config):
@@ -49,7 +56,25 @@ def pytest_generate_tests(metafunc):
         libraries = metafunc.config.libraries
         if metafunc.definition.get_closest_marker("many_shapes"):
             libraries = [library for library in libraries if not library.compiles]
-        metafunc.parametrize("xp", libraries, ids=[library.name for library in libraries])
+        metafunc.parametrize("xp", libraries, ids=lambda library: library.name, indirect=True)
+
+
+@pytest.fixture
+def xp(request, monkeypatch):
+    library = request.param
+    with library.active():
+        if library.name.endswith("small-tiles"):
+            monkeypatch.setattr(backend_named(library.backend), "tile_elements", 2**13)
+        yield library
+
+
+@pytest.fixture
+def cupy(pytestconfig):
+    """The stand-in, for tests that count what a device would do."""
+    if pytestconfig.has_real_cupy:
+        pytest.skip("CuPy itself is installed")
+    with stand_in.installed() as module:
+        yield module
 
 
 @pytest.fixture
@@ -73,6 +98,9 @@ def either_path(request):
 
 
 @pytest.fixture
-def small_tiles(monkeypatch):
-    """Make NumPy cut small inputs into many tiles and slabs."""
+def small_tiles(request, monkeypatch):
+    """Make NumPy, and the backend under test, cut small inputs into many tiles and slabs."""
     monkeypatch.setattr(HOST, "tile_elements", 2**10)
+    if "xp" in request.fixturenames:
+        backend = backend_named(request.getfixturevalue("xp").backend)
+        monkeypatch.setattr(backend, "tile_elements", 2**10)

@@ -71,18 +71,17 @@ def test_tensors_that_require_grad_are_detached():
     assert_close(gf.fit(tensor, y).predict(tensor), exact_fit(X, y).fitted)
 
 
+@pytest.mark.many_shapes
 @pytest.mark.parametrize("order", "CF")
-def test_the_paths_that_only_a_gpu_takes(monkeypatch, order):
-    torch = pytest.importorskip("torch")
-    monkeypatch.setattr(backend_of(torch.zeros(1)), "on_host", False)
+def test_long_rows_in_either_order(xp, order):
     X, y = sample(15_001, 5)
     X = np.asarray(X, order=order)
-    tensor = torch.from_numpy(X)
+    tensor = xp.asarray(X)
     for normalize in (gf.normalize_z, gf.normalize_minmax):
         assert_close(normalize(tensor), normalize(X))
     assert_same_fit(gf.fit(tensor, y, weights=y > 0), gf.fit(X, y, weights=y > 0))
     X[:, 1] = X[:, 0] + 1e-6 * X[:, 1]
-    assert_same_fit(gf.fit(tensor, y), gf.fit(X, y), 1e-7)
+    assert_same_fit(gf.fit(xp.asarray(X), y), gf.fit(X, y), 1e-7)
 
 
 @pytest.fixture
@@ -174,7 +173,7 @@ def test_running_out_of_device_memory_shrinks_the_block(monkeypatch):
             raise FullError
         return allocate(self, shape, *args)
 
-    monkeypatch.setattr(bk, "memory_errors", (FullError,), raising=False)
+    monkeypatch.setattr(bk, "is_out_of_memory", lambda error: isinstance(error, FullError))
     monkeypatch.setattr(Backend, "scratch", scratch)
     X, y = sample(20_000)
     assert_close(answer(gf.fit(strict.asarray(X), y, 3)), answer(gf.fit(X, y, 3)))
@@ -211,3 +210,37 @@ def test_nothing_heavy_is_imported_until_it_is_used():
         "matplotlib",
     }
     assert not heavy & set(output.stdout.split())
+
+
+def test_sharded_jax_arrays():
+    pytest.importorskip("jax")
+    program = """
+        import jax, numpy as np, gramfit as gf
+        from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+        jax.config.update("jax_num_cpu_devices", 4)
+        jax.config.update("jax_enable_x64", True)
+        jax.config.update("jax_disable_most_optimizations", True)
+        X, labels = np.random.default_rng(0).normal(size=(2004, 2)), np.arange(2004) % 3
+        y = np.sin(X.sum(axis=1))
+        for kind in (AxisType.Auto, AxisType.Explicit):
+            rows = NamedSharding(jax.make_mesh((4,), ("rows",), (kind,)), PartitionSpec("rows"))
+            for job in (
+                lambda X, y: gf.fit(X, y, 2).predict(X),
+                lambda X, y: gf.fit(X, y, groups=labels).coef,
+                lambda X, y: gf.normalize_z(y),
+                lambda X, y: gf.split_data(X, y, seed=0)[0],
+            ):
+                found = job(jax.device_put(X, rows), jax.device_put(y, rows))
+                np.testing.assert_allclose(found, job(X, y), atol=1e-12)
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(program)], check=True)
+
+
+def test_jax_says_when_it_is_out_of_memory():
+    jax = pytest.importorskip("jax")
+    with pytest.raises(Exception, match=r"(?i)memory") as caught:
+        jax.numpy.ones(2**46).block_until_ready()
+    bk = backend_of(jax.numpy.ones(1))
+    assert bk.is_out_of_memory(caught.value)
+    assert not bk.is_out_of_memory(ValueError("`X` holds NaN"))

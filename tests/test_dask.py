@@ -49,7 +49,7 @@ def test_groups():
 
 def test_partitions_are_summarized_on_the_backend(xp):
     X, y = sample(200)
-    if xp.name == "cupy":
+    if xp.backend == "cupy":
         model = gf.fit(*(da.from_array(a, 100).map_blocks(xp.asarray) for a in (X, y)), 2)
     else:
         model = gf.fit(da.from_array(X, 100), y, 2, backend=xp.backend)

@@ -50,11 +50,14 @@ def test_follows_the_textbook_loop(xp, shape, n_steps, batch_size):
         assert_close(xp.host(gf.compute_cost(xp.asarray(X), xp.asarray(y), beta)), history[-1])
 
 
+@pytest.mark.many_shapes
 @pytest.mark.parametrize("batch_size", [None, 7])
-def test_many_problems_and_rates_in_one_call(small_tiles, batch_size):
+def test_many_problems_and_rates_in_one_call(xp, small_tiles, batch_size):
     X, y = sample(30, 3, batch=(60,))
     rates = np.array([[0.01], [0.1]])
-    beta, costs = gf.gradient_descent(X, y, np.zeros(3), rates, 20, batch_size, seed=0)
+    beta, costs = map(
+        xp.host, gf.gradient_descent(xp.asarray(X), y, np.zeros(3), rates, 20, batch_size, seed=0)
+    )
     assert (beta.shape, costs.shape) == ((2, 60, 3), (2, 60, 20))
     for i, j in ((0, 0), (1, 59)):
         expected, history = textbook_loop(
@@ -192,14 +195,15 @@ def test_dependent_terms_and_groups(batch_size):
     assert_same_fit(*models, 1e-8)
 
 
+@pytest.mark.many_shapes
 @pytest.mark.parametrize("batch_size", [None, 40])
 @pytest.mark.parametrize(("ridge", "intercept"), [(0.0, True), (3.0, True), (3.0, False)])
-def test_descent_on_the_rows_alone(monkeypatch, batch_size, ridge, intercept):
+def test_descent_on_the_rows_alone(xp, monkeypatch, batch_size, ridge, intercept):
     monkeypatch.setattr(solver, "LARGEST_SUMMARY", 0)
     X, y = sample(200, 3)
     X = X * [1, 30, 0.1] + 1
     model = gf.fit(
-        X,
+        xp.asarray(X),
         y,
         2,
         ridge=ridge,
@@ -209,7 +213,7 @@ def test_descent_on_the_rows_alone(monkeypatch, batch_size, ridge, intercept):
     exact = exact_fit(X, y, 2, ridge=ridge, intercept=intercept)
     assert_close(model.predict(X), exact.fitted, 1e-9)
     assert_close(model.r2, exact.r2)
-    assert np.isnan(model.stderr).all()
+    assert np.isnan(xp.host(model.stderr)).all()
 
 
 @pytest.mark.parametrize(

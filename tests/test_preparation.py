@@ -27,12 +27,15 @@ def test_normalization(xp, shape):
     )
 
 
+@pytest.mark.many_shapes
 @pytest.mark.parametrize("order", "CF")
 @pytest.mark.parametrize("n_columns", [1, 3, 40])
-def test_normalization_in_many_tiles(small_tiles, order, n_columns):
+def test_normalization_in_many_tiles(xp, small_tiles, order, n_columns):
     X = np.asarray(sample(2001, n_columns)[0], order=order)
-    assert_close(gf.normalize_z(X), (X - X.mean(0)) / X.std(0, ddof=1), 1e-13)
-    assert np.array_equal(gf.normalize_minmax(X), (X - X.min(0)) / np.ptp(X, axis=0))
+    assert_close(gf.normalize_z(xp.asarray(X)), (X - X.mean(0)) / X.std(0, ddof=1), 1e-13)
+    assert np.array_equal(
+        xp.host(gf.normalize_minmax(xp.asarray(X))), (X - X.min(0)) / np.ptp(X, axis=0)
+    )
 
 
 @pytest.mark.parametrize("method", ["z", "minmax"])
@@ -97,9 +100,14 @@ def test_polynomial_features(xp, bias):
     assert xp.host(gf.add_intercept(xp.asarray([2, 3]))).tolist() == [[1, 2], [1, 3]]
 
 
-def test_polynomial_features_in_many_tiles(small_tiles):
+@pytest.mark.many_shapes
+def test_polynomial_features_in_many_tiles(xp, small_tiles):
     X = sample(700, 3)[0]
-    assert_close(gf.polynomial_features(X, 4, True), PolynomialFeatures(4).fit_transform(X), 1e-15)
+    assert_close(
+        gf.polynomial_features(xp.asarray(X), 4, True),
+        PolynomialFeatures(4).fit_transform(X),
+        1e-15,
+    )
     assert gf.polynomial_features(X.astype(np.float32), 2).dtype == np.float32
 
 

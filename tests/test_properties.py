@@ -8,7 +8,7 @@ from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sam
 from threadpoolctl import threadpool_limits
 
 import gramfit as gf
-from gramfit._backends import HOST
+from gramfit._backends import HOST, backend_named
 
 SEEDS = range(12)
 EPS = np.finfo(float).eps
@@ -58,10 +58,11 @@ def test_weights_are_repeated_rows(either_path, seed):
 
 
 @pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+@pytest.mark.many_shapes
 @pytest.mark.parametrize("shared_x", [False, True])
 @pytest.mark.parametrize("tile", [2**9, 2**19])
-def test_a_batch_of_mixed_troubles_equals_a_loop(monkeypatch, fast_path, shared_x, tile):
-    monkeypatch.setattr(HOST, "tile_elements", tile)
+def test_a_batch_of_mixed_troubles_equals_a_loop(xp, monkeypatch, fast_path, shared_x, tile):
+    monkeypatch.setattr(backend_named(xp.backend), "tile_elements", tile)
     rng = np.random.default_rng(0)
     X, y = sample(30, 2, batch=(120,))
     X[::7, :, 1] = X[::7, :, 0] + 1e-5 * X[::7, :, 1]
@@ -70,7 +71,7 @@ def test_a_batch_of_mixed_troubles_equals_a_loop(monkeypatch, fast_path, shared_
     X = X[3] if shared_x else X
     y[3::5] = np.broadcast_to(X, (120, 30, 2))[3::5, :, 0] / np.abs(X).max()
     y[rng.random(y.shape) < rng.random((120, 1)) ** 4] = np.nan
-    model = gf.fit(X, y, 2, missing="omit")
+    model = gf.fit(xp.asarray(X), xp.asarray(y), 2, missing="omit")
     predicted = model.predict(X)
     for i in range(120):
         X1 = X if shared_x else X[i]

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 import numpy as np
+from array_api_compat import is_array_api_obj
 
 from gramfit._api.fitting import fit_partial, fit_problem
-from gramfit._api.transfer import asarray
+from gramfit._api.transfer import asarray, to_numpy
 from gramfit._backends import HOST, Backend, backend_of
 from gramfit._engine.wide import is_wide
 from gramfit._inputs.frames import as_frame, is_series
@@ -28,6 +29,10 @@ __all__ = ["PolynomialRegression"]
 
 def _backend(X: Data) -> Backend:
     return backend_of(X) if as_frame("X", X) is None else HOST
+
+
+def _is_on_a_gpu(data: Data) -> bool:
+    return is_array_api_obj(data) and not backend_of(data).on_host
 
 
 class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -84,6 +89,9 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         return tags
 
     def _checked_array(self, name: str, data: Data) -> Data:
+        if not get_config()["array_api_dispatch"] and _is_on_a_gpu(data):
+            # scikit-learn would convert it to NumPy, which its library refuses.
+            return data
         # gramfit finds NaN and infinity at no cost, and names the row.
         options = {"ensure_2d": name == "X", "ensure_all_finite": False}
         checked = check_array(data, estimator=self, input_name=name, **options)
@@ -159,8 +167,17 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
                 "No rows are left to fit: every sample weight is zero, or every row has a gap."
             )
         self.model_, self._rows_so_far = announced(fitted), part
-        self.coef_, self.intercept_ = self.model_.coef, self.model_.intercept
         return self
+
+    @property
+    def coef_(self) -> Array:
+        """The model's coefficients."""
+        return self.model_.coef
+
+    @property
+    def intercept_(self) -> Array:
+        """The model's intercept."""
+        return self.model_.intercept
 
     def fit(self, X: Data, y: Data, sample_weight: Data = None) -> Self:
         """Fit the model afresh.
@@ -202,6 +219,18 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         self._check_same_library(X)
         values = self.model_.predict(X)
         # scikit-learn expects an error here, where `Model.predict` passes NaN through.
-        if self.missing != "omit":
-            check_array(values, ensure_2d=False, input_name="X", estimator=self)
+        bk = backend_of(values)
+        if self.missing != "omit" and not bk.to_numpy(bk.xp.all(bk.xp.isfinite(values))):
+            check_array(bk.to_numpy(values), ensure_2d=False, input_name="X", estimator=self)
         return values
+
+    def score(self, X: Data, y: Data, sample_weight: Data = None) -> float:
+        """Return R², averaged over the outputs. The arguments are those of `fit`.
+
+        Returns
+        -------
+        float
+        """
+        check_is_fitted(self, "model_")
+        X, y, weights = self._checked(X, y, sample_weight, reset=False)
+        return float(to_numpy(self.model_.score(X, y, weights=weights)).mean())

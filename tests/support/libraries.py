@@ -1,12 +1,15 @@
 """The array libraries that the `xp` fixture stands for."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import array_api_compat as compat
 import numpy as np
 
 import gramfit as gf
+from support import stand_in
 
 LIBRARIES = {
     "numpy": "numpy",
@@ -17,6 +20,9 @@ LIBRARIES = {
     "torch:cuda": "torch",
     "jax": "jax",
     "cupy": "cupy",
+    "cupy:small-tiles": "cupy",
+    "stand-in": "numpy",
+    "stand-in:small-tiles": "numpy",
 }
 
 
@@ -28,6 +34,8 @@ class Library:
     """The matching value of `backend=`."""
     compiles: bool = False
     """Whether each new shape costs a compilation."""
+    active: Callable = contextlib.nullcontext
+    """Makes the context in which the library can be used."""
 
     def asarray(self, values):
         return self.convert(np.array(values, order="K"))
@@ -58,11 +66,14 @@ def load_library(name):
         device = strict.Device("device1") if ":" in name else None
         backend = f"array_api_strict:{device or ''}"
         return Library(name, lambda array: strict.asarray(array, device=device), backend)
+    if name.startswith("stand-in"):
+        return Library(name, partial(gf.asarray, backend="cupy"), "cupy", active=stand_in.installed)
     if name == "jax":
         import jax
 
         jax.config.update("jax_enable_x64", True)
         # The tests spend their time compiling, not running.
         jax.config.update("jax_disable_most_optimizations", True)
-    gf.asarray([0.0], name)
-    return Library(name, lambda array: gf.asarray(array, name), name, compiles=name == "jax")
+    backend = name.removesuffix(":small-tiles")
+    gf.asarray([0.0], backend)
+    return Library(name, partial(gf.asarray, backend=backend), backend, compiles=name == "jax")

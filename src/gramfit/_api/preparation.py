@@ -104,7 +104,7 @@ def _take(data: Any, frame: Any, rows: Indices, axis: int) -> Data:
         return frame[rows].to_native()
     bk = backend_of(data)
     with bk.scope():
-        return bk.take(data, rows, axis)
+        return bk.take(data if bk.mutable else bk.detached(data), rows, axis)
 
 
 def _test_count(test_size: Any, n_rows: int) -> int:

@@ -34,9 +34,6 @@ class Backend:
     on_host = False
     """Whether a call costs so little that blocks should be sized for the cache."""
 
-    memory_errors: tuple[type[BaseException], ...] = ()
-    """What the device raises when it is full."""
-
     def __init__(self, name: str, xp: ModuleType, device: Any, *, tile_elements: int = 2**22):
         self.name = name
         self.xp = xp
@@ -47,6 +44,9 @@ class Backend:
             self.int_dtype = xp.int64 if self._has(xp.int64) else xp.int32
         self.limits = np.finfo(np.float64 if self.dtype == xp.float64 else np.float32)
         self.eps = float(self.limits.eps)
+        largest = -self.limits.minexp - 1
+        with self.scope():
+            self.powers_of_two = self.constant(np.ldexp(1.0, np.arange(-largest, largest + 1)))
 
     def _has(self, dtype: Any) -> bool:
         return dtype in self.xp.__array_namespace_info__().dtypes(device=self.device).values()
@@ -86,6 +86,10 @@ class Backend:
         """Apply `function` to independent blocks of work."""
         return [function(item) for item in items]
 
+    def is_out_of_memory(self, error: Exception) -> bool:
+        """Tell whether an error means that the device is full."""
+        return False
+
     def shrunk(self) -> Self:
         """Return this backend with smaller blocks, after the device ran out of memory."""
         smaller = copy.copy(self)
@@ -109,7 +113,13 @@ class Backend:
 
     def receive(self, array: Array, source: "Backend") -> Array:
         """Bring an array over from `source`, if it is not here already."""
-        return array if self.same_place(source) else self.from_numpy(source.to_numpy(array))
+        if self.same_place(source):
+            return self.gathered(array)
+        return self.from_numpy(source.to_numpy(array))
+
+    def gathered(self, array: Array) -> Array:
+        """Bring a part of an array that spans several devices onto this one."""
+        return array
 
     def detached(self, array: Array) -> Array:
         """Return a user's array as plain values."""
@@ -232,8 +242,9 @@ class Backend:
         block, values = (self.xp.astype(a, out.dtype, copy=False) for a in (block, values))
         if not self.is_row_major(out):
             return self.compute_into(out, ..., operation, block, values[..., None])
-        stored, *operands = map(self._as_stored, (out, block, values[..., None]))
-        self.compute_into(stored, ..., operation, *operands)
+        stored = self._as_stored(out)
+        block = stored if block is out else self._as_stored(block)
+        self.compute_into(stored, ..., operation, block, self._as_stored(values[..., None]))
         return out
 
     def keep_where(self, keep: Array, values: Array) -> Array:
@@ -347,7 +358,8 @@ class IndexedBackend(Backend):
         return self.put(array, positions if axis == 0 else (..., positions), values)
 
     def compute_into(self, out: Array, key: Any, operation: str, a: Array, b: Array) -> Array:
-        getattr(self.xp, operation)(a, b, out=out[key])
+        # CuPy copies an operand that overlaps the output, unless it is the very same object.
+        getattr(self.xp, operation)(a, b, out=out if key is ... else out[key])
         return out
 
 

@@ -12,7 +12,8 @@ import numpy as np
 from array_api_compat import cupy as xp
 
 from gramfit._backends.base import IndexedBackend
-from gramfit._backends.device_memory import tile_elements_for
+from gramfit._backends.device_memory import in_memory_order, tile_elements_for
+from gramfit._backends.threads import copy_in_threads
 from gramfit._types import Array
 
 _SLOT_BYTES = 2**25
@@ -42,13 +43,11 @@ class _Uploader:
         return cupyx.empty_pinned(_SLOT_BYTES, dtype=np.uint8), landing, free
 
     def upload(self, array: Any) -> Array:
-        # Stage in memory order, so that the host never transposes.
-        order = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
-        source = array.transpose(order)
+        source, back = in_memory_order(array)
         result = cupy.empty(source.shape, dtype=array.dtype)
         with self._lock:
             self._send(source, result)
-        return result.transpose(tuple(np.argsort(order).tolist()))
+        return result.transpose(back)
 
     def _send(self, source: Any, target: Array) -> None:
         if source.nbytes > _SLOT_BYTES:
@@ -64,7 +63,7 @@ class _Uploader:
             buffer[: source.nbytes].view(source.dtype).reshape(source.shape)
             for buffer in (pinned, landing)
         )
-        np.copyto(staged, source)
+        copy_in_threads(staged, source)
         landed.set(staged, stream=self._stream)
         working.wait_event(self._stream.record())
         target[...] = landed
@@ -74,11 +73,9 @@ class _Uploader:
 class CupyBackend(IndexedBackend):
     """CuPy."""
 
-    memory_errors = (cupy.cuda.memory.OutOfMemoryError,)
-
     def __init__(self, device_id: int) -> None:
-        super().__init__("cupy", xp, cupy.cuda.Device(device_id))
         self._uploader: _Uploader | None = None
+        super().__init__("cupy", xp, cupy.cuda.Device(device_id))
         with self.device:
             free = self.device.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
         self.tile_elements = tile_elements_for(free)
@@ -108,12 +105,17 @@ class CupyBackend(IndexedBackend):
         ):
             yield
 
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, cupy.cuda.memory.OutOfMemoryError)
+
     def shrunk(self) -> Self:
         with self.scope():
             cupy.get_default_memory_pool().free_all_blocks()
         return super().shrunk()
 
     def from_numpy(self, array: Any) -> Array:
+        if array.dtype == np.longdouble:
+            array = array.astype(np.float64)
         with cupy.cuda.Device(self.device.id):
             if array.nbytes < _SMALL_UPLOAD_BYTES:
                 return cupy.asarray(array)
@@ -134,6 +136,3 @@ class CupyBackend(IndexedBackend):
         if matrices.shape[0] == 1:
             return cupy.linalg.cholesky(matrices[0])[None]
         return cupy.linalg.cholesky(matrices)
-
-    def qr_r(self, matrices: Array) -> Array:
-        return cupy.linalg.qr(matrices, mode="r")

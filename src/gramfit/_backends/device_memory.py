@@ -1,7 +1,9 @@
 """How large a block may be on a GPU, and what happens when one does not fit."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from gramfit._backends.base import Backend
 
@@ -19,6 +21,12 @@ def tile_elements_for(free_bytes: int) -> int:
     return max(_SMALLEST_TILE, min(_LARGEST_TILE, free_bytes // 8 // _TILES_IN_FREE_MEMORY))
 
 
+def in_memory_order(array: Any) -> tuple[Any, tuple[int, ...]]:
+    """Return a host array's view that copies with no transposing, and the axes that undo it."""
+    order = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
+    return array.transpose(order), tuple(np.argsort(order).tolist())
+
+
 def run_within_memory(bk: Backend, job: Callable[[Backend], Result], size: int = 0) -> Result:
     """Run `job` in the backend's scope, again with smaller blocks each time memory runs out.
 
@@ -28,7 +36,9 @@ def run_within_memory(bk: Backend, job: Callable[[Backend], Result], size: int =
         try:
             with bk.scope(size):
                 return job(bk)
-        except bk.memory_errors as error:
+        except Exception as error:
+            if not bk.is_out_of_memory(error):
+                raise
             if bk.tile_elements <= _SMALLEST_TILE:
                 raise MemoryError(
                     f"{bk.place} is out of memory, even with blocks of "

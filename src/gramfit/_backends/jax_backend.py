@@ -51,6 +51,20 @@ class JaxBackend(IndexedBackend):
         result: Result = _compiled(kernel, tuple(static))(*args, **static)
         return result
 
+    def is_out_of_memory(self, error: Exception) -> bool:
+        # JAX has no class for this, and raises a ValueError from a call that it has cached.
+        return str(error).startswith("RESOURCE_EXHAUSTED")
+
+    def detached(self, array: Array) -> Array:
+        if not isinstance(sharding := array.sharding, jax.sharding.NamedSharding):
+            return array
+        # Explicit mesh axes refuse slices that they do not divide. This moves no data.
+        mesh = jax.sharding.Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
+        return jax.device_put(array, jax.sharding.NamedSharding(mesh, sharding.spec))
+
+    def gathered(self, array: Array) -> Array:
+        return array if array.device == self.device else jax.device_put(array, self.device)
+
     def to_numpy(self, array: Array) -> Any:
         return np.asarray(array.astype(jnp.float32) if array.dtype == jnp.bfloat16 else array)
 
@@ -67,6 +81,9 @@ class JaxBackend(IndexedBackend):
             return super().take(array, index, axis)
         # The default checks each position, which stops the compiler from vectorizing.
         return jnp.take(array, index, axis=axis, mode="clip")
+
+    def gather(self, array: Array, index: tuple[Indices, ...]) -> Array:
+        return array[index]
 
     def put(self, array: Array, key: Any, values: Array) -> Array:
         return array.at[key].set(values)

@@ -101,7 +101,13 @@ def can_run(name: str) -> bool:
 
 
 def _restore(kind: Any, fields: tuple[Any, ...], spec: str) -> Any:
-    return kind(HOST, *fields).on(backend_named(spec))
+    state = kind(HOST, *fields)
+    try:
+        bk = backend_named(spec)
+    except (RuntimeError, ValueError):
+        # What was fitted on a GPU is often used where there is none.
+        return state
+    return state.on(bk)
 
 
 def pickled_by_host(state: Any) -> tuple[Any, ...]:

@@ -8,8 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_COPYING_THREADS = 4
+_BYTES_PER_THREAD = 2**22
 
 _inside_worker = contextvars.ContextVar("inside_worker", default=False)
 
@@ -113,3 +118,15 @@ def map_in_threads(
     if failures:
         raise failures[0]
     return results
+
+
+def copy_in_threads(target: Any, source: Any) -> None:
+    """Copy a NumPy array. One thread alone fills about half of the bus to a GPU."""
+    n_threads = min(thread_count(), _COPYING_THREADS, 1 + source.nbytes // _BYTES_PER_THREAD)
+    if n_threads == 1:
+        target[...] = source
+        return
+    long_axes = [axis for axis in range(source.ndim) if source.shape[axis] >= 4 * n_threads]
+    axis = max(long_axes or range(source.ndim), key=lambda axis: abs(target.strides[axis]))
+    pairs = zip(*(np.array_split(a, n_threads, axis) for a in (target, source)), strict=True)
+    map_in_threads(lambda pair: np.copyto(*pair), list(pairs), n_threads)

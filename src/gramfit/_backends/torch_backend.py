@@ -7,14 +7,13 @@ import torch
 from array_api_compat import torch as xp
 
 from gramfit._backends.base import IndexedBackend
-from gramfit._backends.device_memory import tile_elements_for
+from gramfit._backends.device_memory import in_memory_order, tile_elements_for
+from gramfit._backends.threads import copy_in_threads
 from gramfit._types import Array, Indices
 
 
 class TorchBackend(IndexedBackend):
     """PyTorch. Tensors are detached: no gradient flows through a fit."""
-
-    memory_errors = (torch.cuda.OutOfMemoryError,)
 
     def __init__(self, device: Any) -> None:
         self.on_host = device.type == "cpu"
@@ -30,12 +29,19 @@ class TorchBackend(IndexedBackend):
     def _has(self, dtype: Any) -> bool:
         return not (dtype == torch.float64 and self.device.type == "mps")
 
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, torch.cuda.OutOfMemoryError)
+
     def from_numpy(self, array: Any) -> Array:
-        # PyTorch takes neither read-only memory nor negative strides.
-        dtype = self.limits.dtype if array.dtype.kind == "f" and array.dtype != np.float32 else None
-        return torch.from_numpy(np.array(array, dtype, order="K")).to(
-            self.device, non_blocking=self.device.type == "cuda"
-        )
+        # PyTorch takes neither read-only memory nor negative strides, so this copies: in memory
+        # order, and for CUDA into pinned memory, from which the upload overlaps the work.
+        is_wide = array.dtype.kind == "f" and array.dtype != np.float32
+        dtype = getattr(torch, (self.limits.dtype if is_wide else array.dtype).name)
+        source, back = in_memory_order(np.asarray(array))
+        pinned = self.device.type == "cuda"
+        staged = torch.empty(source.shape, dtype=dtype, device="cpu", pin_memory=pinned)
+        copy_in_threads(staged.numpy(), source)
+        return staged.to(self.device, non_blocking=pinned).permute(back)
 
     def to_numpy(self, array: Array) -> Any:
         return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)

@@ -111,7 +111,7 @@ def fit_normal(
     """Fit a slab by the normal equations."""
     moments = sum_moments(rows, scaling, basis)
     # A thorough goal leaves room for the worst case already.
-    error = RANDOM_ROUNDING if goal.thorough else summation_error(rows, basis)
+    error = RANDOM_ROUNDING if goal.thorough else summation_error(rows, scaling, basis)
     solution = solve_normal(
         moments, scaling, ridge, rounding, error, basis=basis, goal=goal, bk=rows.bk
     )

@@ -79,13 +79,13 @@ class Operand:
             lead = np.unravel_index(np.asarray(ids)[:, None], self._lead)
             block = source.gather(array, (*lead, rows))
         block = self._decoded(block)
-        if not bk.same_place(source):
-            block = source.to_numpy(block)
-            # Devices lack most other types, and some would truncate 64-bit integers.
-            if block.dtype not in (np.float32, np.bool_):
-                block = block.astype(np.float64, copy=False)
-            block = bk.from_numpy(block)
-        return block
+        if bk.same_place(source):
+            return bk.gathered(block)
+        block = source.to_numpy(block)
+        # Devices lack most other types, and some would truncate 64-bit integers.
+        if block.dtype not in (np.float32, np.bool_):
+            block = block.astype(np.float64, copy=False)
+        return bk.from_numpy(block)
 
 
 def broadcast_ids(own: tuple[int, ...], batch: tuple[int, ...]) -> Selection:

@@ -125,9 +125,10 @@ class Rows(NamedTuple):
         return self._replace(x=View(nothing, range(1)))
 
     def sample(self, size: int) -> "Rows":
-        """Return at least `size` evenly spaced rows, or all if skipping would save nothing."""
-        step = self.n_rows // size if self.n_rows > 4 * size else 1
-        return self._replace(n_rows=-(-self.n_rows // step), step=step, progress=None)
+        """Return `size` evenly spaced rows, or all if skipping would save nothing."""
+        if self.n_rows <= 4 * size:
+            return self._replace(progress=None)
+        return self._replace(n_rows=size, step=self.n_rows // size, progress=None)
 
     def classes(self) -> list[Selection]:
         """Sort the problems into sets that are best worked together."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gramfit._backends import Backend
 from gramfit._kernels.basis import Basis
-from gramfit._kernels.linalg import power_of_two_above
+from gramfit._kernels.linalg import power_of_two, power_of_two_above
 from gramfit._kernels.polynomials import (
     per_term,
     shift_coefficients,
@@ -72,7 +72,5 @@ def unscale(values: Array, scaling: Scaling, top: Array, basis: Basis, bk: Backe
     xp = bk.xp
     exponent = xp.round(xp.log2(top) - per_term(xp.log2(scaling.scale), basis, bk, "add"))
     # The factor may overflow where the product does not, so it is applied in halves.
-    limit = bk.constant(-bk.limits.minexp)
-    exponent = xp.minimum(xp.maximum(exponent, -2 * limit), 2 * limit)
     half = xp.floor(exponent / 2)
-    return values * 2.0**half * 2.0 ** (exponent - half)
+    return values * power_of_two(half, bk) * power_of_two(exponent - half, bk)

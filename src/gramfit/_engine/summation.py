@@ -5,9 +5,12 @@ way, and the error grows in line with the length of the sum.
 """
 
 from gramfit._backends import Backend, kernel
+from gramfit._engine.records import pick
 from gramfit._engine.rows import Rows
+from gramfit._engine.scaling import Scaling
 from gramfit._engine.tiling import reduce_tiles, tile_grid
 from gramfit._kernels.basis import Basis
+from gramfit._kernels.linalg import power_of_two_above
 from gramfit._types import Array
 
 RANDOM_ROUNDING = 2.0
@@ -20,14 +23,21 @@ _SAMPLE = 64
 
 
 @kernel
-def _share_repeated(x: Array, *, bk: Backend) -> Array:
-    """Return the largest share of a feature's values that repeat: (features, B, m) -> (B,)."""
-    ordered = bk.xp.sort(x, axis=-1, stable=False)
-    repeats = bk.floats(ordered[..., 1:] == ordered[..., :-1])
-    return bk.xp.max(bk.xp.mean(repeats, axis=-1), axis=0)
+def _share_repeated(x: Array, center: Array, *, bits: int, bk: Backend) -> Array:
+    """Return the largest share of a feature's values that repeat: (features, B, m) -> (B,).
+
+    Centred values of at most `bits` bits, as those of indicators are, sum with no rounding.
+    """
+    xp = bk.xp
+    ordered = xp.sort(x, axis=-1, stable=False) - center[..., None]
+    repeats = xp.mean(bk.floats(ordered[..., 1:] == ordered[..., :-1]), axis=-1)
+    steps = (
+        ordered * (2.0**bits / power_of_two_above(xp.max(xp.abs(ordered), axis=-1), bk))[..., None]
+    )
+    return xp.max(xp.where(xp.all(steps == xp.round(steps), axis=-1), 0.0, repeats), axis=0)
 
 
-def summation_error(rows: Rows, basis: Basis) -> Array:
+def summation_error(rows: Rows, scaling: Scaling, basis: Basis) -> Array:
     """Return the error to expect of each problem's moments: (B,), or one number."""
     bk = rows.bk
     short = RANDOM_ROUNDING + min(rows.n_rows, _SHORT_SUM) / _ROWS_PER_EPS_IN_SHORT_SUM
@@ -39,10 +49,16 @@ def summation_error(rows: Rows, basis: Basis) -> Array:
     sample = rows.sample(_SAMPLE)
     if rows.shares_x:
         sample = sample.select(range(1))
+    longest = min(rows.n_rows, bk.tile_elements // (basis.size + 1))
+    spare = 0 if rows.w else bk.limits.nmant - longest.bit_length()
     share = reduce_tiles(
         sample,
         (tile_grid(sample, basis.n_features)[0], [range(sample.n_rows)]),
-        lambda tile, _: _share_repeated(bk.floats(tile.x), bk=bk),
+        lambda tile, ids: _share_repeated(
+            bk.floats(tile.x),
+            pick(scaling.center, ids, bk),
+            bits=spare // (2 * basis.degree),
+            bk=bk,
+        ),
     )
-    longest = min(rows.n_rows, bk.tile_elements // (basis.size + 1))
     return bk.xp.where(share < 0.5, bk.constant(RANDOM_ROUNDING), short + longest / _ROWS_PER_EPS)

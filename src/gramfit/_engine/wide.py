@@ -29,6 +29,7 @@ from gramfit._kernels.linalg import (
     stack_rows,
     sum_squares,
     transposed,
+    upper_factor,
     whitener_of,
 )
 from gramfit._kernels.polynomials import per_term
@@ -96,7 +97,7 @@ def _solve_dual(
     identity = bk.eye(design.shape[1])[..., None]
     if by_qr:
         stacked = stack_rows([design, identity * xp.sqrt(ridge)], bk)
-        whitener = whitener_of(batch_last(bk.qr_r(batch_first(stacked, bk)), bk), bk)
+        whitener = whitener_of(upper_factor(bk.xp.permute_dims(stacked, (1, 2, 0)), bk), bk)
         norms = sum_squares(stacked, bk)
     else:
         rows = xp.permute_dims(design, (1, 2, 0))

@@ -12,6 +12,7 @@ from gramfit._types import Array
 SMALL_MATRIX = 24
 _MANY_MATRICES = 48
 _INVERSE_BLOCK = 48
+_SWEPT_COLUMNS = 8
 # On longer columns the host's library outruns whole-array steps, even though it loops.
 _SHORT_RUN = 100
 
@@ -123,18 +124,53 @@ def cholesky(gram: Array, bk: Backend) -> Array:
     return rows[:, size:, :]
 
 
-def _gram_schmidt(columns: Array, bk: Backend) -> Array:
-    """Return R by modified Gram-Schmidt, as stable as Householder's: (p, B, m) -> (p, p, B)."""
+def _sweep(columns: Array, n_pivots: int, bk: Backend) -> tuple[list[Array], Array, Array]:
+    """Take each of the first columns out of those after it, one at a time."""
     size, count, _ = columns.shape
-    factor = bk.full((size, size, count), 0.0)
-    for k in range(size):
+    units, factor = [], bk.full((n_pivots, size, count), 0.0)
+    for k in range(n_pivots):
         first = columns[0, ...]
         products = bk.project(columns, first)
-        square = nonzero(products[0, :], bk)
-        factor = bk.put(factor, (k, slice(k, size), ...), products / bk.xp.sqrt(square))
-        if k + 1 < size:
-            columns = columns[1:, ...] - (products[1:, :] / square)[..., None] * first
-    return factor
+        products = products / bk.xp.sqrt(nonzero(products[0, :], bk))
+        units.append(first / nonzero(products[0, :], bk)[:, None])
+        factor = bk.put(factor, (k, slice(k, size), ...), products)
+        columns = columns[1:, ...] - products[1:, :, None] * units[-1]
+    return units, factor, columns
+
+
+def _gram_schmidt(columns: Array, n_pivots: int, bk: Backend) -> tuple[list[Array], Array, Array]:
+    """Orthogonalize by modified Gram-Schmidt, whose R is as good as Householder's.
+
+    columns (c, B, m) -> the first `n_pivots` as unit vectors Q, R (n_pivots, c, B), and what
+    is left of the other columns. Halving the columns turns most of the work into products.
+    """
+    xp, size = bk.xp, columns.shape[0]
+    if size <= _SWEPT_COLUMNS:
+        return _sweep(columns, n_pivots, bk)
+    half = n_pivots if n_pivots < size else size // 2
+    units, head, _ = _gram_schmidt(columns[:half, ...], half, bk)
+    q, rest = (transposed(a, bk) for a in (xp.stack(units), columns[half:, ...]))
+    # Rounding leaves Q short of orthogonal. This gives what a sweep would, one column at a time.
+    overlaps = xp.tril(q @ q.mT, k=-1) + bk.eye(half)
+    beside = _invert_upper(overlaps.mT, bk).mT @ (q @ rest.mT)
+    rest = transposed(rest - beside.mT @ q, bk)
+    factor = xp.concat([head, batch_last(beside, bk)], axis=1)
+    if half == n_pivots:
+        return units, factor, rest
+    more, tail, rest = _gram_schmidt(rest, size - half, bk)
+    tail = xp.concat([bk.full((size - half, half, tail.shape[-1]), 0.0), tail], axis=1)
+    return units + more, xp.concat([factor, tail]), rest
+
+
+def upper_factor(columns: Array, bk: Backend) -> Array:
+    """Return R of the QR factorizations: (p, B, m) -> (p, p, B)."""
+    size, count, length = columns.shape
+    # A device's library takes one matrix at a time. So does the host's, but its calls are cheap.
+    if not bk.on_host or (
+        size <= _SWEPT_COLUMNS and count >= _MANY_MATRICES and length <= _SHORT_RUN
+    ):
+        return _gram_schmidt(columns, size, bk)[1]
+    return padded(batch_last(bk.qr_r(batch_last(columns, bk)), bk), size, 0, bk)
 
 
 def padded(array: Array, length: int, axis: int, bk: Backend) -> Array:
@@ -160,6 +196,10 @@ def _reduce_runs(columns: Array, targets: Array, bk: Backend) -> tuple[Array, Ar
     """
     xp = bk.xp
     size, count, n_runs, length = columns.shape
+    if count < targets.shape[0] and not bk.on_host:
+        _, r, rest = _gram_schmidt(xp.concat([columns[:, 0, ...], targets]), size, bk)
+        r = xp.permute_dims(r, (1, 2, 0))
+        return r[:size, None, ...], r[size:, ...], bk.dot_rows(rest, rest)
     if count < targets.shape[0]:
         q, r = xp.linalg.qr(xp.permute_dims(columns[:, 0, ...], (1, 2, 0)))
         targets = transposed(targets, bk)
@@ -170,10 +210,7 @@ def _reduce_runs(columns: Array, targets: Array, bk: Backend) -> tuple[Array, Ar
 
     both = xp.concat([columns, xp.broadcast_to(targets, (1, *columns.shape[1:]))])
     both = xp.reshape(both, (size + 1, count * n_runs, length))
-    if _many_and_small(size, count * n_runs) and (length <= _SHORT_RUN or not bk.on_host):
-        r = xp.permute_dims(_gram_schmidt(both, bk), (1, 2, 0))
-    else:
-        r = padded(batch_first(bk.qr_r(batch_last(both, bk)), bk), size + 1, -1, bk)
+    r = xp.permute_dims(upper_factor(both, bk), (1, 2, 0))
     r = xp.reshape(r, (size + 1, count, n_runs, size + 1))
     return r[:size, ..., :size], r[size, ..., :size], r[size, ..., size] ** 2
 
@@ -208,12 +245,22 @@ def retriangularize(factor: Array, projected: Array, bk: Backend) -> tuple[Array
     return triangularize(bk.xp.permute_dims(factor, (1, 2, 0)), projected.T, bk=bk)
 
 
+def power_of_two(exponent: Array, bk: Backend) -> Array:
+    """Return 2 to whole exponents, kept so small that the reciprocal is a normal number too.
+
+    A table makes it exact. CUDA's `pow` is not, and a scale that rounds costs five digits.
+    """
+    xp, table = bk.xp, bk.powers_of_two
+    middle = table.shape[0] // 2
+    place = xp.where(exponent > -middle, exponent + middle, 0.0)
+    place = xp.astype(xp.where(place < 2 * middle, place, 2.0 * middle), bk.int_dtype)
+    return xp.reshape(xp.take(table, xp.reshape(place, (-1,))), exponent.shape)
+
+
 def power_of_two_above(values: Array, bk: Backend) -> Array:
-    """Round up to a power of two whose reciprocal is a normal number. Zero becomes one."""
+    """Round up to a power of two. Zero becomes one."""
     xp = bk.xp
-    limit = bk.constant(-bk.limits.minexp - 1)
-    exponent = xp.ceil(xp.log2(nonzero(values, bk)))
-    return 2.0 ** xp.minimum(xp.maximum(exponent, -limit), limit)
+    return power_of_two(xp.ceil(xp.log2(nonzero(values, bk))), bk)
 
 
 def split_high(values: Array, axis: int | tuple[int, ...], length: int, bk: Backend) -> Array:
