@@ -13,8 +13,8 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 from support import stand_in
 from support.libraries import LIBRARIES, load_library
 
-from gramfit._backends import HOST, backend_named
-from gramfit._engine import solution
+from gramfit._devices import HOST, backend_named
+from gramfit._solvers import solution
 
 
 def pytest_addoption(parser):

@@ -11,7 +11,7 @@ import pytest
 from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sample
 
 import gramfit as gf
-from gramfit._backends import Backend, backend_of, device_memory
+from gramfit._devices import Backend, backend_of, memory
 
 X, y = sample()
 
@@ -183,7 +183,7 @@ def test_running_out_of_device_memory_shrinks_the_block(monkeypatch):
 
 
 def test_blocks_follow_free_memory_and_stay_under_32_bit_indices():
-    small, large = (device_memory.tile_elements_for(free) for free in (10**9, 10**13))
+    small, large = (memory.tile_elements_for(free) for free in (10**9, 10**13))
     assert 8 * small < 10**9 / 8
     assert small < large < 2**31
 

@@ -14,7 +14,7 @@ from support.oracle import (
 )
 
 import gramfit as gf
-from gramfit._descent import solver
+from gramfit._solvers.descent import solver
 
 
 def textbook_loop(X, y, beta, alpha, n_steps, batch_size=None, seed=None):
@@ -199,7 +199,7 @@ def test_dependent_terms_and_groups(batch_size):
 @pytest.mark.parametrize("batch_size", [None, 40])
 @pytest.mark.parametrize(("ridge", "intercept"), [(0.0, True), (3.0, True), (3.0, False)])
 def test_descent_on_the_rows_alone(xp, monkeypatch, batch_size, ridge, intercept):
-    monkeypatch.setattr(solver, "LARGEST_SUMMARY", 0)
+    monkeypatch.setattr(solver, "LARGEST_FACTOR", 0)
     X, y = sample(200, 3)
     X = X * [1, 30, 0.1] + 1
     model = gf.fit(
@@ -225,7 +225,7 @@ def test_bad_settings(settings):
 
 
 def test_descent_on_the_rows_finds_out_about_flat_directions(monkeypatch):
-    monkeypatch.setattr(solver, "LARGEST_SUMMARY", 0)
+    monkeypatch.setattr(solver, "LARGEST_FACTOR", 0)
     X, y = sample(200, 20)
     with pytest.warns(gf.FitWarning, match="RANK_DEFICIENT"):
         model = gf.fit(np.c_[X, X[:, 0]], y, solver=gf.GradientDescent())

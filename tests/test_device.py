@@ -10,8 +10,8 @@ from support import stand_in
 from support.oracle import answer, assert_close, assert_same_fit, sample
 
 import gramfit as gf
-from gramfit._backends import backend_named
-from gramfit._backends.threads import copy_in_threads
+from gramfit._devices import backend_named
+from gramfit._devices.threads import copy_in_threads
 from gramfit.sklearn import PolynomialRegression
 
 pytestmark = pytest.mark.filterwarnings("ignore::gramfit.FitWarning")

@@ -5,7 +5,6 @@ import pytest
 from support.oracle import answer, assert_close, assert_same_fit
 
 import gramfit as gf
-from gramfit._engine import float32
 
 
 def least_squares(X, y):
@@ -15,11 +14,8 @@ def least_squares(X, y):
     return coef[1:], stderr[1:]
 
 
-@pytest.mark.parametrize(
-    ("trouble", "narrow"),
-    [(None, True), ("correlated", False), ("outlier", False), ("huge", False)],
-)
-def test_float32_products_are_used_only_where_they_cost_nothing(xp, monkeypatch, trouble, narrow):
+@pytest.mark.parametrize("trouble", [None, "correlated", "outlier", "huge"])
+def test_float32_input_gets_the_float64_answer(xp, trouble):
     rng = np.random.default_rng(0)
     X = rng.normal(50, 1, (6000, 70))
     if trouble == "correlated":
@@ -28,11 +24,8 @@ def test_float32_products_are_used_only_where_they_cost_nothing(xp, monkeypatch,
         X[1, :2] = 1e5
     X = (X * (1e15 if trouble == "huge" else 1)).astype(np.float32)
     y = (X @ rng.normal(size=70) / X[0, 0] + 1e-3 * rng.normal(size=6000)).astype(np.float32)
-    refined, refine = [], float32.refine
-    monkeypatch.setattr(float32, "refine", lambda *args: refined.append(1) or refine(*args))
     model = gf.fit(xp.asarray(X), xp.asarray(y))
     coef, stderr = least_squares(X / np.float64(X[0, 0]), y)
-    assert bool(refined) == narrow
     assert_close(model.coef, coef / X[0, 0], 1e-9)
     assert_close(model.stderr, stderr / X[0, 0], 1e-6)
 
@@ -56,7 +49,7 @@ def test_more_than_2_to_the_31_elements(xp):
 
 
 @pytest.mark.parametrize("discrete", [False, True])
-def test_float32_products_still_measure_tiny_noise(xp, discrete):
+def test_tiny_noise_is_measured_on_float32_features(xp, discrete):
     rng = np.random.default_rng(1)
     X = rng.normal(size=(6000, 64))
     X, noise = ((X > 1) * 0.1 if discrete else X).astype(np.float32), 1e-9 * rng.normal(size=6000)
@@ -64,7 +57,7 @@ def test_float32_products_still_measure_tiny_noise(xp, discrete):
     assert_close(model.residual_std, gf.fit(X.astype(float), noise).residual_std, 1e-6)
 
 
-def test_float32_products_of_a_quadratic(xp):
+def test_a_float32_quadratic(xp):
     rng = np.random.default_rng(2)
     X = rng.normal(3, 1, (9000, 12)).astype(np.float32)
     y = (X[:, 0] * X[:, 1] + rng.normal(size=9000)).astype(np.float32)

@@ -2,7 +2,7 @@
 
 import ast
 import doctest
-import importlib
+import inspect
 import re
 import runpy
 import sys
@@ -17,7 +17,8 @@ from gramfit.__main__ import main
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "gramfit"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LAYERS = ["_backends", "_kernels", "_engine", "_descent", "_inputs", "_streams", "_model", "_api"]
+LAYERS = ["_devices", "_basis", "kernels", "_passes", "_sums", "_solvers"]
+LAYERS += ["_inputs", "_streams", "_model", "_api"]
 
 
 def examples(page):
@@ -48,11 +49,19 @@ def test_links_lead_somewhere(page):
             )
 
 
-@pytest.mark.parametrize(
-    "module", ["_api.fitting", "_api.accumulator", "_api.validation", "sklearn"]
-)
-def test_docstring_examples(module):
-    failed, attempted = doctest.testmod(importlib.import_module(f"gramfit.{module}"))
+def public_functions():
+    names = [
+        getattr(module, name) for module in (gf, gf.kernels, gf.plot) for name in module.__all__
+    ]
+    classes = [gf.Model, gf.Accumulator, gf.Scaler, gf.sklearn.PolynomialRegression]
+    methods = [m for kind in classes for name, m in vars(kind).items() if not name.startswith("_")]
+    return [*filter(inspect.isfunction, names + methods), *classes, gf.GradientDescent]
+
+
+@pytest.mark.parametrize("function", public_functions(), ids=lambda f: f.__qualname__)
+def test_every_public_function_has_an_example_that_runs(function, scratch_folder):
+    example = doctest.DocTestParser().get_doctest(inspect.getdoc(function), {}, "", None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted
     assert not failed
 
@@ -86,7 +95,7 @@ def test_every_public_name_is_in_the_reference():
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_run_one_way(layer):
     higher = set(LAYERS[LAYERS.index(layer) + 1 :])
-    for path in (SOURCE / layer).glob("*.py"):
+    for path in (SOURCE / layer).rglob("*.py"):
         nodes = ast.walk(ast.parse(path.read_text("utf-8")))
         imported = {
             part for n in nodes if isinstance(n, ast.ImportFrom) for part in n.module.split(".")

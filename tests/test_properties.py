@@ -8,7 +8,7 @@ from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sam
 from threadpoolctl import threadpool_limits
 
 import gramfit as gf
-from gramfit._backends import HOST, backend_named
+from gramfit._devices import HOST, backend_named
 
 SEEDS = range(12)
 EPS = np.finfo(float).eps
@@ -76,7 +76,8 @@ def test_a_batch_of_mixed_troubles_equals_a_loop(xp, monkeypatch, fast_path, sha
     for i in range(120):
         X1 = X if shared_x else X[i]
         one = gf.fit(X1, y[i], 2, missing="omit")
-        assert (model.status[i], model.rank[i], model.n_obs[i]) == (one.status, one.rank, one.n_obs)
+        for name in ("status", "rank", "n_obs"):
+            assert xp.host(getattr(model, name))[i] == getattr(one, name)
         seen = ~np.isnan(y[i])
         assert_close(predicted[i, seen], one.predict(X1[seen]), 1e-5 if i % 7 == 0 else 1e-9)
 

@@ -9,7 +9,7 @@ from support.oracle import assert_same_fit, sample
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import gramfit as gf
-from gramfit._engine.rows import Rows
+from gramfit._passes.rows import Rows
 
 X, y = sample(20_000)
 

@@ -59,12 +59,13 @@ def ring(monkeypatch):
     cupy = types.SimpleNamespace(
         cuda=cuda, empty=lambda *a, **k: np.zeros(*a, **k).view(DeviceArray)
     )
-    spec = importlib.util.find_spec("gramfit._backends.cupy_backend")
+    spec = importlib.util.find_spec("gramfit._devices.cupy_backend")
     module = importlib.util.module_from_spec(spec)
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "cupy", cupy)
         patch.setitem(sys.modules, "cupyx", types.SimpleNamespace(empty_pinned=np.zeros))
-        patch.setitem(sys.modules, "array_api_compat", types.SimpleNamespace(cupy=None))
+        algebra = types.SimpleNamespace(NAMESPACE=None)
+        patch.setitem(sys.modules, "gramfit._devices.cupy_namespace", algebra)
         spec.loader.exec_module(module)
     module._SLOT_BYTES = 800
     return module._Uploader(), working

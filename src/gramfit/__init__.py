@@ -6,22 +6,24 @@
 import importlib
 from typing import Any
 
+from gramfit import kernels
 from gramfit._api.accumulator import Accumulator
-from gramfit._api.fitting import fit
+from gramfit._api.cross_validate import CrossValidation, cross_validate
+from gramfit._api.fit import fit
 from gramfit._api.metrics import (
     mean_absolute_error,
     mean_squared_error,
     r2_score,
     root_mean_squared_error,
 )
-from gramfit._api.preparation import add_intercept, polynomial_features, split_data
+from gramfit._api.polynomial_features import add_intercept, polynomial_features
 from gramfit._api.scalers import Scaler, fit_scaler, normalize_minmax, normalize_z
+from gramfit._api.split_data import split_data
 from gramfit._api.textbook import coefficients, compute_cost, gradient_descent, normal_equation
 from gramfit._api.transfer import asarray, available_backends, to_numpy
-from gramfit._api.validation import CrossValidation, cross_validate
-from gramfit._descent.solver import GradientDescent
 from gramfit._model.model import Model, load
-from gramfit._status import FitWarning, Status
+from gramfit._solvers.descent.solver import GradientDescent
+from gramfit._status import FitWarning, Method, Status
 
 __version__ = "0.1.0"
 
@@ -30,6 +32,7 @@ __all__ = [
     "CrossValidation",
     "FitWarning",
     "GradientDescent",
+    "Method",
     "Model",
     "Scaler",
     "Status",
@@ -42,6 +45,7 @@ __all__ = [
     "fit",
     "fit_scaler",
     "gradient_descent",
+    "kernels",
     "load",
     "mean_absolute_error",
     "mean_squared_error",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import gramfit as gf
-from gramfit._backends import can_run
+from gramfit._devices import can_run
 
 _NOISE = 0.1
 # No estimate should lie this many standard errors from its true value.

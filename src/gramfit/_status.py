@@ -1,4 +1,4 @@
-"""How a fit ended, and the warning that reports it."""
+"""How a fit was made, how it ended, and the warning that reports it."""
 
 from enum import IntEnum
 
@@ -30,3 +30,30 @@ class Status(IntEnum):
 
 class FitWarning(RuntimeWarning):
     """Some problems in a call did not end as `Status.OK`, or a descent diverged."""
+
+
+class Method(IntEnum):
+    """How one problem was solved, as held in `Model.method`.
+
+    Attributes
+    ----------
+    UNKNOWN
+        The model comes from a file of format version 1, which does not say.
+    NORMAL
+        The normal equations.
+    REFINED
+        The normal equations, corrected against the rows.
+    QR
+        A triangular factor of the rows. Streams and Dask arrays are always solved so.
+    WIDE
+        Through matrices of rows by rows, as there are more terms than rows.
+    DESCENT
+        Gradient descent.
+    """
+
+    UNKNOWN = 0
+    NORMAL = 1
+    REFINED = 2
+    QR = 3
+    WIDE = 4
+    DESCENT = 5

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._api.cross_validate import CrossValidation
 from gramfit._api.transfer import to_numpy
-from gramfit._api.validation import CrossValidation
-from gramfit._engine.operand import as_days
 from gramfit._inputs.arrays import as_values, is_dask
 from gramfit._inputs.frames import as_frame, check_indexes, column_names, is_series, series_to_numpy
 from gramfit._model.model import Model
+from gramfit._passes.operand import as_days
 from gramfit._types import Data
 
 try:

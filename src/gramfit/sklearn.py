@@ -6,14 +6,14 @@ from typing import Any, Literal, Self
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from gramfit._api.fitting import fit_partial, fit_problem
+from gramfit._api.fit import fit_partial, fit_problem
 from gramfit._api.transfer import asarray, to_numpy
-from gramfit._backends import HOST, Backend, backend_of
-from gramfit._engine.wide import is_wide
+from gramfit._devices import HOST, Backend, backend_of
 from gramfit._inputs.frames import as_frame, is_series
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Known, read_problem
 from gramfit._model.model import Model, announced
+from gramfit._solvers.wide import is_wide
 from gramfit._streams.partial import Partial
 from gramfit._types import Array, Data
 

@@ -6,8 +6,8 @@ from typing import Literal, Self
 
 import numpy as np
 
-from gramfit._api.fitting import fit_partial
-from gramfit._backends import backend_named
+from gramfit._api.fit import fit_partial
+from gramfit._devices import backend_named
 from gramfit._inputs.frames import as_frame
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Known, NoGroupsError, read_problem

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 
-from gramfit._backends import Backend, kernel, run_within_memory
-from gramfit._engine.ladder import fit_mean
-from gramfit._engine.operand import Operand
-from gramfit._engine.records import pick
-from gramfit._engine.rows import Rows, Tile, count_rows
-from gramfit._engine.tiling import reduce_tiles, tile_grid
-from gramfit._engine.validity import check_finite
+from gramfit._devices import Backend, compiled, run_within_memory
 from gramfit._inputs.arrays import choose_backend
 from gramfit._inputs.frames import as_frame, check_indexes, column_names
 from gramfit._inputs.options import check_integer
 from gramfit._inputs.problem import make_rows, read_numbers
-from gramfit._kernels.linalg import power_of_two_above
 from gramfit._model.fitted import per_problem
 from gramfit._model.inference import explained_share
+from gramfit._passes.finite import check_finite
+from gramfit._passes.operand import Operand
+from gramfit._passes.records import pick
+from gramfit._passes.rows import Rows, Tile, count_rows
+from gramfit._passes.tiling import reduce_tiles, tile_grid
+from gramfit._sums.columns import column_spread
+from gramfit._sums.powers_of_two import power_of_two_above
 from gramfit._types import Array, Data
 
 
@@ -57,10 +57,10 @@ def _gaps(tile: Tile, bk: Backend) -> Array:
     return gaps if tile.w is None else bk.keep_where(tile.w != 0, gaps)
 
 
-@kernel
+@compiled
 def _tile_sums(tile: Tile, unit: Array, *, squared: bool, bk: Backend) -> tuple[Array, Array]:
     gaps = _gaps(tile, bk) if unit is None else _gaps(tile, bk) / unit[:, None]
-    total = bk.dot_rows(gaps, gaps) if squared else bk.reduce_rows("sum", bk.xp.abs(gaps))
+    total = bk.xp.vecdot(gaps, gaps) if squared else bk.xp.sum(bk.xp.abs(gaps), axis=-1)
     return total, count_rows(tile, bk)
 
 
@@ -83,7 +83,7 @@ def _mean_error(rows: Rows, *, squared: bool) -> tuple[Array, Array, Array]:
         return error, bk.full((1,), 1.0), count
     check_finite(rows)
     largest = reduce_tiles(
-        rows, grid, lambda tile, _: bk.reduce_rows("max", bk.xp.abs(_gaps(tile, bk))), bk.xp.maximum
+        rows, grid, lambda tile, _: bk.xp.max(bk.xp.abs(_gaps(tile, bk)), axis=-1), bk.xp.maximum
     )
     unit = power_of_two_above(largest, bk)
     return mean(unit)[0], unit, count
@@ -159,9 +159,9 @@ def r2_score(y: Data, pred: Data, axis: int | None = None) -> Array:
 
     def metric(rows: Rows) -> Array:
         error, unit, count = _mean_error(rows, squared=True)
-        mean = fit_mean(rows.without_features())
-        ratio = unit / mean.scaling.with_scales(rows.bk).y_scale
+        spread = column_spread(rows)
+        ratio = unit / spread.scaling.with_scales(rows.bk).y_scale
         rss = rows.bk.xp.where(error == 0, error, error * count * ratio**2)
-        return explained_share(rss, mean.rss, rows.bk)
+        return explained_share(rss, spread.squares, rows.bk)
 
     return _measure(y, pred, axis, metric)

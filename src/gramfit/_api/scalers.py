@@ -5,25 +5,23 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gramfit._backends import HOST, Backend, kernel, run_within_memory
-from gramfit._engine.centering import find_extremes
-from gramfit._engine.ladder import fit_mean
-from gramfit._engine.operand import Operand, View, broadcast_ids
-from gramfit._engine.records import moved, pick
-from gramfit._engine.rows import Rows, Tile
-from gramfit._engine.solution import user_coefficients
-from gramfit._engine.tiling import fill_tiles, tile_grid
-from gramfit._engine.validity import NotFiniteError, check_finite
+from gramfit._devices import HOST, Backend, compiled, run_within_memory
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import column_names, frame_like
 from gramfit._inputs.options import check_choice, check_integer
 from gramfit._inputs.problem import make_rows
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import broadcast_batches
-from gramfit._kernels.basis import basis_for
-from gramfit._kernels.linalg import nonzero
 from gramfit._model.fitted import per_problem
+from gramfit._passes.finite import NotFiniteError, check_finite
+from gramfit._passes.operand import Operand, View, broadcast_ids
+from gramfit._passes.records import moved, pick
+from gramfit._passes.rows import Rows, Tile
+from gramfit._passes.tiling import fill_tiles, tile_grid
+from gramfit._sums.columns import column_range, column_spread
 from gramfit._types import Array, Data
+from gramfit.kernels._algebra import nonzero
+from gramfit.kernels.normalize import deviation
 
 
 def _columns_as_targets(features: Features, bk: Backend) -> Rows:
@@ -38,39 +36,33 @@ def _columns_as_targets(features: Features, bk: Backend) -> Rows:
 
 
 def _mean_and_deviation(rows: Rows, ddof: int) -> tuple[Array, Array]:
-    bk = rows.bk
+    bk, xp = rows.bk, rows.bk.xp
     try:
-        mean = fit_mean(rows)
+        spread = column_spread(rows)
     except NotFiniteError as error:
         if not error.is_gap:
             raise
-        mean = fit_mean(rows._replace(gaps=("y",)))
-    freedom = bk.floats(mean.n_obs) - ddof
-    variance = bk.xp.where(
-        mean.rss == 0, 0.0, mean.rss / bk.xp.where(freedom > 0, freedom, float("nan"))
-    )
-    center = user_coefficients(mean, basis=basis_for(0, 0), bk=bk)[0, :]
-    return center, bk.xp.sqrt(variance) * mean.scaling.with_scales(bk).y_scale
+        spread = column_spread(rows._replace(gaps=("y",)))
+    freedom = bk.floats(spread.n_obs) - ddof
+    unit = xp.where(spread.squares == 0, 1.0, spread.scaling.with_scales(bk).y_scale)
+    scale = deviation(spread.squares, xp.where(freedom > 0, freedom, float("nan")), xp)
+    return spread.mean, scale * unit
 
 
 def _least_and_range(rows: Rows) -> tuple[Array, Array]:
     bk, xp = rows.bk, rows.bk.xp
-    found = find_extremes(rows, 0)
-    if not bk.to_numpy(xp.isfinite(found.y + found.minus_y)).all():
+    low, high = column_range(rows)
+    if not bk.to_numpy(xp.isfinite(high - low)).all():
         rows = rows._replace(gaps=("y",))
-        found = find_extremes(rows, 0)
-        if bk.to_numpy(
-            (found.y == xp.inf) | (found.minus_y == xp.inf) | (found.y + found.minus_y == xp.inf)
-        ).any():
+        low, high = column_range(rows)
+        if bk.to_numpy((high >= low) & ~xp.isfinite(high - low)).any():
             check_finite(rows)
             raise ValueError("The range of a column of `X` overflows a float. Scale it down first.")
-    span = found.y + found.minus_y
-    return xp.where(span >= 0, -found.minus_y, float("nan")), xp.where(
-        span >= 0, span, float("nan")
-    )
+    low = xp.where(high >= low, low, float("nan"))
+    return low, nonzero(high - low, xp)
 
 
-@kernel
+@compiled
 def _rescale(
     x: Array, out: Array, center: Array, scale: Array, *, inverse: bool, bk: Backend
 ) -> Array:
@@ -181,9 +173,7 @@ def _fit(features: Features, method: str, ddof: int) -> Scaler:
     def job(bk: Backend) -> tuple[Array, Array]:
         rows = _columns_as_targets(features, bk)
         center, scale = _mean_and_deviation(rows, ddof) if method == "z" else _least_and_range(rows)
-        return bk.xp.reshape(center, (-1, n_columns)).T, bk.xp.reshape(
-            nonzero(scale, bk), (-1, n_columns)
-        ).T
+        return bk.xp.reshape(center, (-1, n_columns)).T, bk.xp.reshape(scale, (-1, n_columns)).T
 
     return Scaler(
         values.source, run_within_memory(values.source, job), tuple(batch), features.schema

@@ -4,15 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._api.fitting import fit_problem
-from gramfit._backends import Backend, run_within_memory
-from gramfit._descent.textbook import History, descend
-from gramfit._engine.operand import broadcast_ids
-from gramfit._engine.records import pick
-from gramfit._engine.residuals import sum_residuals
-from gramfit._engine.scaling import no_scaling
-from gramfit._engine.tiling import count_present
-from gramfit._engine.validity import check_if_spoilt
+from gramfit._api.fit import fit_problem
+from gramfit._basis.terms import Basis
+from gramfit._devices import Backend, run_within_memory
 from gramfit._inputs.arrays import Values
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import as_frame, check_indexes
@@ -20,9 +14,16 @@ from gramfit._inputs.limits import check_result
 from gramfit._inputs.options import ModelOptions, check_integer, check_non_negative, check_seed
 from gramfit._inputs.problem import Problem, read_numbers, read_problem
 from gramfit._inputs.schema import Schema
-from gramfit._kernels.basis import Basis
 from gramfit._model.fitted import flat_over, per_problem, warn
 from gramfit._model.model import announced
+from gramfit._passes.finite import check_if_spoilt
+from gramfit._passes.operand import broadcast_ids
+from gramfit._passes.records import pick
+from gramfit._passes.tiling import count_present
+from gramfit._solvers.descent.textbook import History, run_textbook
+from gramfit._solvers.task import Task
+from gramfit._sums.residuals import sum_residuals
+from gramfit._sums.scaling import no_scaling
 from gramfit._types import Array, Data
 
 _AS_GIVEN = ModelOptions(degree=1, intercept=False, ridge=None, omit=False, linear=())
@@ -87,7 +88,7 @@ def compute_cost(X: Data, y: Data, beta: Data, *, axis: int | None = None) -> Ar
 
     def job(bk: Backend) -> Array:
         rows, basis = start.problem.rows._replace(bk=bk), start.basis
-        _, rss = sum_residuals(rows, no_scaling(basis, bk), start.flat_beta(bk), basis)
+        rss = sum_residuals(rows, no_scaling(basis, bk), start.flat_beta(bk), basis).rss
         check_if_spoilt(rows, rss)
         return rss / (2 * bk.floats(count_present(rows)))
 
@@ -163,16 +164,9 @@ def gradient_descent(
     check_result(start.basis, 8 * count * n_steps, f"the costs of {n_steps:,} steps")
 
     def job(bk: Backend) -> History:
-        rows, begin = problem.rows._replace(bk=bk), start.flat_beta(bk)
-        return descend(
-            rows,
-            problem.rounding(bk),
-            start.basis,
-            begin,
-            bk.constant(rates),
-            n_steps,
-            batch_size,
-            seed,
+        task = Task.on_rows(problem.rows._replace(bk=bk), start.basis, None, problem.rounding(bk))
+        return run_textbook(
+            task, start.flat_beta(bk), bk.constant(rates), n_steps, batch_size, seed
         )
 
     bk = problem.rows.bk

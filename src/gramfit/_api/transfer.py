@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gramfit._backends import HOST, NAMES, can_run
-from gramfit._engine.operand import as_days
+from gramfit._devices import HOST, NAMES, can_run
 from gramfit._inputs.arrays import choose_backend, is_dask
 from gramfit._inputs.frames import as_frame
 from gramfit._inputs.problem import read_numbers
+from gramfit._passes.operand import as_days
 from gramfit._types import Array, Data
 
 

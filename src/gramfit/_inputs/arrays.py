@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import array_api_compat as compat
 import numpy as np
 
-from gramfit._backends import HOST, Backend, backend_named, backend_of
+from gramfit._devices import HOST, Backend, backend_named, backend_of
 from gramfit._types import Array, Data
 
 _NONE = np.array(None)
@@ -155,7 +155,7 @@ def as_values(name: str, data: Data) -> Values:
     source = backend_of(data)
     if source.xp.isdtype(data.dtype, "complex floating"):
         raise _not_real(name, data.dtype)
-    return Values(name, source.detached(data), source)
+    return Values(name, source.adopted(data), source)
 
 
 def as_host_floats(name: str, data: Data) -> Any:

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._backends import HOST
-from gramfit._engine.operand import Operand
+from gramfit._devices import HOST, strides_of
 from gramfit._inputs.arrays import Values, as_values
 from gramfit._inputs.frames import Table, as_frame, is_series, read_table
 from gramfit._inputs.limits import check_levels
 from gramfit._inputs.schema import Column, Schema, ordered
+from gramfit._passes.operand import Operand
 from gramfit._types import Array, Data
 
 
@@ -62,7 +62,7 @@ class Features(NamedTuple):
     @property
     def memory_order(self) -> tuple[int, int, int]:
         """The order in memory of the axes (features, problems, rows), for a result to follow."""
-        strides = self.values.source.strides(self.values.array)
+        strides = strides_of(self.values.array)
         return (1, 0, 2) if strides and abs(strides[-1]) > abs(strides[-2]) else (1, 2, 0)
 
     def precision(self) -> Any:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import array_api_compat as compat
 import numpy as np
 
-from gramfit._engine.operand import as_days
 from gramfit._inputs.arrays import as_values
 from gramfit._inputs.labels import Coded, code_objects
+from gramfit._passes.operand import as_days
 from gramfit._types import Data
 
 _LOOKS_LIKE_A_NUMBER = re.compile(

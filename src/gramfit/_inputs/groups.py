@@ -5,7 +5,7 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from gramfit._backends import backend_of
+from gramfit._devices import backend_of
 from gramfit._inputs.arrays import is_dask
 from gramfit._inputs.frames import code_series, is_series, series_to_numpy
 from gramfit._inputs.labels import Coded, code_array, places_among, sorted_labels

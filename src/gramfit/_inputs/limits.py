@@ -1,7 +1,7 @@
 """The stated limits. Each is checked by arithmetic alone, before anything is allocated."""
 
+from gramfit._basis.terms import Basis
 from gramfit._inputs.schema import Column
-from gramfit._kernels.basis import Basis
 
 MAX_DEGREE = 100
 MAX_TERMS = 1_000_000

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gramfit._basis.terms import Basis, basis_for
 from gramfit._inputs.arrays import as_host_floats
 from gramfit._inputs.limits import MAX_DEGREE, check_terms
 from gramfit._inputs.schema import Schema
-from gramfit._kernels.basis import Basis, basis_for
 from gramfit._types import Data
 
 

@@ -5,11 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._backends import HOST, Backend
-from gramfit._engine.operand import Operand, View
-from gramfit._engine.rows import Rows, Subsets
-from gramfit._engine.tiling import tile_grid, write_tiles
-from gramfit._engine.validity import holds_nan
+from gramfit._devices import HOST, Backend
 from gramfit._inputs.arrays import Values, as_values, choose_backend
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import as_frame, check_indexes, column_names, is_series, read_table
@@ -23,6 +19,10 @@ from gramfit._inputs.shapes import (
     find_layout,
     rows_last,
 )
+from gramfit._passes.finite import holds_nan
+from gramfit._passes.operand import Operand, View
+from gramfit._passes.rows import Rows, Subsets
+from gramfit._passes.tiling import tile_grid, write_tiles
 from gramfit._types import Array, Data
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._backends import Backend
-from gramfit._kernels.basis import Basis
+from gramfit._basis.terms import Basis
+from gramfit._devices import Backend
 from gramfit._types import Array
 
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._backends import HOST, Backend, pickled_by_host
-from gramfit._engine.records import copied, moved
-from gramfit._engine.solution import Solution
+from gramfit._basis.terms import Basis
+from gramfit._devices import HOST, Backend, pickled_by_host
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import Layout
-from gramfit._kernels.basis import Basis
+from gramfit._passes.records import copied, moved
+from gramfit._solvers.solution import Solution
 from gramfit._status import FitWarning, Status
 from gramfit._types import Array
 

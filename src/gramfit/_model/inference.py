@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._backends import Backend
-from gramfit._engine.scaling import about_user_origin, unscale
-from gramfit._engine.solution import user_coefficients
-from gramfit._kernels.linalg import safe_norm, transposed
-from gramfit._kernels.polynomials import with_constant
+from gramfit._basis.polynomials import with_constant
+from gramfit._devices import Backend
 from gramfit._model.fitted import Fitted
+from gramfit._solvers.solution import user_coefficients
+from gramfit._sums.scaling import about_user_origin, unscale
 from gramfit._types import Array
+from gramfit.kernels._algebra import safe_norm, transposed
 
 _NAN = float("nan")
 
@@ -50,8 +50,8 @@ def standard_errors(fitted: Fitted) -> Array:
     """Return the standard errors of the intercept and the coefficients: (1 + terms, B)."""
     bk, basis, solution = fitted.bk, fitted.basis, fitted.solution
     scaling = solution.scaling
-    rows = about_user_origin(transposed(solution.whitener, bk), scaling, basis, bk)
-    scaled = safe_norm(transposed(rows, bk), bk) * scaled_noise(fitted)
+    rows = about_user_origin(transposed(solution.whitener, bk.xp), scaling, basis, bk)
+    scaled = safe_norm(transposed(rows, bk.xp), bk.xp) * scaled_noise(fitted)
     errors = unscale(scaled, scaling, scaling.y_scale, basis, bk)
     if solution.aliased is not None:
         errors = bk.xp.where(

@@ -9,16 +9,15 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from gramfit._backends import Backend
-from gramfit._engine import evaluate
-from gramfit._engine.evaluate import Curves
-from gramfit._engine.solution import user_coefficients
+from gramfit._devices import Backend
 from gramfit._inputs.arrays import is_dask
 from gramfit._inputs.options import check_choice
-from gramfit._model import inference, lazy, prediction
+from gramfit._model import inference, on_dask, prediction
+from gramfit._model.curves import Curves, intervals_at, slopes_at
 from gramfit._model.fitted import Fitted, count_statuses, per_problem, warn_about
 from gramfit._model.report import Report, make_report
 from gramfit._model.storage import read_model, write_model
+from gramfit._solvers.solution import user_coefficients
 from gramfit._types import Array, Data
 
 _TERMS_IN_REPR = 6
@@ -101,6 +100,11 @@ class Model:
     def status(self) -> Array:
         """The `Status` code of each problem: (...)."""
         return self._result(lambda fitted: fitted.solution.status)
+
+    @functools.cached_property
+    def method(self) -> Array:
+        """The `Method` code of each problem: (...)."""
+        return self._result(lambda fitted: fitted.solution.method)
 
     @functools.cached_property
     def rank(self) -> Array:
@@ -194,7 +198,7 @@ class Model:
         """
         fitted = self._fitted
         if is_dask(X):
-            return lazy.predict(fitted, X, groups)
+            return on_dask.predict(fitted, X, groups)
 
         def cached_curves(bk: Backend) -> Curves:
             if bk.place not in self._prediction_curves:
@@ -252,7 +256,7 @@ class Model:
             X,
             groups,
             lambda bk: self._curves_with_errors(bk, level),
-            lambda points, c: evaluate.interval(points, c, fitted.basis, observation=observation),
+            lambda points, c: intervals_at(points, c, fitted.basis, observation=observation),
             lambda out, _: [fitted.layout.arrange(out[end, ...]) for end in (0, 1)],
         )
         return lower, upper
@@ -286,7 +290,7 @@ class Model:
             X,
             groups,
             self._curves_with_errors,
-            lambda points, curves: evaluate.slopes(points, curves, fitted.basis),
+            lambda points, curves: slopes_at(points, curves, fitted.basis),
             halves,
         )
         return value, stderr
@@ -307,7 +311,7 @@ class Model:
         array, shape (...)
         """
         is_lazy = any(map(is_dask, (X, y, weights, groups)))
-        return (lazy if is_lazy else prediction).score(self._fitted, X, y, weights, groups)
+        return (on_dask if is_lazy else prediction).score(self._fitted, X, y, weights, groups)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to a file that `load` and every later release can read.

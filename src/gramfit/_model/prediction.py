@@ -3,23 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
-from gramfit._backends import Backend, run_within_memory
-from gramfit._engine.evaluate import Curves, Points
-from gramfit._engine.evaluate import predict as predict_values
-from gramfit._engine.ladder import fit_mean
-from gramfit._engine.operand import broadcast_ids
-from gramfit._engine.records import copied, map_fields, moved, pick
-from gramfit._engine.residuals import sum_residuals
-from gramfit._engine.rows import Rows, over_slabs
-from gramfit._engine.validity import check_if_spoilt
+from gramfit._devices import Backend, run_within_memory
 from gramfit._inputs.features import read_features
 from gramfit._inputs.frames import as_frame, check_indexes
 from gramfit._inputs.groups import among_known, check_labelled, code_groups
 from gramfit._inputs.problem import Known, make_rows, read_problem
 from gramfit._inputs.shapes import broadcast_batches
+from gramfit._model.curves import Curves, Points, values_at
 from gramfit._model.fitted import Fitted, per_problem
 from gramfit._model.inference import explained_share
-from gramfit._types import Array, Data
+from gramfit._passes.finite import check_if_spoilt
+from gramfit._passes.operand import broadcast_ids
+from gramfit._passes.records import copied, map_fields, moved, pick
+from gramfit._passes.slabs import map_slabs
+from gramfit._sums.columns import column_spread
+from gramfit._sums.residuals import sum_residuals
+from gramfit._types import Array, Data, Selection
 
 
 def check_groups_given(fitted: Fitted, groups: Data) -> None:
@@ -91,7 +90,7 @@ def predict(
         X,
         groups,
         curves_for,
-        lambda points, curves: predict_values(points, curves, fitted.basis),
+        lambda points, curves: values_at(points, curves, fitted.basis),
         lambda out, _: [fitted.layout.arrange(out[0, ...])],
     )[0]
 
@@ -123,18 +122,19 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
     def job(bk: Backend) -> Any:
         rows = problem.rows._replace(bk=bk)
         curves = pick(plain_curves(fitted, bk), broadcast_ids(fitted.batch, problem.batch), bk)
-        mean = fit_mean(rows)
-        ours, theirs = curves.scaling.with_scales(bk), mean.scaling.with_scales(bk)
+        spread = column_spread(rows)
+        ours, theirs = curves.scaling.with_scales(bk), spread.scaling.with_scales(bk)
         if rows.weighted:
             # These weights have a scale of their own, whatever the fitted ones had.
             curves = curves._replace(scaling=ours._replace(w_scale=theirs.w_scale))
 
-        def slab(part: Rows, _: None, own: Curves) -> Array:
-            return sum_residuals(part, own.scaling, own.coef, fitted.basis)[1]
+        def slab(ids: Selection) -> Array:
+            own = pick(curves, ids, bk)
+            return sum_residuals(rows.select(ids), own.scaling, own.coef, fitted.basis).rss
 
-        rss = over_slabs(slab, rows, 1, None, curves)
+        rss = map_slabs(slab, rows.classes(), int(not rows.shares_design), bk)
         check_if_spoilt(rows, rss)
-        return explained_share(rss * (ours.y_scale / theirs.y_scale) ** 2, mean.rss, bk)
+        return explained_share(rss * (ours.y_scale / theirs.y_scale) ** 2, spread.squares, bk)
 
     bk = problem.rows.bk
     return per_problem(run_within_memory(bk, job), problem.batch, bk)

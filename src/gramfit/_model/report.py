@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._backends import HOST
-from gramfit._engine.solution import user_coefficients
+from gramfit._devices import HOST
 from gramfit._model import inference
 from gramfit._model.fitted import Fitted, count_statuses
+from gramfit._solvers.solution import user_coefficients
 from gramfit._status import Status
 
 _MOST_PROBLEMS = 4

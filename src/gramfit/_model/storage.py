@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._backends import HOST
-from gramfit._engine.scaling import Scaling
-from gramfit._engine.solution import Solution
+from gramfit._basis.terms import basis_for
+from gramfit._devices import HOST
 from gramfit._inputs.limits import check_terms
 from gramfit._inputs.schema import Column, Schema
 from gramfit._inputs.shapes import Layout
-from gramfit._kernels.basis import basis_for
 from gramfit._model.fitted import Fitted
+from gramfit._solvers.solution import Solution, code
+from gramfit._status import Method
+from gramfit._sums.scaling import Scaling
 
 FORMAT = "gramfit-model"
 VERSION = 1
@@ -93,7 +94,8 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Fitted:
     )
     check_terms(basis)
     scaling = Scaling(**{name: arrays[name] for name in _SCALING if name in arrays})
-    solution = Solution(scaling, **{name: arrays[name] for name in _SOLUTION if name in arrays})
+    fields = {name: arrays[name] for name in _SOLUTION if name in arrays}
+    solution = Solution(scaling, **fields, method=code(Method.UNKNOWN, HOST))
     fitted = Fitted(
         HOST,
         solution,

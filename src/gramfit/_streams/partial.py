@@ -5,24 +5,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._backends import Backend, pickled_by_host, run_within_memory
-from gramfit._engine.ladder import summarize
-from gramfit._engine.operand import broadcast_ids
-from gramfit._engine.records import moved, pick
-from gramfit._engine.scaling import Scaling
-from gramfit._engine.slabs import map_slabs
-from gramfit._engine.solution import Solution
-from gramfit._engine.summary import Summary, merge, rescaled, restrict, with_columns
-from gramfit._engine.triangular import solve_summary
+from gramfit._basis.terms import Basis
+from gramfit._devices import Backend, pickled_by_host, run_within_memory
 from gramfit._inputs.labels import all_labels, kind_of, places_among
 from gramfit._inputs.limits import check_matrices
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Problem
 from gramfit._inputs.schema import Column, Schema
 from gramfit._inputs.shapes import Layout
-from gramfit._kernels.basis import Basis
-from gramfit._kernels.linalg import batch_first, batch_last
+from gramfit._passes.operand import broadcast_ids
+from gramfit._passes.records import moved, pick
+from gramfit._passes.slabs import map_slabs
+from gramfit._solvers.driver import reduce_to_factor, solve
+from gramfit._solvers.solution import Goal, Solution
+from gramfit._solvers.task import Task
+from gramfit._sums.factor import Factor, restrict, with_columns
+from gramfit._sums.merging import merge, rescaled
+from gramfit._sums.scaling import Scaling
 from gramfit._types import Indices
+from gramfit.kernels._algebra import batch_first, batch_last
 
 
 def _feature_map(old: Column, new: Column) -> Any:
@@ -43,7 +44,7 @@ class Partial(NamedTuple):
     """A summary and its labels. It has a constant whatever the model, as merging needs one."""
 
     bk: Backend
-    summary: Summary
+    summary: Factor
     options: ModelOptions
     schema: Schema
     batch: tuple[int, ...]
@@ -58,11 +59,13 @@ class Partial(NamedTuple):
     def of(cls, problem: Problem, options: ModelOptions) -> "Partial":
         """Read a problem's rows once."""
         rows = problem.rows
-        basis = options.basis(problem.schema).for_merging
+        basis = options.basis(problem.schema).with_constant
         check_matrices(basis, basis.size, 1 if rows.shares_design else rows.n_problems)
         summary = run_within_memory(
             rows.bk,
-            lambda bk: summarize(rows._replace(bk=bk), problem.rounding(bk), basis),
+            lambda bk: reduce_to_factor(
+                Task.on_rows(rows._replace(bk=bk), basis, None, problem.rounding(bk))
+            ),
             basis.size,
         )
         labels = (problem.precision, problem.groups, problem.targets)
@@ -73,7 +76,7 @@ class Partial(NamedTuple):
     @property
     def basis(self) -> Basis:
         """The summary's columns."""
-        return self.options.basis(self.schema).for_merging
+        return self.options.basis(self.schema).with_constant
 
     @property
     def is_empty(self) -> bool:
@@ -119,8 +122,8 @@ class Partial(NamedTuple):
 
         plain = units(np.where(keeps, np.arange(old.n_features), old.n_features))
         summary = rescaled(self.summary, plain, basis=old, bk=bk)
-        factor = batch_last(batch_first(summary.factor, bk) @ bk.constant(mapping), bk)
-        sizes = bk.constant(np.abs(mapping).T) @ summary.lengths(bk)
+        factor = batch_last(batch_first(summary.upper, bk.xp) @ bk.constant(mapping), bk.xp)
+        sizes = bk.constant(np.abs(mapping).T) @ summary.lengths(bk.xp)
         summary = with_columns(summary, factor, bk)._replace(scaling=units(source), sizes=sizes)
         return wider._replace(summary=summary)
 
@@ -137,7 +140,7 @@ class Partial(NamedTuple):
         scaling, *sums = pick(self.summary, ids, bk)
         sums = [a if a is None else bk.xp.where(seen, a, bk.xp.zeros_like(a)) for a in sums]
         return self._replace(
-            summary=Summary(scaling, *sums), groups=groups, batch=(*lead, len(groups))
+            summary=Factor(scaling, *sums), groups=groups, batch=(*lead, len(groups))
         )
 
     def _check_agrees(self, other: "Partial") -> None:
@@ -180,7 +183,7 @@ class Partial(NamedTuple):
             b = other.on(bk)._with_levels(other_schema).with_groups(groups)
             basis, both, count = a.basis, (a.summary, b.summary), math.prod(a.batch)
             check_matrices(basis, basis.size, 1)
-            shared = all(summary.factor.shape[-1] == 1 for summary in both)
+            shared = all(summary.upper.shape[-1] == 1 for summary in both)
             summary = map_slabs(
                 lambda ids: merge(*pick(both, ids, bk), basis=basis, bk=bk),
                 [range(count)],
@@ -203,7 +206,19 @@ class Partial(NamedTuple):
             summary = pick(summary, broadcast_ids(self.batch, batch), bk)
             strength = None if ridge is None else bk.constant(ridge)
             rounding = self.schema.rounding(self.precision, bk)
-            return solve_summary(summary, strength, rounding, basis, bk, self.n_merges)
+            return solve(
+                Task(
+                    bk,
+                    math.prod(batch),
+                    basis,
+                    strength,
+                    rounding,
+                    Goal.usual(bk),
+                    None,
+                    summary,
+                    self.n_merges,
+                )
+            )
 
 
 def merge_parts(a: Partial | None, b: Partial | None) -> Partial | None:

@@ -8,10 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._backends import HOST
-from gramfit._engine.progress import progress_bar
-from gramfit._engine.records import join_classes
-from gramfit._engine.tiling import fold_pairwise
+from gramfit._devices import HOST
 from gramfit._inputs.arrays import Values, is_dask
 from gramfit._inputs.frames import as_frame, is_series
 from gramfit._inputs.groups import check_one_label_each, code_groups
@@ -20,6 +17,9 @@ from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import NoGroupsError, read_numbers, read_problem
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import arrange_weights, broadcast_batches, find_layout, rows_last
+from gramfit._passes.progress import progress_bar
+from gramfit._passes.records import join_classes
+from gramfit._passes.tiling import fold_pairwise
 from gramfit._streams.partial import Partial, merge_parts
 from gramfit._types import Array, Data
 

@@ -1,0 +1,267 @@
+"""A device: its scope, threads, transfers and buffers, in their portable form."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ParamSpec, Self, TypeVar
+
+import numpy as np
+
+from gramfit._devices.layout import is_row_major
+from gramfit._devices.namespace import Namespace
+from gramfit._types import Array, Indices
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+
+
+class Backend:
+    """An array library on one device.
+
+    This class serves any library that follows the standard. A subclass replaces a primitive
+    only where its library has a faster or a safer way.
+    """
+
+    mutable = True
+    """Whether arrays can be written in place."""
+
+    on_host = False
+    """Whether a call costs so little that blocks should be sized for the cache."""
+
+    tracks_gradient = False
+    """Whether autograd or a JAX transformation is following the arrays."""
+
+    def __init__(self, name: str, xp: Namespace, device: Any, *, tile_elements: int = 2**22):
+        self.name = name
+        self.xp = xp
+        self.device = device
+        self.tile_elements = tile_elements
+        with self.scope():
+            self.dtype = xp.float64 if self._has(xp.float64) else xp.float32
+            self.int_dtype = xp.int64 if self._has(xp.int64) else xp.int32
+        self.limits = np.finfo(np.float64 if self.dtype == xp.float64 else np.float32)
+        self.eps = float(self.limits.eps)
+        largest = -self.limits.minexp - 1
+        with self.scope():
+            self.powers_of_two = self.constant(np.ldexp(1.0, np.arange(-largest, largest + 1)))
+
+    def _has(self, dtype: Any) -> bool:
+        return dtype in self.xp.__array_namespace_info__().dtypes(device=self.device).values()
+
+    @property
+    def spec(self) -> str:
+        """The value of `backend=` that asks for this backend."""
+        return f"{self.name}:{self.device}"
+
+    @property
+    def place(self) -> str:
+        """The library and device, for messages."""
+        return f"{self.name} ({self.device})"
+
+    def same_place(self, other: "Backend") -> bool:
+        """Tell whether this backend can use the arrays of `other` as they are."""
+        return self is other or (self.xp is other.xp and bool(self.device == other.device))
+
+    # Running
+
+    def scope(self, size: int | None = None) -> AbstractContextManager[Any]:
+        """Set the library up for our arithmetic, in which inf and NaN are tested for later.
+
+        Work that passes over rows gives the `size` of its matrices.
+        """
+        return np.errstate(all="ignore")
+
+    def call(self, function: Callable[..., Result], args: Any, static: dict[str, Any]) -> Result:
+        """Run a pure function. `args` hold its arrays and `static` its hashable settings."""
+        return function(*args, **static)
+
+    def thread_count(self) -> int:
+        """Return the number of blocks that may be worked on at once."""
+        return 1
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Apply `function` to independent blocks of work."""
+        return [function(item) for item in items]
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        """Tell whether an error means that the device is full."""
+        return False
+
+    def shrunk(self) -> Self:
+        """Return this backend with smaller blocks, after the device ran out of memory."""
+        smaller = copy.copy(self)
+        smaller.tile_elements = self.tile_elements // 8
+        return smaller
+
+    # Moving data
+
+    def from_numpy(self, array: Any) -> Array:
+        """Copy a host array to the device, in a type that the device has."""
+        if array.dtype.kind == "f" and array.dtype != np.float32:
+            array = array.astype(self.limits.dtype, copy=False)
+        elif array.dtype.kind in "iu" and self.int_dtype != self.xp.int64:
+            array = array.astype(np.int32)
+        return self.xp.asarray(array, device=self.device)
+
+    def to_numpy(self, array: Array) -> Any:
+        """Read an array back to the host. This is the only place where we wait for a device."""
+        home = self.xp.__array_namespace_info__().default_device()
+        return np.from_dlpack(self.xp.asarray(array, device=home, copy=True))
+
+    def receive(self, array: Array, source: "Backend") -> Array:
+        """Bring an array over from `source`, if it is not here already."""
+        if self.same_place(source):
+            return self.gathered(array)
+        return self.from_numpy(source.to_numpy(array))
+
+    def gathered(self, array: Array) -> Array:
+        """Bring a part of an array that spans several devices onto this one."""
+        return array
+
+    def adopted(self, array: Array) -> Array:
+        """Return a user's array in a form that blocks can be read from."""
+        return array
+
+    def publish(self, array: Array) -> Array:
+        """Return a result in the form that the library's users expect. Call outside `scope`."""
+        return array
+
+    def narrows_results(self) -> bool:
+        """Tell whether `publish` turns float64 into float32. Call outside `scope`."""
+        return False
+
+    # Making arrays
+
+    def floats(self, array: Array) -> Array:
+        """Convert to the working precision."""
+        return self.xp.astype(array, self.dtype, copy=False)
+
+    def operand(self, array: Array) -> Array:
+        """Make an array fit for arithmetic with one of the working precision."""
+        return self.floats(array)
+
+    def constant(self, values: Any) -> Array:
+        """Put host numbers on the device, in the working precision."""
+        return self.from_numpy(np.asarray(values, dtype=self.limits.dtype))
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: Any = None) -> Array:
+        """Make an array of one value, in the working precision unless told otherwise."""
+        return self.xp.full(
+            shape, value, dtype=self.dtype if dtype is None else dtype, device=self.device
+        )
+
+    def empty(self, shape: tuple[int, ...], dtype: Any = None) -> Array:
+        """Make an array to be filled by `put`."""
+        return self.xp.empty(
+            shape, dtype=self.dtype if dtype is None else dtype, device=self.device
+        )
+
+    def scratch(self, shape: tuple[int, ...], purpose: str, dtype: Any = None) -> Array:
+        """Make a buffer that stays valid until this thread next asks with the same purpose."""
+        return self.empty(shape, dtype)
+
+    def scratch_like(
+        self, block: Array, shape: tuple[int, ...], purpose: str, dtype: Any = None
+    ) -> Array:
+        """Make a `scratch` buffer (columns, ..., rows) that suits the layout of `block`."""
+        if not is_row_major(block):
+            return self.scratch(shape, purpose, dtype)
+        turned = self.scratch((*shape[1:], shape[0]), purpose, dtype)
+        return self.xp.permute_dims(turned, (len(shape) - 1, *range(len(shape) - 1)))
+
+    def ones_row(self, length: int) -> Array:
+        """Return ones of shape (1, length), which must not be written to."""
+        return self.full((1, length), 1.0)
+
+    def eye(self, size: int) -> Array:
+        """Make an identity matrix."""
+        return self.xp.eye(size, dtype=self.dtype, device=self.device)
+
+    # Reading and writing parts. A write returns the array, which may be a new one.
+
+    def take(self, array: Array, index: slice | Indices, axis: int = 0) -> Array:
+        """Select along one axis."""
+        if isinstance(index, slice):
+            return array[..., index] if axis == -1 else array[(*[slice(None)] * axis, index, ...)]
+        return self.xp.take(array, self.from_numpy(index), axis=axis)
+
+    def take_to_scratch(self, array: Array, index: slice | Indices, purpose: str) -> Array:
+        """Select along the first axis, into a `scratch` buffer if that saves time."""
+        return self.take(array, index)
+
+    def gather(self, array: Array, index: tuple[Indices, ...]) -> Array:
+        """Index the leading axes with arrays that broadcast together."""
+        lead, rest = array.shape[: len(index)], array.shape[len(index) :]
+        flat = np.ravel_multi_index(index, lead)
+        rows = self.take(self.xp.reshape(array, (int(np.prod(lead)), *rest)), flat.ravel())
+        return self.xp.reshape(rows, (*flat.shape, *rest))
+
+    def put(self, array: Array, key: Any, values: Array) -> Array:
+        """Write at a basic index."""
+        return self.xp.written(array, key, values)
+
+    def put_along(self, array: Array, index: slice | Indices, values: Array, axis: int) -> Array:
+        """Write at distinct positions along one axis, which is 0 or -1."""
+        if isinstance(index, slice):
+            return self.put(array, (index, ...) if axis == 0 else (..., index), values)
+        return self._scatter(array, index, values, axis)
+
+    def _scatter(self, array: Array, index: Indices, values: Array, axis: int) -> Array:
+        # The standard cannot assign through an index array.
+        shape = list(array.shape)
+        source = np.arange(shape[axis])
+        source[index] = shape[axis] + np.arange(len(index))
+        shape[axis] = len(index)
+        both = self.xp.concat([array, self.xp.broadcast_to(values, tuple(shape))], axis=axis)
+        return self.take(both, source, axis)
+
+    def compute_into(self, out: Array, key: Any, operation: str, a: Array, b: Array) -> Array:
+        """Write the elementwise `operation` of `a` and `b` to `out[key]`."""
+        return self.put(out, key, getattr(self.xp, operation)(a, b))
+
+    def by_column(self, out: Array, operation: str, block: Array, values: Array) -> Array:
+        """Write the `operation` of a block (..., rows) and one value per column (...) to `out`."""
+        block, values = (self.xp.astype(a, out.dtype, copy=False) for a in (block, values))
+        if not is_row_major(out):
+            return self.compute_into(out, ..., operation, block, values[..., None])
+        # CuPy's threads follow the order of the axes, not of memory, and should read neighbours.
+        stored, *others = (self.xp.moveaxis(a, 0, -1) for a in (out, block, values[..., None]))
+        self.compute_into(stored, ..., operation, stored if block is out else others[0], others[1])
+        return out
+
+    def keep_where(self, keep: Array, values: Array) -> Array:
+        """Return `values` where `keep` is true and 0 elsewhere, whatever was there."""
+        return self.xp.where(keep, values, 0.0)
+
+
+class IndexedBackend(Backend):
+    """A library with NumPy's index arrays and `out=` arguments."""
+
+    def gather(self, array: Array, index: tuple[Indices, ...]) -> Array:
+        return array[tuple(self.from_numpy(part) for part in index)]
+
+    def _scatter(self, array: Array, index: Indices, values: Array, axis: int) -> Array:
+        positions = self.from_numpy(index)
+        return self.put(array, positions if axis == 0 else (..., positions), values)
+
+    def compute_into(self, out: Array, key: Any, operation: str, a: Array, b: Array) -> Array:
+        # CuPy copies an operand that overlaps the output, unless it is the very same object.
+        getattr(self.xp, operation)(a, b, out=out if key is ... else out[key])
+        return out
+
+
+def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Mark a pure function that a compiling backend may treat as one operation.
+
+    Arrays, and tuples of them, go by position. Settings go by keyword, `bk` among them.
+    """
+
+    @functools.wraps(function)
+    def run(*args: Arguments.args, **static: Arguments.kwargs) -> Result:
+        bk: Any = static["bk"]
+        result: Result = bk.call(function, args, static)
+        return result
+
+    return run

@@ -1,0 +1,131 @@
+"""CuPy on one GPU, with uploads that overlap the work on earlier blocks."""
+
+import itertools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import cupy
+import cupyx
+import numpy as np
+
+from gramfit._devices.base import IndexedBackend
+from gramfit._devices.cupy_namespace import NAMESPACE
+from gramfit._devices.layout import in_memory_order
+from gramfit._devices.memory import tile_elements_for
+from gramfit._devices.threads import copy_in_threads
+from gramfit._types import Array
+
+_SLOT_BYTES = 2**25
+_SLOTS = 4
+_SMALL_UPLOAD_BYTES = 2**16
+
+
+class _Uploader:
+    """A ring of pinned buffers, each with a twin on the device.
+
+    The host fills one slot while others cross the bus on their own stream, and while the
+    working stream is busy with earlier blocks. That stream copies each slot out, so no array
+    that a kernel reads is ever written from another stream.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        # The pool may hand out memory that queued work still uses, so a slot starts as busy.
+        self._slots = itertools.cycle([self._make_slot() for _ in range(_SLOTS)])
+
+    @staticmethod
+    def _make_slot() -> tuple[Any, Array, Any]:
+        landing = cupy.empty(_SLOT_BYTES, dtype=np.uint8)
+        free = cupy.cuda.Event(disable_timing=True)
+        free.record(cupy.cuda.get_current_stream())
+        return cupyx.empty_pinned(_SLOT_BYTES, dtype=np.uint8), landing, free
+
+    def upload(self, array: Any) -> Array:
+        source, back = in_memory_order(array)
+        result = cupy.empty(source.shape, dtype=array.dtype)
+        with self._lock:
+            self._send(source, result)
+        return result.transpose(back)
+
+    def _send(self, source: Any, target: Array) -> None:
+        if source.nbytes > _SLOT_BYTES:
+            step = _SLOT_BYTES // (source.nbytes // len(source))
+            for start in range(0, len(source), step or 1):
+                part = slice(start, start + step) if step else start
+                self._send(source[part], target[part])
+            return
+        pinned, landing, free = next(self._slots)
+        working = cupy.cuda.get_current_stream()
+        free.synchronize()
+        staged, landed = (
+            buffer[: source.nbytes].view(source.dtype).reshape(source.shape)
+            for buffer in (pinned, landing)
+        )
+        copy_in_threads(staged, source)
+        landed.set(staged, stream=self._stream)
+        working.wait_event(self._stream.record())
+        target[...] = landed
+        free.record(working)
+
+
+class CupyBackend(IndexedBackend):
+    """CuPy."""
+
+    def __init__(self, device_id: int) -> None:
+        self._uploader: _Uploader | None = None
+        super().__init__("cupy", NAMESPACE, cupy.cuda.Device(device_id))
+        with self.device:
+            free = self.device.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
+        self.tile_elements = tile_elements_for(free)
+
+    @staticmethod
+    def find_device(number: str | None) -> int:
+        """Return the numbered or current GPU, having checked that it works."""
+        with cupy.cuda.Device(None if number is None else int(number)) as device:
+            cupy.empty(1)
+            return int(device.id)
+
+    def _has(self, dtype: Any) -> bool:
+        return True
+
+    @property
+    def spec(self) -> str:
+        # With no device number, each process of a cluster uses its own GPU.
+        return "cupy"
+
+    @contextmanager
+    def scope(self, size: int | None = None) -> Iterator[None]:
+        # A Device object remembers what it replaced, so threads cannot share one.
+        with (
+            cupy.cuda.Device(self.device.id),
+            cupyx.errstate(linalg="ignore"),
+            np.errstate(all="ignore"),
+        ):
+            yield
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, cupy.cuda.memory.OutOfMemoryError)
+
+    def shrunk(self) -> Self:
+        with self.scope():
+            cupy.get_default_memory_pool().free_all_blocks()
+        return super().shrunk()
+
+    def from_numpy(self, array: Any) -> Array:
+        if array.dtype == np.longdouble:
+            array = array.astype(np.float64)
+        with cupy.cuda.Device(self.device.id):
+            if array.nbytes < _SMALL_UPLOAD_BYTES:
+                return cupy.asarray(array)
+            if self._uploader is None:
+                self._uploader = _Uploader()
+            return self._uploader.upload(array)
+
+    def to_numpy(self, array: Array) -> Any:
+        return cupy.asnumpy(array)
+
+    def operand(self, array: Array) -> Array:
+        return array

@@ -1,0 +1,54 @@
+"""CuPy's algebra. It reduces a long axis with one thread block, so that is cut into runs first."""
+
+from typing import Any
+
+from array_api_compat import cupy
+
+from gramfit._devices.layout import is_row_major
+from gramfit._devices.namespace import Namespace
+from gramfit._types import Array
+
+_RUN = 256
+
+
+class CupyNamespace(Namespace):
+    """CuPy."""
+
+    def _reduce(self, operation: str, array: Array, axis: Any, **options: Any) -> Array:
+        reduce = getattr(self.library, operation)
+        if axis != -1 or options or array.shape[-1] < 4 * _RUN:
+            return reduce(array, axis=axis, **options)
+        *lead, length = array.shape
+        whole = length - length % _RUN
+        if is_row_major(array):
+            shape = (*lead[1:], _RUN, whole // _RUN, lead[0])
+            runs = self.reshape(self.moveaxis(array[..., :whole], 0, -1), shape)
+            results = self.moveaxis(reduce(runs, axis=-3), -1, 0)
+        else:
+            runs = self.reshape(array[..., :whole], (*lead, whole // _RUN, _RUN))
+            results = reduce(runs, axis=-1)
+        return self._reduce(operation, self.concat([results, array[..., whole:]], axis=-1), -1)
+
+    def sum(self, array: Array, axis: Any = None, **options: Any) -> Array:
+        return self._reduce("sum", array, axis, **options)
+
+    def min(self, array: Array, axis: Any = None, **options: Any) -> Array:
+        return self._reduce("min", array, axis, **options)
+
+    def max(self, array: Array, axis: Any = None, **options: Any) -> Array:
+        return self._reduce("max", array, axis, **options)
+
+    def vecdot(self, a: Array, b: Array, axis: int = -1) -> Array:
+        if a.shape != b.shape or not is_row_major(a):
+            return super().vecdot(a, b, axis)
+        # Threads follow the order of the axes, not of memory, and should read neighbours.
+        products = self.moveaxis(a, 0, -1) * self.moveaxis(b, 0, -1)
+        return self.sum(self.moveaxis(products, -1, 0), axis=axis)
+
+    def _cholesky(self, matrices: Array) -> Array:
+        if matrices.shape[0] == 1:
+            return self.library.linalg.cholesky(matrices[0])[None]
+        return self.library.linalg.cholesky(matrices)
+
+
+NAMESPACE = CupyNamespace(cupy)

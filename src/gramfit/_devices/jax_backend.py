@@ -1,0 +1,100 @@
+"""JAX: immutable arrays, compiled steps, and float64 inside whatever its settings."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gramfit._devices.base import Backend, IndexedBackend
+from gramfit._devices.namespace import Namespace
+from gramfit._types import Array, Indices
+
+Result = TypeVar("Result")
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any], static_names: tuple[str, ...]) -> Any:
+    return jax.jit(function, static_argnames=static_names)
+
+
+class _JaxNamespace(Namespace):
+    def written(self, array: Array, key: Any, values: Array) -> Array:
+        return array.at[key].set(values)
+
+    def _qr_r(self, matrices: Array) -> Array:
+        return jnp.linalg.qr(matrices, mode="r")
+
+
+NAMESPACE = _JaxNamespace(jnp)
+
+
+class JaxBackend(IndexedBackend):
+    """JAX on one device."""
+
+    mutable = False
+
+    def __init__(self, device: Any) -> None:
+        self.on_host = device.platform == "cpu"
+        super().__init__("jax", NAMESPACE, device, tile_elements=2**21 if self.on_host else 2**26)
+
+    @staticmethod
+    def find_device(platform: str | None) -> Any:
+        """Return the first device of the named or default platform."""
+        return jax.devices(platform)[0]
+
+    @property
+    def spec(self) -> str:
+        return f"jax:{self.device.platform}"
+
+    @contextmanager
+    def scope(self, size: int | None = None) -> Iterator[None]:
+        with (
+            jax.enable_x64(True),
+            jax.default_matmul_precision("highest"),
+            np.errstate(all="ignore"),
+        ):
+            yield
+
+    def call(self, function: Callable[..., Result], args: Any, static: dict[str, Any]) -> Result:
+        result: Result = _compiled(function, tuple(static))(*args, **static)
+        return result
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        # JAX has no class for this, and raises a ValueError from a call that it has cached.
+        return str(error).startswith("RESOURCE_EXHAUSTED")
+
+    def adopted(self, array: Array) -> Array:
+        if not isinstance(sharding := array.sharding, jax.sharding.NamedSharding):
+            return array
+        # Explicit mesh axes refuse slices that they do not divide. This moves no data.
+        mesh = jax.sharding.Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
+        return jax.device_put(array, jax.sharding.NamedSharding(mesh, sharding.spec))
+
+    def gathered(self, array: Array) -> Array:
+        return array if array.device == self.device else jax.device_put(array, self.device)
+
+    def to_numpy(self, array: Array) -> Any:
+        return np.asarray(array.astype(jnp.float32) if array.dtype == jnp.bfloat16 else array)
+
+    def publish(self, array: Array) -> Array:
+        usual = jax.dtypes.canonicalize_dtype(array.dtype)
+        with self.scope():
+            return array.astype(usual)
+
+    def narrows_results(self) -> bool:
+        return not jax.config.jax_enable_x64
+
+    def take(self, array: Array, index: slice | Indices, axis: int = 0) -> Array:
+        if isinstance(index, slice):
+            return super().take(array, index, axis)
+        # The default checks each position, which stops the compiler from vectorizing.
+        return jnp.take(array, index, axis=axis, mode="clip")
+
+    def gather(self, array: Array, index: tuple[Indices, ...]) -> Array:
+        return array[index]
+
+    compute_into = Backend.compute_into

@@ -1,0 +1,57 @@
+"""The `xp` that gramfit computes with: a library's Array API, with a few functions replaced."""
+
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from array_api_compat import device
+
+from gramfit._types import Array
+
+
+class Namespace:
+    """Any library that follows the standard. A subclass replaces what its library does better.
+
+    Each replacement means what the standard says, except that no factorization raises.
+    """
+
+    def __init__(self, library: ModuleType) -> None:
+        self.library = library
+        self.linalg = SimpleNamespace(
+            cholesky=self._cholesky,
+            inv=self._inv,
+            qr_r=self._qr_r,
+            qr=library.linalg.qr,
+            svd=library.linalg.svd,
+            diagonal=library.linalg.diagonal,
+        )
+
+    def __getattr__(self, name: str) -> Any:
+        return vars(self).setdefault(name, getattr(self.library, name))
+
+    def vecdot(self, a: Array, b: Array, axis: int = -1) -> Array:
+        """Sum `a * b` along one axis. Libraries make this a stack of tiny matrix products."""
+        return self.sum(a * b, axis=axis)
+
+    def written(self, array: Array, key: Any, values: Array) -> Array:
+        """Write at a basic index and return the array, which may be a new one."""
+        array[key] = values
+        return array
+
+    def _cholesky(self, matrices: Array) -> Array:
+        """Return the lower factors of a stack (B, p, p). One that failed holds any values."""
+        try:
+            return self.library.linalg.cholesky(matrices)
+        except ValueError:
+            if matrices.shape[0] == 1:
+                return self.zeros(matrices.shape, dtype=matrices.dtype, device=device(matrices))
+        middle = matrices.shape[0] // 2
+        halves = [matrices[:middle, ...], matrices[middle:, ...]]
+        return self.concat([self._cholesky(half) for half in halves])
+
+    def _inv(self, matrices: Array) -> Array:
+        """Invert matrices that are known not to be singular."""
+        return self.library.linalg.inv(matrices)
+
+    def _qr_r(self, matrices: Array) -> Array:
+        """Return the triangular factors of reduced QR factorizations."""
+        return self.library.linalg.qr(matrices)[1]

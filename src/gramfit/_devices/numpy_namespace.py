@@ -1,0 +1,121 @@
+"""NumPy's algebra: products that release the GIL, and no wrappers to outweigh small work."""
+
+import functools
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gramfit._devices import numpy_packed
+from gramfit._devices.layout import is_row_major
+from gramfit._devices.namespace import Namespace
+from gramfit._types import Array
+
+# Below this many values, the plainest call is the quickest.
+SMALL_ARRAY = 2**13
+# BLAS packs both operands of a matrix product, which does not pay for so few rows.
+_FEW_ROWS = 4
+# `@` and `vecdot` hold the GIL unless they have more outputs than this, however long the sums are.
+_OUTPUTS_THAT_FREE_THE_GIL = 500
+_SHORTEST_BLAS_DOT = 8
+
+
+@functools.cache
+def _ones(length: int) -> Array:
+    ones = np.ones((1, length))
+    ones.flags.writeable = False
+    return ones
+
+
+def ones_row(length: int) -> Array:
+    """Return ones of shape (1, length), which cannot be written to."""
+    return _ones(1 << length.bit_length())[:, :length]
+
+
+def _is_packed_table(array: Array) -> bool:
+    """Tell whether an array (columns, rows) or (columns, 1, rows) holds its rows whole."""
+    return array.shape[1:-1] in ((), (1,)) and numpy_packed.is_packed(array)
+
+
+class NumpyNamespace(Namespace):
+    """NumPy."""
+
+    permute_dims = staticmethod(np.ndarray.transpose)
+
+    def __init__(self) -> None:
+        super().__init__(np)
+
+    def reshape(self, array: Array, shape: tuple[int, ...]) -> Array:
+        return array.reshape(shape)
+
+    def astype(self, array: Array, dtype: Any, copy: bool = True) -> Array:
+        return array.astype(dtype, copy=copy)
+
+    def broadcast_to(self, array: Array, shape: tuple[int, ...]) -> Array:
+        return array if array.shape == shape else np.broadcast_to(array, shape)
+
+    def all(self, array: Array, axis: Any = None) -> Array:
+        return np.logical_and.reduce(array, axis)
+
+    def any(self, array: Array, axis: Any = None) -> Array:
+        return np.logical_or.reduce(array, axis)
+
+    def min(self, array: Array, axis: Any = None, keepdims: bool = False) -> Array:
+        return self._extreme(np.minimum, array, axis, keepdims)
+
+    def max(self, array: Array, axis: Any = None, keepdims: bool = False) -> Array:
+        return self._extreme(np.maximum, array, axis, keepdims)
+
+    def _extreme(self, ufunc: np.ufunc, array: Array, axis: Any, keepdims: bool) -> Array:
+        if axis == -1 and not keepdims and array.size >= SMALL_ARRAY and _is_packed_table(array):
+            return numpy_packed.reduce_by_column(ufunc.reduce, ufunc, array)
+        return ufunc.reduce(array, axis, keepdims=keepdims)
+
+    def sum(self, array: Array, axis: Any = None, **options: Any) -> Array:
+        if axis != -1 or options or array.size < SMALL_ARRAY or array.dtype != np.float64:
+            return np.add.reduce(array, axis, **options)
+        ones = ones_row(array.shape[-1])
+        if array.ndim == 3 and array.shape[1] > 1:
+            return (
+                (ones @ array.transpose(1, 2, 0))[:, 0].T
+                if is_row_major(array)
+                else array @ ones[0]
+            )
+        return self.matmul(array.reshape(-1, array.shape[-1]), ones.T).reshape(array.shape[:-1])
+
+    def vecdot(self, a: Array, b: Array, axis: int = -1) -> Array:
+        if axis == -a.ndim == -b.ndim:
+            return np.einsum("i...,i...->...", a, b) if a.ndim > 1 else np.dot(a, b)
+        if axis != -1:
+            a, b = np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1)
+        if a.strides[-1] == b.strides[-1] == 8 and a.shape[-1] >= _SHORTEST_BLAS_DOT:
+            if a.size < SMALL_ARRAY or a.size > _OUTPUTS_THAT_FREE_THE_GIL * a.shape[-1]:
+                return np.vecdot(a, b)
+            if a.size == b.size == a.shape[-1]:
+                return np.dot(a.ravel(), b.ravel()).reshape(a.shape[:-1])
+        elif a.shape == b.shape and _is_packed_table(a) and _is_packed_table(b):
+            return numpy_packed.reduce_by_column(partial(np.einsum, "ij,ij->j"), np.add, a, b)
+        return np.einsum("...i,...i->...", a, b)
+
+    def matmul(self, a: Array, b: Array) -> Array:
+        if a.ndim + b.ndim > 4:
+            return self._stacked_product(a, b)
+        if a.shape[1] == 1:
+            return a * b
+        if a.shape[0] * b.shape[1] > _OUTPUTS_THAT_FREE_THE_GIL or not (
+            a.flags.forc and b.flags.forc
+        ):
+            return a @ b
+        if 1 < a.shape[0] < _FEW_ROWS and a.shape[1] > 1000:
+            return np.stack([np.dot(row, b) for row in a])
+        return np.dot(a, b)
+
+    def _stacked_product(self, a: Array, b: Array) -> Array:
+        is_tiny = a.ndim == b.ndim == 3 and a.shape[1] * b.shape[2] <= _FEW_ROWS**2
+        if not (is_tiny and a.strides[2] == b.strides[1] == 8):
+            return a @ b
+        # A few long dots cost less than a call of BLAS's product. The batch ends up innermost.
+        return np.vecdot(a.transpose(1, 0, 2)[:, None], b.transpose(2, 0, 1)).transpose(2, 0, 1)
+
+    def _qr_r(self, matrices: Array) -> Array:
+        return np.linalg.qr(matrices, mode="r")

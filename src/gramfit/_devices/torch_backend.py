@@ -1,0 +1,83 @@
+"""PyTorch, on any of its devices."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from array_api_compat import torch as xp
+
+from gramfit._devices.base import IndexedBackend
+from gramfit._devices.layout import in_memory_order
+from gramfit._devices.memory import tile_elements_for
+from gramfit._devices.namespace import Namespace
+from gramfit._devices.threads import copy_in_threads
+from gramfit._types import Array, Indices
+
+
+class _TorchNamespace(Namespace):
+    def written(self, array: Array, key: Any, values: Array) -> Array:
+        # Autograd may have kept the array for its backward pass.
+        return super().written(array.clone() if array.requires_grad else array, key, values)
+
+    def _cholesky(self, matrices: Array) -> Array:
+        return torch.linalg.cholesky_ex(matrices).L
+
+    def _inv(self, matrices: Array) -> Array:
+        return torch.linalg.inv_ex(matrices).inverse
+
+    def _qr_r(self, matrices: Array) -> Array:
+        return torch.linalg.qr(matrices, mode="r").R
+
+
+NAMESPACE = _TorchNamespace(xp)
+
+
+class TorchBackend(IndexedBackend):
+    """PyTorch. Tensors are detached: no gradient flows through a fit."""
+
+    def __init__(self, device: Any) -> None:
+        self.on_host = device.type == "cpu"
+        super().__init__("torch", NAMESPACE, device, tile_elements=2**21)
+        if device.type == "cuda":
+            self.tile_elements = tile_elements_for(torch.cuda.mem_get_info(device)[0])
+
+    @staticmethod
+    def find_device(name: str | None) -> Any:
+        """Return the named or default device, having checked that it works."""
+        return torch.empty(1, device=name).device
+
+    def _has(self, dtype: Any) -> bool:
+        return not (dtype == torch.float64 and self.device.type == "mps")
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, torch.cuda.OutOfMemoryError)
+
+    def from_numpy(self, array: Any) -> Array:
+        # PyTorch takes neither read-only memory nor negative strides, so this copies: in memory
+        # order, and for CUDA into pinned memory, from which the upload overlaps the work.
+        is_wide = array.dtype.kind == "f" and array.dtype != np.float32
+        dtype = getattr(torch, (self.limits.dtype if is_wide else array.dtype).name)
+        source, back = in_memory_order(np.asarray(array))
+        pinned = self.device.type == "cuda"
+        staged = torch.empty(source.shape, dtype=dtype, device="cpu", pin_memory=pinned)
+        copy_in_threads(staged.numpy(), source)
+        return staged.to(self.device, non_blocking=pinned).permute(back)
+
+    def to_numpy(self, array: Array) -> Any:
+        return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
+
+    def adopted(self, array: Array) -> Array:
+        if array.layout != torch.strided:
+            raise TypeError("Sparse tensors are not supported. Pass `tensor.to_dense()`.")
+        return array.detach()
+
+    def take(self, array: Array, index: slice | Indices, axis: int = 0) -> Array:
+        if isinstance(index, slice):
+            return super().take(array, index, axis)
+        return torch.index_select(array, axis, self.from_numpy(index))
+
+    def compute_into(self, out: Array, key: Any, operation: str, a: Array, b: Array) -> Array:
+        # `out=` would resize the view, rather than broadcast into it.
+        view = out[key]
+        getattr(torch, operation)(a.expand(view.shape), b, out=view)
+        return out

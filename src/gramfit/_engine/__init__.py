@@ -1,1 +1,0 @@
-"""From rows to solutions: blocks, summaries, and the solvers that read them."""

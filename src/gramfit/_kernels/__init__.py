@@ -1,1 +1,0 @@
-"""Array kernels on one block. They check nothing and know no backend by name."""

@@ -1,0 +1,180 @@
+"""Fitted polynomials at new points: values, their variances, and slopes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gramfit._basis.polynomials import with_constant
+from gramfit._basis.terms import Basis
+from gramfit._devices import Backend, compiled
+from gramfit._passes.records import pick
+from gramfit._passes.rows import Rows, Tile
+from gramfit._passes.tiling import tile_grid, write_tiles
+from gramfit._sums.design import Design, design_of
+from gramfit._sums.scaling import Scaling
+from gramfit._types import Array, Indices, Selection
+from gramfit.kernels._algebra import batch_first, sum_over_terms, sum_squares, transposed
+
+
+class Curves(NamedTuple):
+    """What evaluating B fits needs, in scaled units."""
+
+    scaling: Scaling
+    coef: Array
+    whitener: Array = None
+    noise: Array = None
+    """(B,): the deviation of a row whose scaled weight is 1, or NaN where it is not defined."""
+    quantile: Array = None
+    """(B,): the half-width of an interval, in standard errors."""
+    aliased: Array = None
+    blind: Array = None
+
+
+class Points(NamedTuple):
+    """Where to evaluate, and which fit answers for each point."""
+
+    rows: Rows
+    fits: Selection
+    """The fit for each of the rows' problems. With groups, it is counted in runs of groups."""
+    dtype: Any
+    groups: Indices | None = None
+    """Each row's group."""
+    n_groups: int = 1
+
+
+def _in_y_units(values: Array, scaling: Scaling) -> Array:
+    return values if scaling.y_scale is None else values * scaling.y_scale[:, None]
+
+
+def _values(design: Design, curves: Curves, bk: Backend) -> Array:
+    scaled = design.times(curves.coef, bk.xp)
+    return _in_y_units(scaled, curves.scaling) + curves.scaling.y_center[:, None]
+
+
+def _variance(whitener: Array, vectors: Array, bk: Backend) -> Array:
+    """Return |W v|^2 for each point: (r, k, B), (k, B, m) -> (B, m)."""
+    if whitener.shape[-1] == vectors.shape[1] == 1:
+        return sum_squares(whitener[..., 0] @ vectors[:, 0, :], bk.xp)[None, :]
+    whitened = batch_first(whitener, bk.xp) @ transposed(vectors, bk.xp)
+    return sum_squares(transposed(whitened, bk.xp), bk.xp)
+
+
+@compiled
+def _predict(x: Array, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
+    design = design_of(Tile(x, None, None), curves.scaling, basis, bk, constant_apart=True)
+    return _values(design, curves, bk)[None, ...]
+
+
+@compiled
+def _interval(x: Array, curves: Curves, *, observation: bool, basis: Basis, bk: Backend) -> Array:
+    design = design_of(Tile(x, None, None), curves.scaling, basis, bk)
+    terms, middle = design.columns, _values(design, curves, bk)
+    spread = bk.xp.sqrt(_variance(curves.whitener, terms, bk))
+    if curves.blind is not None:
+        # The data say nothing of points that break a dependence among the terms.
+        seen = bk.xp.abs(sum_over_terms(curves.blind, terms, bk.xp)) <= 10 * (1 + spread)
+        spread = bk.xp.where(seen, spread, float("nan"))
+    if observation:
+        w_scale = curves.scaling.w_scale
+        spread = bk.xp.hypot(spread, bk.constant(1.0) if w_scale is None else w_scale[:, None])
+    half = _in_y_units(spread * (curves.noise * curves.quantile)[:, None], curves.scaling)
+    return bk.xp.stack([middle - half, middle + half])
+
+
+@compiled
+def _slopes(x: Array, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
+    """Return the slopes, then their standard errors: (2 features, B, m)."""
+    xp = bk.xp
+    scaling, nan = curves.scaling.with_scales(bk), float("nan")
+    terms = design_of(Tile(x, None, None), scaling, basis.with_constant, bk).columns
+    coef = with_constant(curves.coef, basis, bk)
+    whitener = with_constant(transposed(curves.whitener, xp), basis, bk)
+    if curves.aliased is not None:
+        aliased = with_constant(bk.floats(curves.aliased), basis, bk)
+        whitener = xp.where(aliased[:, None, :] > 0, nan, whitener)
+
+    # A feature that enters once has one slope everywhere.
+    features = slice(1, 1 + basis.n_features)
+    shape = (basis.n_features, max(coef.shape[-1], terms.shape[1]), terms.shape[2])
+    errors = xp.sqrt(sum_squares(transposed(whitener[features, ...], xp), xp))
+    value = bk.put(bk.empty(shape), ..., coef[features, :, None])
+    error = bk.put(bk.empty(shape), ..., errors[..., None])
+    for feature, holders, powers, lowered in basis.occurrences:
+        derivative = bk.take(terms, lowered) * bk.constant(powers)[:, None, None]
+        variance = _variance(transposed(bk.take(whitener, holders), xp), derivative, bk)
+        value = bk.put(
+            value, (feature, ...), sum_over_terms(bk.take(coef, holders), derivative, xp)
+        )
+        error = bk.put(error, (feature, ...), xp.sqrt(variance))
+    units = xp.where(xp.any(xp.isnan(x), axis=0), nan, (scaling.y_scale / scaling.scale)[..., None])
+    return xp.concat([value * units, error * units * curves.noise[:, None]])
+
+
+def _over_points(
+    points: Points,
+    curves: Curves,
+    function: Callable[[Array, Curves], Array],
+    n_outputs: int,
+    width: int,
+    bk: Backend,
+) -> Array:
+    """Apply `function` tile by tile: -> (outputs, problems, rows)."""
+    xp, rows = bk.xp, points.rows
+
+    def block(tile: Tile, problems: range, run: range) -> Array:
+        fits = points.fits if len(points.fits) == 1 else points.fits[problems.start : problems.stop]
+        if points.groups is None:
+            values = function(tile.x, pick(curves, fits, bk))
+        else:
+            # Each row becomes a problem of one point.
+            ids = np.asarray(fits)[:, None] * points.n_groups + points.groups[run.start : run.stop]
+            shape = (len(problems), len(run))
+            x = xp.broadcast_to(tile.x, (tile.x.shape[0], *shape))
+            x = xp.reshape(x, (x.shape[0], shape[0] * shape[1], 1))
+            values = function(x, pick(curves, np.broadcast_to(ids, shape).ravel(), bk))
+            values = xp.reshape(values, (n_outputs, *shape))
+        return values if tile.w is None else xp.where(tile.w != 0, values, float("nan"))
+
+    shared = rows.shares_x and curves.scaling.center.shape[-1] == 1 and points.groups is None
+    shared = shared and (
+        curves.whitener is None or (curves.whitener.shape[-1] == 1 and n_outputs <= 2)
+    )
+    if points.groups is not None and curves.whitener is not None:
+        width += curves.whitener.shape[0] * curves.whitener.shape[1]
+    return write_tiles(rows, tile_grid(rows, width, shared=shared), block, n_outputs, points.dtype)
+
+
+def values_at(points: Points, curves: Curves, basis: Basis) -> Array:
+    """Return the fitted values: (1, problems, rows)."""
+    bk = points.rows.bk
+    return _over_points(
+        points, curves, lambda x, c: _predict(x, c, basis=basis, bk=bk), 1, basis.size + 1, bk
+    )
+
+
+def intervals_at(points: Points, curves: Curves, basis: Basis, *, observation: bool) -> Array:
+    """Return the lower and upper ends of intervals: (2, problems, rows)."""
+    bk = points.rows.bk
+    return _over_points(
+        points,
+        curves,
+        lambda x, c: _interval(x, c, observation=observation, basis=basis, bk=bk),
+        2,
+        2 * basis.size + 6,
+        bk,
+    )
+
+
+def slopes_at(points: Points, curves: Curves, basis: Basis) -> Array:
+    """Return each feature's slope, then each one's standard error: (2 features, problems, rows)."""
+    bk = points.rows.bk
+    n_outputs = 2 * basis.n_features
+    return _over_points(
+        points,
+        curves,
+        lambda x, c: _slopes(x, c, basis=basis, bk=bk),
+        n_outputs,
+        3 * basis.size + 2 * n_outputs,
+        bk,
+    )

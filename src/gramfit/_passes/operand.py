@@ -1,0 +1,130 @@
+"""Reading blocks from a user's array without ever copying the whole of it."""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gramfit._devices import HOST, Backend, strides_of
+from gramfit._passes.records import as_index
+from gramfit._types import Array, Indices, Selection
+
+
+def as_days(times: Any) -> Any:
+    """Convert NumPy dates to days since 1970, and durations to days. NaT becomes NaN."""
+    unit, _ = np.datetime_data(times.dtype)
+    if unit in ("Y", "M"):
+        times = times.astype(f"{times.dtype.kind}8[D]")
+    if times.dtype.kind == "M":
+        times = times - np.datetime64(0, "D")
+    # Whole days and the rest convert separately, so that every unit gives the same number.
+    day = np.timedelta64(1, "D")
+    rest = times % day
+    return (times - rest) / day + rest.astype("m8[ns]") / day
+
+
+class Operand:
+    """An argument, arranged as (*batch, rows) or (*batch, rows, features)."""
+
+    def __init__(
+        self,
+        name: str,
+        array: Array,
+        source: Backend,
+        *,
+        has_features: bool = False,
+        batch_ends_in_columns: bool = False,
+        column_names: tuple[str, ...] | None = None,
+    ) -> None:
+        self.name = name
+        self.source = source
+        self.column_names = column_names
+        self.has_features = has_features
+        self.batch_ends_in_columns = batch_ends_in_columns
+        n_lead = array.ndim - 1 - has_features
+        self.batch: tuple[int, ...] = tuple(array.shape[:n_lead])
+        self.count = math.prod(self.batch)
+        self.n_rows: int = array.shape[n_lead]
+        self.n_features: int = array.shape[-1] if has_features else 0
+        if n_lead == 0:
+            array = array[None, ...]
+        elif n_lead > 1 and self._batch_is_evenly_spaced(array):
+            array = source.xp.reshape(array, (self.count, *array.shape[n_lead:]))
+        self._array = array
+        self._lead = tuple(array.shape[: array.ndim - 1 - has_features])
+
+    def _batch_is_evenly_spaced(self, array: Array) -> bool:
+        strides = strides_of(array)
+        if strides is None:
+            return True
+        axes = [axis for axis in zip(self.batch, strides, strict=False) if axis[0] > 1]
+        return all(outer == n * inner for (_, outer), (n, inner) in itertools.pairwise(axes))
+
+    def _decoded(self, block: Array) -> Array:
+        return as_days(block) if self.source is HOST and block.dtype.kind in "mM" else block
+
+    def read(self, ids: Selection, rows: slice | Indices, bk: Backend) -> Array:
+        """Return (problems, rows, ...) on `bk`. `rows` may list each problem's own rows."""
+        array, source = self._array, self.source
+        if isinstance(rows, slice):
+            if isinstance(ids, range) and len(self._lead) == 1:
+                block = array[as_index(ids), rows, ...]
+            else:
+                part = array[(*[slice(None)] * len(self._lead), rows, ...)]
+                block = source.gather(part, np.unravel_index(np.asarray(ids), self._lead))
+        elif self._lead == (1,):
+            block = source.gather(array[0, ...], (rows,))
+        else:
+            lead = np.unravel_index(np.asarray(ids)[:, None], self._lead)
+            block = source.gather(array, (*lead, rows))
+        block = self._decoded(block)
+        if bk.same_place(source):
+            return bk.gathered(block)
+        block = source.to_numpy(block)
+        # Devices lack most other types, and some would truncate 64-bit integers.
+        if block.dtype not in (np.float32, np.bool_):
+            block = block.astype(np.float64, copy=False)
+        return bk.from_numpy(block)
+
+
+def broadcast_ids(own: tuple[int, ...], batch: tuple[int, ...]) -> Selection:
+    """Return each problem's place in a batch shape that broadcasts to `batch`, or the only one."""
+    count = math.prod(own)
+    if count in (1, math.prod(batch)):
+        return range(count)
+    return np.broadcast_to(np.arange(count).reshape(own), batch).ravel()
+
+
+class View(NamedTuple):
+    """An operand as some problems see it."""
+
+    operand: Operand
+    ids: Selection
+    """Each problem's place in the operand's own batch, or one place that all of them share."""
+
+    @classmethod
+    def broadcast(cls, operand: Operand, batch: tuple[int, ...]) -> "View":
+        """View an operand from a batch that its own broadcasts to."""
+        return cls(operand, broadcast_ids(operand.batch, batch))
+
+    @property
+    def shared(self) -> bool:
+        """Whether every problem sees the same values."""
+        return len(self.ids) == 1
+
+    def select(self, problems: Selection) -> "View":
+        """View from some of the problems."""
+        if self.shared:
+            return self
+        if isinstance(self.ids, range) and not isinstance(problems, range):
+            return View(self.operand, self.ids.start + problems)
+        ids: Selection = self.ids[as_index(problems)]  # type: ignore[assignment]
+        if isinstance(ids, np.ndarray) and np.all(ids == ids[0]):
+            return View(self.operand, range(ids[0], ids[0] + 1))
+        return View(self.operand, ids)
+
+    def read(self, problems: range, rows: slice | Indices, bk: Backend) -> Array:
+        """Return a block for a run of the problems."""
+        ids = self.ids if self.shared else self.ids[problems.start : problems.stop]
+        return self.operand.read(ids, rows, bk)

@@ -1,0 +1,108 @@
+"""Operations on records: named tuples of arrays whose last axis runs over problems.
+
+A last axis of length 1 is shared by every problem, and a field that is None holds 0 throughout,
+or the record's `absent_value` if it names one.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from array_api_compat import array_namespace
+
+from gramfit._devices import Backend
+from gramfit._types import Array, Indices, Selection
+
+Record = TypeVar("Record")
+
+
+def _spelled_out(arrays: tuple[Any, ...], absent: int) -> tuple[Any, ...]:
+    given = [array for array in arrays if array is not None]
+    if len(given) in (0, len(arrays)):
+        return arrays
+    xp, like = array_namespace(given[0]), given[0][..., :1]
+    filler = xp.ones_like(like) if absent else xp.zeros_like(like)
+    return tuple(filler if array is None else array for array in arrays)
+
+
+def map_fields(function: Callable[..., Any], first: Record, *others: Any) -> Record:
+    """Apply `function` to the matching arrays of several records."""
+    if isinstance(first, tuple):
+        groups: Iterable[tuple[Any, ...]] = zip(first, *others, strict=True)
+        if others:
+            groups = [_spelled_out(group, getattr(first, "absent_value", 0)) for group in groups]
+        fields = [map_fields(function, *group) for group in groups]
+        rebuilt: Any = first._make(fields) if hasattr(first, "_make") else tuple(fields)
+    elif first is None:
+        rebuilt = None
+    else:
+        rebuilt = function(first, *others)
+    return rebuilt  # type: ignore[no-any-return]
+
+
+def as_index(ids: Selection) -> slice | Indices:
+    """Return a selection in the form that arrays take."""
+    return slice(ids.start, ids.stop) if isinstance(ids, range) else ids
+
+
+def pick(record: Record, ids: Selection, bk: Backend) -> Record:
+    """Return the record of some problems."""
+    index = as_index(ids)
+    return map_fields(lambda a: a if a.shape[-1] == 1 else bk.take(a, index, -1), record)
+
+
+def moved(record: Record, source: Backend, target: Backend) -> Record:
+    """Return a record on another backend."""
+    if target.same_place(source):
+        return record
+    return map_fields(lambda array: target.receive(array, source), record)
+
+
+def copied(array: Array, bk: Backend) -> Array:
+    """Return a copy in C order."""
+    return bk.put(bk.empty(tuple(array.shape), array.dtype), ..., array)
+
+
+def _spread(array: Array, count: int, bk: Backend) -> Array:
+    return bk.xp.broadcast_to(array, (*array.shape[:-1], count))
+
+
+def join(
+    parts: Sequence[Record], counts: Sequence[int], bk: Backend, *, same_if_shared: bool = False
+) -> Record:
+    """Join the records of consecutive runs of problems.
+
+    `same_if_shared` promises that a field which one run shares is the same in every run.
+    """
+    if len(parts) == 1:
+        return parts[0]
+
+    def concat(*arrays: Array) -> Array:
+        if same_if_shared and arrays[0].shape[-1] < counts[0]:
+            return arrays[0]
+        spread = [_spread(a, count, bk) for a, count in zip(arrays, counts, strict=True)]
+        return bk.xp.concat(spread, axis=-1)
+
+    return map_fields(concat, *parts)
+
+
+def join_classes(parts: Sequence[Record], classes: Sequence[Selection], bk: Backend) -> Record:
+    """Join the records of sets of problems that may interleave, into the problems' own order."""
+    joined = join(parts, [len(ids) for ids in classes], bk)
+    in_order = len(parts) == 1 or all(isinstance(ids, range) for ids in classes)
+    return joined if in_order else pick(joined, np.argsort(np.concatenate(classes)), bk)
+
+
+def patch(record: Record, ids: Indices, part: Record, count: int, bk: Backend) -> Record:
+    """Replace some of `count` problems. The arrays of `record` may be overwritten."""
+    if len(ids) == count:
+        return part
+
+    def write(old: Array, new: Array) -> Array:
+        if old is new:
+            return old
+        if old.shape[-1] < count:
+            old = copied(_spread(old, count, bk), bk)
+        return bk.put_along(old, ids, _spread(new, len(ids), bk), -1)
+
+    return map_fields(write, record, part)

@@ -1,0 +1,71 @@
+"""Working a large batch a slab at a time, in threads where the backend has them."""
+
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from gramfit._devices import Backend
+from gramfit._passes.records import as_index, join_classes, map_fields
+from gramfit._types import Array, Selection
+from gramfit.kernels._algebra import batch_last
+from gramfit.kernels._cholesky import SMALL_MATRIX
+
+Record = TypeVar("Record")
+
+# A slab's matrices stay in cache, and its whole-array steps are long enough to hide their calls.
+_SLABS_PER_TILE = 4
+
+
+def _cut(ids: Selection, size: int, multiple: int = 1) -> list[Selection]:
+    """Cut into nearly equal runs of at most `size`, as many as `multiple` divides if several."""
+    n_runs = -(-len(ids) // size)
+    if n_runs <= 1:
+        return [ids]
+    size = -(-len(ids) // (-(-n_runs // multiple) * multiple))
+    return [ids[start : start + size] for start in range(0, len(ids), size)]
+
+
+def _room_for(like: Array, count: int, bk: Backend) -> Array:
+    """Make an empty field. Large matrices are each kept in one piece, as libraries want them."""
+    if like.ndim == 3 and like.shape[1] > SMALL_MATRIX:
+        return batch_last(bk.empty((count, *like.shape[:-1]), like.dtype), bk.xp)
+    return bk.empty((*like.shape[:-1], count), like.dtype)
+
+
+def map_slabs(
+    function: Callable[[Selection], Record],
+    classes: Sequence[Selection],
+    elements_each: int,
+    bk: Backend,
+) -> Record:
+    """Compute a record for all problems, a slab at a time so that temporaries stay bounded.
+
+    Each class lists problems in rising order, and no slab mixes classes. A problem needs about
+    `elements_each` values of working memory. With 0, all go in one slab.
+    """
+    size = max(1, bk.tile_elements // _SLABS_PER_TILE // max(1, elements_each))
+    if len(classes) == 1 and (len(classes[0]) <= size or not elements_each):
+        return function(classes[0])
+    n_threads = bk.thread_count()
+    slabs = [slab for ids in classes for slab in _cut(ids, size, n_threads)]
+    # With fewer slabs than threads, the threads are better spent inside each slab.
+    run = bk.map if len(slabs) >= n_threads else lambda f, items: [f(item) for item in items]
+    ends = itertools.accumulate(map(len, slabs), initial=0)
+    places = slabs if len(classes) > 1 else list(itertools.starmap(range, itertools.pairwise(ends)))
+    if not bk.mutable:
+        return join_classes(run(function, slabs), places, bk)
+
+    # Each slab is stored as soon as it is done, so that the results exist only once.
+    count, lock = sum(map(len, slabs)), threading.Lock()
+    results: list[Record] = []
+
+    def store(task: tuple[Selection, Selection]) -> None:
+        part, place = function(task[0]), as_index(task[1])
+        with lock:
+            if not results:
+                results.append(map_fields(lambda a: _room_for(a, count, bk), part))
+        results[0] = map_fields(lambda out, a: bk.put_along(out, place, a, -1), results[0], part)
+
+    run(store, list(zip(slabs, places, strict=True)))
+    return results[0]

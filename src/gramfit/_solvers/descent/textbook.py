@@ -1,0 +1,171 @@
+"""The textbook iteration, beta -= alpha / m * X'(X beta - y), on the design as it is given."""
+
+import itertools
+import operator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from gramfit._devices import Backend, compiled
+from gramfit._passes.finite import check_if_spoilt
+from gramfit._passes.records import copied, pick
+from gramfit._passes.slabs import map_slabs
+from gramfit._passes.tiling import count_present
+from gramfit._solvers.descent.steps import largest_eigenvalue, mini_batches
+from gramfit._solvers.driver import reduce_to_factor
+from gramfit._solvers.task import Task
+from gramfit._sums.factor import Factor
+from gramfit._sums.residuals import sum_residuals
+from gramfit._sums.scaling import no_scaling
+from gramfit._types import Array
+from gramfit.kernels._algebra import (
+    apply_transposed,
+    batch_first,
+    dot_over_rows,
+    product,
+    sum_over_terms,
+    sum_squares,
+    transposed,
+)
+from gramfit.kernels.gradient_descent import gram_gradient, iterate
+
+# A pass over the rows costs about as much as this many columns of a Gram product.
+_COLUMNS_PER_PASS = 40
+_POWER_STEPS = 60
+# Mini-batch costs wander, so only this much growth counts as divergence.
+_GROWTH = 4.0
+# The costs of this many steps are found by one product.
+_STEPS_AT_ONCE = 100
+
+
+class History(NamedTuple):
+    """The outcome of descent on B problems."""
+
+    beta: Array
+    """(p, B)"""
+    costs: Array
+    """(iterations, B)"""
+    diverged: Array
+    stable_rate: Array
+    """The rate past which full-batch descent diverges. Known only if some problem did."""
+
+
+class _Path(NamedTuple):
+    beta: Array
+    rss: Array
+    """(1 + iterations, B): at the start, and after each step."""
+
+
+@compiled
+def _some_steps(
+    gram: Array, cross: Array, rate: Array, beta: Array, *, n_steps: int, bk: Backend
+) -> Array:
+    """Return the iterates (p, steps, B). The arguments have their batch in front."""
+    xp, (count, size) = bk.xp, beta.shape
+    if count == 1:
+        # Each operation on a plain vector takes half the time.
+        gram, cross, rate, beta = gram[0, ...], cross[0, :], rate[0, 0], beta[0, :]
+    path = iterate(gram_gradient(gram, cross, xp), partial(operator.mul, rate), beta)
+    betas = [beta if count == 1 else beta.T for beta, _ in itertools.islice(path, n_steps)]
+    return transposed(xp.reshape(xp.concat(betas), (n_steps, size, count)), xp)
+
+
+def _on_the_gram_matrix(
+    factor: Factor, beta: Array, rate: Array, n_steps: int, bk: Backend
+) -> _Path:
+    """Take the costs from the factor. From the Gram matrix they would cancel near an exact fit."""
+    xp, scaling = bk.xp, factor.scaling.with_scales(bk)
+    upper = factor.upper * (scaling.scale * scaling.w_scale)
+    y_unit = scaling.y_scale * scaling.w_scale
+    projected = factor.projected * y_unit
+    gram = batch_first(copied(product(transposed(upper, xp), upper, xp), bk), xp)
+    cross = apply_transposed(upper, projected, xp).T
+
+    def rss_of(betas: Array) -> Array:
+        residuals = product(upper, betas, xp) - projected[:, None, :]
+        return sum_squares(residuals, xp) + factor.rss * y_unit * y_unit
+
+    rss = [rss_of(beta[:, None, :])]
+    for done in range(0, n_steps, _STEPS_AT_ONCE):
+        count = min(_STEPS_AT_ONCE, n_steps - done)
+        betas = _some_steps(gram, cross, rate[:, None], beta.T, n_steps=count, bk=bk)
+        beta = betas[:, -1, :]
+        rss.append(rss_of(betas))
+    return _Path(beta, xp.concat(rss))
+
+
+def _on_the_rows(
+    task: Task, beta: Array, rate: Array, n_steps: int, batch_size: int | None, seed: int | None
+) -> _Path:
+    bk, xp, rows, basis = task.bk, task.bk.xp, task.rows, task.basis
+    scaling, rng = no_scaling(basis, bk), np.random.default_rng(seed)
+    rss = []
+
+    def gradient_at(beta: Array) -> tuple[Array, Array]:
+        sums = sum_residuals(rows, scaling, beta, basis)
+        rss.append(sums.rss)
+        return beta, -sums.projected
+
+    def step_for(here: tuple[Array, Array]) -> Array:
+        start, gradient = here
+        if batch_size is None:
+            return rate * gradient
+        beta, full_rate = start, rate * rows.n_rows / batch_size
+        for terms, y in mini_batches(rows, scaling, basis, batch_size, rng):
+            pace = full_rate if y.shape[-1] == batch_size else rate * rows.n_rows / y.shape[-1]
+            beta = beta - pace * dot_over_rows(terms, sum_over_terms(beta, terms, xp) - y, xp)
+        return start - beta
+
+    if not n_steps:
+        gradient_at(beta)
+    for beta, _ in itertools.islice(iterate(gradient_at, step_for, beta), n_steps):  # noqa: B007, B020
+        pass
+    check_if_spoilt(rows, rss[0])
+    return _Path(beta, xp.stack(rss))
+
+
+def _judged(task: Task, path: _Path, m: Array, *, mini: bool) -> History:
+    """Tell where the cost is rising, and find the rate at which it would not."""
+    bk, xp, rows, basis = task.bk, task.bk.xp, task.rows, task.basis
+    final, stable_rate = path.rss[-1, :], bk.full((1,), float("nan"))
+    ceiling = _GROWTH * path.rss[0, :] if mini else path.rss[max(path.rss.shape[0] - 2, 0), :]
+    diverged = ~(final <= ceiling * (1 + 1e3 * bk.eps)) | xp.isinf(final)
+    if bk.to_numpy(diverged).any():
+        scaling = no_scaling(basis, bk)
+        # Near an exact fit the cost is rounding, or the noise of the batches, and may well rise.
+        at_zero = sum_residuals(rows, scaling, xp.zeros_like(path.beta), basis).rss
+        floor = _GROWTH * at_zero if mini else bk.eps * at_zero + ceiling * (1 + bk.eps**0.5)
+        diverged = diverged & ~((final <= floor) & xp.isfinite(final))
+    if bk.to_numpy(diverged).any():
+        steepest = largest_eigenvalue(
+            lambda v: sum_residuals(rows, scaling, v, basis, with_y=False).projected,
+            basis.size,
+            _POWER_STEPS,
+            bk,
+        )
+        stable_rate = 2 * m / steepest
+    return History(path.beta, path.rss[1:, :] / (2 * m), diverged, stable_rate)
+
+
+def run_textbook(
+    task: Task, beta: Array, alpha: Array, n_steps: int, batch_size: int | None, seed: int | None
+) -> History:
+    """Take `n_steps` steps, or epochs of mini-batches, from `beta` (p, B) at rates `alpha` (B,)."""
+    bk, rows, size = task.bk, task.rows, task.basis.size
+    if batch_size is not None and batch_size >= rows.n_rows:
+        batch_size = None
+    m = bk.floats(count_present(rows))
+    beta, rate = beta + bk.full((1, task.n_problems), 0.0), alpha / m
+    gram_cost = size * (1 + 3 * size / rows.n_rows)
+    if batch_size is not None or size > rows.n_rows or gram_cost > _COLUMNS_PER_PASS * n_steps:
+        path = _on_the_rows(task, beta, rate, n_steps, batch_size, seed)
+    else:
+        everything = (reduce_to_factor(task), beta, rate)
+        path = map_slabs(
+            lambda ids: _on_the_gram_matrix(*pick(everything, ids, bk), n_steps, bk),
+            [range(task.n_problems)],
+            size * (size + _STEPS_AT_ONCE // 16),
+            bk,
+        )
+    return _judged(task, path, m, mini=batch_size is not None)

@@ -1,0 +1,74 @@
+"""What a solver is asked to do."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from gramfit._basis.terms import Basis
+from gramfit._devices import Backend
+from gramfit._passes.records import pick
+from gramfit._passes.rows import Rows
+from gramfit._passes.slabs import map_slabs
+from gramfit._solvers.solution import Goal
+from gramfit._sums.factor import Factor
+from gramfit._types import Array, Selection
+
+Record = TypeVar("Record")
+
+
+class Task(NamedTuple):
+    """A flat batch of problems, known by their rows or else by their factor."""
+
+    bk: Backend
+    n_problems: int
+    basis: Basis
+    ridge: Array | None
+    """(1 or B,)"""
+    rounding: Array
+    """(features,): the input's relative precision."""
+    goal: Goal
+    given_rows: Rows | None = None
+    factor: Factor | None = None
+    n_merges: int = 0
+    """How many merges in a row have rounded the factor."""
+
+    @classmethod
+    def on_rows(cls, rows: Rows, basis: Basis, ridge: Array | None, rounding: Array) -> "Task":
+        """Describe a fit of rows that are at hand."""
+        goal = Goal.for_call(rows, basis)
+        return cls(rows.bk, rows.n_problems, basis, ridge, rounding, goal, rows)
+
+    @property
+    def rows(self) -> Rows:
+        """The rows, for a method that reads them."""
+        assert self.given_rows is not None
+        return self.given_rows
+
+    @property
+    def has_one_matrix(self) -> bool:
+        """Whether the problems differ only in their targets."""
+        if self.ridge is not None and self.ridge.shape[0] > 1:
+            return False
+        if self.given_rows is not None:
+            return self.given_rows.shares_design
+        return self.factor is not None and self.factor.upper.shape[-1] == 1
+
+    def select(self, ids: Selection) -> "Task":
+        """Return the task of some problems, in rising order."""
+        if len(ids) == self.n_problems:
+            return self
+        ridge, factor = pick((self.ridge, self.factor), ids, self.bk)
+        rows = self.given_rows and self.given_rows.select(ids)
+        return self._replace(n_problems=len(ids), ridge=ridge, factor=factor, given_rows=rows)
+
+    def in_slabs(self, function: Callable[..., Record], *records: Any) -> Record:
+        """Call `function(task, *records)` on each slab of problems, and join the results."""
+        if self.has_one_matrix:
+            # All else is no larger than the answer.
+            return function(self, *records)
+        size, rows = self.basis.size, self.given_rows
+        return map_slabs(
+            lambda ids: function(self.select(ids), *pick(records, ids, self.bk)),
+            [range(self.n_problems)] if rows is None else rows.classes(),
+            size * (size if rows is None else min(size, max(rows.n_rows, 32))),
+            self.bk,
+        )

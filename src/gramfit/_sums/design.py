@@ -1,0 +1,110 @@
+"""A tile's terms and target in scaled units. They live in scratch memory, until the next tile."""
+
+from typing import NamedTuple
+
+from gramfit._basis.polynomials import fill_products
+from gramfit._basis.terms import Basis
+from gramfit._devices import Backend, Namespace, is_row_major
+from gramfit._passes.records import copied
+from gramfit._passes.rows import Tile
+from gramfit._sums.scaling import Scaling
+from gramfit._types import Array
+from gramfit.kernels._algebra import dot_over_rows, stack_rows, sum_over_terms
+
+
+class Design(NamedTuple):
+    """The system `columns @ coef = y` of one tile, with each row times the root of its weight."""
+
+    columns: Array
+    """(p, B, m), or (p - 1, B, m) if the constant is kept apart."""
+    y: Array | None
+    """(B, m)"""
+    constant: Array | None = None
+    """(B, m). Linear terms can then stay in the input's layout, which saves turning them."""
+
+    def times(self, coef: Array, xp: Namespace) -> Array:
+        """Return the design times coefficients (p, B): (B, m)."""
+        if self.constant is None:
+            return sum_over_terms(coef, self.columns, xp)
+        return sum_over_terms(coef[1:, :], self.columns, xp) + coef[0, :, None] * self.constant
+
+    def transposed_times(self, values: Array, xp: Namespace) -> Array:
+        """Return the transposed design times values (B, m): (p, B)."""
+        products = dot_over_rows(self.columns, values, xp)
+        if self.constant is None:
+            return products
+        return stack_rows([dot_over_rows(self.constant[None, ...], values, xp), products], xp)
+
+
+def _standardized(
+    values: Array, center: Array, scale: Array | None, purpose: str, bk: Backend
+) -> Array:
+    """Return (values - center) / scale, laid out as `values` are: (..., B, m)."""
+    count = max(values.shape[-2], center.shape[-1])
+    out = bk.scratch_like(values, (*values.shape[:-2], count, values.shape[-1]), purpose)
+    if scale is not None:
+        # Scaling first keeps the difference from overflowing.
+        values = out = bk.by_column(out, "multiply", values, 1 / scale)
+        center = center / scale
+    return bk.by_column(out, "subtract", values, center)
+
+
+def scaled_target(tile: Tile, scaling: Scaling, bk: Backend) -> Array:
+    """Return a tile's scaled y (B, m), with 0 in absent rows."""
+    y = _standardized(tile.y, scaling.y_center, scaling.y_scale, "target", bk)
+    return y if tile.w is None else bk.keep_where(tile.w != 0, y)
+
+
+def scaled_features(tile: Tile, scaling: Scaling, bk: Backend) -> Array:
+    """Return a tile's scaled features (features, B, m), with 0 in absent rows."""
+    x = tile.x[: scaling.center.shape[0], ...]
+    x = _standardized(x, scaling.center, scaling.scale, "features", bk)
+    return x if tile.w is None else bk.keep_where(tile.w != 0, x)
+
+
+def root_weights(tile: Tile, scaling: Scaling, bk: Backend) -> Array | None:
+    """Return the scaled roots of a tile's weights (B, m), or None if all are 1."""
+    if tile.w is None:
+        return None
+    root = bk.xp.sqrt(tile.w)
+    return root if scaling.w_scale is None else root / scaling.w_scale[:, None]
+
+
+def _expanded(tile: Tile, root: Array | None, scaling: Scaling, basis: Basis, bk: Backend) -> Array:
+    """Build the constant and the terms, each times `root`: (1 + terms, B, m)."""
+    x = tile.x
+    count = max(x.shape[1], scaling.center.shape[1], 1 if root is None else root.shape[0])
+    terms = bk.scratch((1 + basis.n_terms, count, x.shape[2]), "terms")
+    terms = bk.put(terms, (0, ...), 1.0 if root is None else root)
+    if not basis.n_features:
+        return terms
+    features = (slice(1, 1 + basis.n_features), ...)
+    if root is not None:
+        # Products inherit the weight from the terms of degree 1, which saves a sweep of them all.
+        u = scaled_features(tile, scaling, bk)
+        u = copied(u, bk) if is_row_major(u) and basis.crossed else u
+        return fill_products(bk.compute_into(terms, features, "multiply", u, root), basis, bk, u)
+    if scaling.scale is None and (basis.crossed or not is_row_major(x)):
+        terms = bk.compute_into(terms, features, "subtract", x, scaling.center[..., None])
+    else:
+        # A large block is quicker to read in its own order, and then turn in cache.
+        terms = bk.put(terms, features, scaled_features(tile, scaling, bk))
+    return fill_products(terms, basis, bk)
+
+
+def design_of(
+    tile: Tile, scaling: Scaling, basis: Basis, bk: Backend, *, constant_apart: bool = False
+) -> Design:
+    """Return a tile's design. With `constant_apart`, a linear one may keep its constant apart."""
+    root = root_weights(tile, scaling, bk)
+    y = None if tile.y is None else scaled_target(tile, scaling, bk)
+    y = y if root is None or y is None else y * root
+    if not basis.is_linear or (basis.intercept and not constant_apart):
+        return Design(_expanded(tile, root, scaling, basis, bk)[int(not basis.intercept) :, ...], y)
+    if root is None and not basis.intercept and scaling.scale is None:
+        return Design(bk.floats(tile.x), y)
+    columns = scaled_features(tile, scaling, bk)
+    if root is None:
+        return Design(columns, y, bk.ones_row(columns.shape[-1]) if basis.intercept else None)
+    columns = bk.compute_into(columns, ..., "multiply", columns, root)
+    return Design(columns, y, root if basis.intercept else None)

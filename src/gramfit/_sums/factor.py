@@ -1,0 +1,100 @@
+"""The triangular factor of [terms, y], which stands for the rows in any least-squares fit.
+
+A Gram matrix has lost half the digits for good, and a stream cannot be read again to win them
+back. A factor keeps them, and two factors merge by QR.
+"""
+
+from typing import NamedTuple
+
+from gramfit._basis.terms import Basis
+from gramfit._devices import Backend, Namespace, compiled
+from gramfit._passes.records import pick
+from gramfit._passes.rows import Rows, Tile, count_rows
+from gramfit._passes.tiling import reduce_tiles, tile_grid
+from gramfit._sums.design import design_of
+from gramfit._sums.qr import triangularize
+from gramfit._sums.scaling import Scaling
+from gramfit._types import Array
+from gramfit.kernels._algebra import apply, batch_last, safe_norm, stack_rows, sum_squares
+
+# QR sweeps a tile many times, so its tiles are smaller than those of a product.
+_QR_SHRINK = 4
+
+
+class Factor(NamedTuple):
+    """For any scaled `coef`, the rows' sum of squares is |projected - upper coef|^2 + rss."""
+
+    scaling: Scaling
+    upper: Array
+    """(r, p, B). The constant's column, if there is one, is zero below the first row."""
+    projected: Array
+    """(r, B)"""
+    rss: Array
+    n_obs: Array
+    sizes: Array | None = None
+    """(p, B): how large each column was before a change of origin cancelled some of it."""
+
+    def lengths(self, xp: Namespace) -> Array:
+        """Return the length (p, B) that each column's rounding is relative to."""
+        norms = safe_norm(self.upper, xp)
+        return norms if self.sizes is None else xp.maximum(norms, self.sizes)
+
+    def error_of(self, coef: Array, xp: Namespace) -> Array:
+        """Return the residual sum of squares (B,) for scaled coefficients (p, B)."""
+        return self.rss + sum_squares(self.projected - apply(self.upper, coef, xp), xp)
+
+    def total(self, basis: Basis, xp: Namespace) -> Array:
+        """Return the sum of squares of y (B,), about its mean if there is an intercept."""
+        return self.rss + sum_squares(self.projected[int(basis.intercept) :, :], xp)
+
+
+@compiled
+def _tile_factor(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) -> Factor:
+    design = design_of(tile, scaling, basis, bk)
+    return Factor(scaling, *triangularize(design.columns, design.y, bk=bk), count_rows(tile, bk))
+
+
+@compiled
+def stacked(a: Factor, b: Factor, *, bk: Backend) -> Factor:
+    """Return the factor of the rows of two factors that have the same scaling."""
+    both = a._replace(
+        projected=stack_rows([a.projected, b.projected], bk.xp),
+        rss=a.rss + b.rss,
+        n_obs=a.n_obs + b.n_obs,
+    )
+    return with_columns(both, stack_rows([a.upper, b.upper], bk.xp), bk)
+
+
+def factor_rows(rows: Rows, scaling: Scaling, basis: Basis) -> Factor:
+    """Factor a slab by QR, which loses nothing however ill-conditioned it is."""
+    bk = rows.bk
+    width = (basis.size + 1) * (_QR_SHRINK if bk.on_host else 2)
+    return reduce_tiles(
+        rows,
+        tile_grid(rows, width, shared=rows.shares_design, min_rows=8 * min(basis.size, 1024)),
+        lambda tile, ids: _tile_factor(tile, pick(scaling, ids, bk), basis=basis, bk=bk),
+        lambda a, b: stacked(a, b, bk=bk),
+    )
+
+
+def with_columns(factor: Factor, columns: Array, bk: Backend) -> Factor:
+    """Return the factor of other columns (r, p, B), which lie in the same r rows."""
+    upper, projected, rss = triangularize(batch_last(columns, bk.xp), factor.projected.T, bk=bk)
+    return factor._replace(upper=upper, projected=projected, rss=factor.rss + rss)
+
+
+def restrict(factor: Factor, wanted: Basis, bk: Backend) -> Factor:
+    """Cut a factor that has a constant down to a lower degree, or to no intercept."""
+    size, first = 1 + wanted.n_terms, int(not wanted.intercept)
+    if size < factor.upper.shape[1]:
+        scaling, kept = factor.scaling, slice(0, wanted.n_features)
+        scale = None if scaling.scale is None else scaling.scale[kept, :]
+        factor = factor._replace(
+            scaling=scaling._replace(center=scaling.center[kept, :], scale=scale),
+            upper=factor.upper[:size, :size, :],
+            projected=factor.projected[:size, :],
+            rss=factor.rss + sum_squares(factor.projected[size:, :], bk.xp),
+        )
+    if not wanted.intercept:
+        factor = with_columns(factor, factor.upper[:, 1:, :], bk)
+    return factor._replace(sizes=None if factor.sizes is None else factor.sizes[first:size, :])

@@ -1,0 +1,92 @@
+"""Merging the factors of two sets of rows, each in units of its own."""
+
+from typing import NamedTuple
+
+from gramfit._basis.polynomials import per_term, shift_terms
+from gramfit._basis.terms import Basis
+from gramfit._devices import Backend, compiled
+from gramfit._sums.factor import Factor, stacked
+from gramfit._sums.powers_of_two import power_of_two_above
+from gramfit._sums.scaling import Scaling, scale_for
+from gramfit._types import Array
+from gramfit.kernels._algebra import nonzero, safe_norm, sum_squares, transposed
+
+
+@compiled
+def rescaled(factor: Factor, new: Scaling, *, basis: Basis, bk: Backend) -> Factor:
+    """Express a factor that has an intercept in other units. It stays triangular."""
+    xp = bk.xp
+    old, to = factor.scaling.with_scales(bk), new.with_scales(bk)
+    features = slice(1, 1 + basis.n_features)
+    # The old units of a zero column mean nothing, and their ratio to the new could overflow.
+    has_rows = factor.n_obs > 0
+    varies = xp.any(factor.upper[:, features, :] != 0, axis=0)
+    y_varies = xp.any(factor.projected != 0, axis=0) | (factor.rss != 0)
+    weight = xp.where(has_rows, old.w_scale / to.w_scale, 0.0)
+    stretch = xp.where(varies, old.scale / to.scale, 0.0)
+    y_stretch = xp.where(y_varies, old.y_scale / to.y_scale, 0.0) * weight
+    shift = xp.where(has_rows, old.center / to.scale - to.offset, 0.0)
+    y_shift = xp.where(has_rows, old.y_center / to.y_scale - to.y_center / to.y_scale, 0.0)
+
+    units = per_term(stretch, basis, bk) * weight
+    columns = shift_terms(
+        transposed(factor.upper, xp) * units[:, None, :], shift, basis=basis, bk=bk
+    )
+    sizes = shift_terms(safe_norm(factor.upper, xp) * units, xp.abs(shift), basis=basis, bk=bk)
+    if factor.sizes is not None:
+        sizes = xp.maximum(sizes, factor.sizes * units)
+    projected = factor.projected * y_stretch + columns[0, ...] * y_shift
+    rss = factor.rss * y_stretch**2
+    return Factor(new, transposed(columns, xp), projected, rss, factor.n_obs, sizes)
+
+
+class _Spread(NamedTuple):
+    center: Array
+    mean: Array
+    deviation: Array
+
+
+def _spreads(factor: Factor, basis: Basis, bk: Backend) -> tuple[Array, _Spread, _Spread]:
+    """Return the root of the total weight, and where x and y lie in the user's units."""
+    xp = bk.xp
+    scaling = factor.scaling.with_scales(bk)
+    root = nonzero(factor.upper[0, 0, :], xp)
+    x = factor.upper[:, 1 : 1 + basis.n_features, :] / root
+    x_mean = scaling.center + x[0, ...] * scaling.scale
+    y_mean = scaling.y_center + factor.projected[0, :] / root * scaling.y_scale
+    y_deviation = xp.sqrt(factor.total(basis, bk.xp)) / xp.abs(root) * scaling.y_scale
+    return (
+        xp.abs(factor.upper[0, 0, :]) * scaling.w_scale,
+        _Spread(scaling.center, x_mean, xp.sqrt(sum_squares(x[1:, ...], xp)) * scaling.scale),
+        _Spread(scaling.y_center, y_mean, y_deviation),
+    )
+
+
+def _covering(
+    a: _Spread, b: _Spread, share_a: Array, share_b: Array, basis: Basis, bk: Backend
+) -> tuple[Array, Array]:
+    """Return a centre and a scale for two sets of values, given the roots of their shares."""
+    xp = bk.xp
+    mean_a = xp.where(share_a > 0, a.mean, b.mean)
+    gap = xp.where(share_b > 0, b.mean, mean_a) - mean_a
+    mean = mean_a + share_b**2 * gap
+    within = xp.hypot(share_a * a.deviation, share_b * b.deviation)
+    deviation = xp.hypot(within, share_a * share_b * gap)
+    if not basis.centred:
+        return xp.zeros_like(mean), power_of_two_above(xp.hypot(mean, deviation), bk)
+    # Each change of centre rounds the factor, so a long stream keeps one while it serves.
+    center = xp.where(xp.abs(mean - a.center) <= deviation / 8, a.center, mean)
+    return center, scale_for(deviation, center, bk)
+
+
+@compiled
+def merge(a: Factor, b: Factor, *, basis: Basis, bk: Backend) -> Factor:
+    """Return the factor of the rows of two factors that have an intercept."""
+    (root_a, x_a, y_a), (root_b, x_b, y_b) = _spreads(a, basis, bk), _spreads(b, basis, bk)
+    root = nonzero(bk.xp.hypot(root_a, root_b), bk.xp)
+    shares = (root_a / root, root_b / root)
+    center, scale = _covering(x_a, x_b, *shares, basis, bk)
+    y_center, y_scale = _covering(y_a, y_b, *shares, basis, bk)
+    scaling = Scaling(center, y_center, scale, y_scale, scale_for(root, root, bk))
+    a, b = (rescaled(part, scaling, basis=basis, bk=bk) for part in (a, b))
+    return stacked(a, b, bk=bk)._replace(sizes=bk.xp.hypot(a.sizes, b.sizes))

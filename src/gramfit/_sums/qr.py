@@ -1,0 +1,126 @@
+"""QR factorizations of many matrices at once. None raises, or waits for the device."""
+
+from gramfit._devices import Backend, compiled
+from gramfit._types import Array
+from gramfit.kernels._algebra import batch_first, batch_last, dot_over_rows, nonzero, transposed
+from gramfit.kernels._cholesky import MANY_MATRICES, invert_upper
+
+_SWEPT_COLUMNS = 8
+# On longer columns the host's library outruns whole-array steps, even though it loops.
+_SHORT_RUN = 100
+
+
+def _sweep(columns: Array, n_pivots: int, bk: Backend) -> tuple[list[Array], Array, Array]:
+    """Take each of the first columns out of those after it, one at a time."""
+    size, count, _ = columns.shape
+    units, factor = [], bk.full((n_pivots, size, count), 0.0)
+    for k in range(n_pivots):
+        first = columns[0, ...]
+        products = dot_over_rows(columns, first, bk.xp)
+        products = products / bk.xp.sqrt(nonzero(products[0, :], bk.xp))
+        units.append(first / nonzero(products[0, :], bk.xp)[:, None])
+        factor = bk.put(factor, (k, slice(k, size), ...), products)
+        columns = columns[1:, ...] - products[1:, :, None] * units[-1]
+    return units, factor, columns
+
+
+def _gram_schmidt(columns: Array, n_pivots: int, bk: Backend) -> tuple[list[Array], Array, Array]:
+    """Orthogonalize by modified Gram-Schmidt, whose R is as good as Householder's.
+
+    columns (c, B, m) -> the first `n_pivots` as unit vectors Q, R (n_pivots, c, B), and what
+    is left of the other columns. Halving the columns turns most of the work into products.
+    """
+    xp, size = bk.xp, columns.shape[0]
+    if size <= _SWEPT_COLUMNS:
+        return _sweep(columns, n_pivots, bk)
+    half = n_pivots if n_pivots < size else size // 2
+    units, head, _ = _gram_schmidt(columns[:half, ...], half, bk)
+    q, rest = (transposed(a, xp) for a in (xp.stack(units), columns[half:, ...]))
+    # Rounding leaves Q short of orthogonal. This gives what a sweep would, one column at a time.
+    overlaps = xp.tril(q @ q.mT, k=-1) + bk.eye(half)
+    beside = invert_upper(overlaps.mT, xp).mT @ (q @ rest.mT)
+    rest = transposed(rest - beside.mT @ q, xp)
+    factor = xp.concat([head, batch_last(beside, xp)], axis=1)
+    if half == n_pivots:
+        return units, factor, rest
+    more, tail, rest = _gram_schmidt(rest, size - half, bk)
+    tail = xp.concat([bk.full((size - half, half, tail.shape[-1]), 0.0), tail], axis=1)
+    return units + more, xp.concat([factor, tail]), rest
+
+
+def upper_factor(columns: Array, bk: Backend) -> Array:
+    """Return R of the QR factorizations: (p, B, m) -> (p, p, B)."""
+    size, count, length = columns.shape
+    # A device's library takes one matrix at a time. So does the host's, but its calls are cheap.
+    if not bk.on_host or (
+        size <= _SWEPT_COLUMNS and count >= MANY_MATRICES and length <= _SHORT_RUN
+    ):
+        return _gram_schmidt(columns, size, bk)[1]
+    return padded(batch_last(bk.xp.linalg.qr_r(batch_last(columns, bk.xp)), bk.xp), size, 0, bk)
+
+
+def padded(array: Array, length: int, axis: int, bk: Backend) -> Array:
+    """Lengthen one axis with zeros."""
+    shape = list(array.shape)
+    shape[axis] = length - shape[axis]
+    return bk.xp.concat([array, bk.full(tuple(shape), 0.0)], axis=axis) if shape[axis] else array
+
+
+def qr_run(size: int) -> int:
+    """Return the most rows that one QR of `size` columns is given.
+
+    On repeated values, such as indicators, a library's rounding grows in line with the rows.
+    Short runs keep it below what the ruling on rank allows for.
+    """
+    return max(256, 8 * size)
+
+
+def _reduce_runs(columns: Array, targets: Array, bk: Backend) -> tuple[Array, Array, Array]:
+    """Factor each of k runs of rows.
+
+    (p, 1 or B, k, m), (B, k, m) -> R' (p, 1 or B, k, p), Q'y (B, k, p), rss (B, k)
+    """
+    xp = bk.xp
+    size, count, n_runs, length = columns.shape
+    if count < targets.shape[0] and not bk.on_host:
+        _, r, rest = _gram_schmidt(xp.concat([columns[:, 0, ...], targets]), size, bk)
+        r = xp.permute_dims(r, (1, 2, 0))
+        return r[:size, None, ...], r[size:, ...], xp.vecdot(rest, rest)
+    if count < targets.shape[0]:
+        q, r = xp.linalg.qr(xp.permute_dims(columns[:, 0, ...], (1, 2, 0)))
+        targets = transposed(targets, xp)
+        projected = targets @ q
+        rest = targets - projected @ q.mT
+        factor = padded(batch_first(r, xp), size, -1, bk)[:, None, ...]
+        return factor, padded(transposed(projected, xp), size, -1, bk), xp.vecdot(rest, rest).T
+
+    both = xp.concat([columns, xp.broadcast_to(targets, (1, *columns.shape[1:]))])
+    both = xp.reshape(both, (size + 1, count * n_runs, length))
+    r = xp.permute_dims(upper_factor(both, bk), (1, 2, 0))
+    r = xp.reshape(r, (size + 1, count, n_runs, size + 1))
+    return r[:size, ..., :size], r[size, ..., :size], r[size, ..., size] ** 2
+
+
+@compiled
+def triangularize(columns: Array, targets: Array, *, bk: Backend) -> tuple[Array, Array, Array]:
+    """Reduce least-squares problems by QR, a run of rows at a time.
+
+    columns (p, 1 or B, m), targets (1 or B, m) -> R (p, p, 1 or B), Q'y (p, B) and the sum of
+    squares of y outside Q (B). Columns that the targets share are factored once.
+    """
+    xp = bk.xp
+    size, rss = columns.shape[0], 0.0
+    while True:
+        n_runs = -(-columns.shape[-1] // qr_run(size))
+        run = -(-columns.shape[-1] // n_runs)
+        columns, targets = (
+            xp.reshape(padded(a, n_runs * run, -1, bk), (*a.shape[:-1], n_runs, run))
+            for a in (columns, targets)
+        )
+        columns, targets, outside = _reduce_runs(columns, targets, bk)
+        columns, targets = (
+            xp.reshape(a, (*a.shape[:-2], n_runs * size)) for a in (columns, targets)
+        )
+        rss = rss + xp.sum(outside, axis=-1)
+        if n_runs == 1:
+            return batch_first(columns, xp), targets.T, rss

@@ -1,0 +1,77 @@
+"""Gradient descent on the cost |A beta - y|^2 / (2 rows).
+
+Its gradient is A'(A beta - y) / rows. That is also (A'A beta - A'y) / rows, so after one pass to
+make the Gram matrix, a step no longer reads the rows.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from gramfit._devices import Namespace, namespace_of
+from gramfit._types import Array
+from gramfit.kernels._algebra import matvec
+
+Gradient = TypeVar("Gradient")
+
+
+def descend(A: Array, y: Array, beta: Array, rate: Array, steps: int) -> tuple[Array, Array]:
+    """Repeat ``beta -= rate / rows * A.T @ (A @ beta - y)``.
+
+    Parameters
+    ----------
+    A : array of floats, shape (..., rows, terms)
+    y : array of floats, shape (..., rows)
+    beta : array of floats, shape (..., terms)
+        Where to start.
+    rate : float or array, shape (...)
+    steps : int
+        At least 1. Under `jax.jit` it must be static.
+
+    Returns
+    -------
+    beta : array, shape (..., terms)
+    costs : array, shape (..., steps)
+        The cost after each step, good to about eps times the cost at the start.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gramfit import kernels
+    >>> A = np.array([[1.0, -1], [1, 0], [1, 1]])
+    >>> beta, costs = kernels.descend(A, np.array([1.0, 3, 5]), np.zeros(2), 0.5, 100)
+    >>> beta.round(9), costs.shape
+    (array([3., 2.]), (100,))
+    """
+    xp, n_rows = namespace_of(A), A.shape[-2]
+    rate = rate[..., None] if getattr(rate, "ndim", 0) else rate
+    # Descent runs on the move from the start, whose target is the residual there.
+    residual = y - matvec(A, beta, xp)
+    gram, cross = A.mT @ A / n_rows, matvec(A.mT, residual, xp) / n_rows
+    at_start = xp.vecdot(residual, residual) / (2 * n_rows)
+
+    path = iterate(gram_gradient(gram, cross, xp), lambda g: rate * g, xp.zeros_like(cross))
+    costs = []
+    for move, gradient in itertools.islice(path, steps):
+        costs.append(at_start + xp.vecdot(move, gradient - cross) / 2)
+    return beta + move, xp.stack(costs, axis=-1)
+
+
+def iterate(
+    gradient_at: Callable[[Array], Gradient], step_for: Callable[[Gradient], Array], beta: Array
+) -> Iterator[tuple[Array, Gradient]]:
+    """Descend from `beta` without end, yielding each new beta and the gradient there.
+
+    Every descent in gramfit is this loop. They differ in where the gradient comes from, and in
+    the step that it leads to: a fixed rate, a conjugate direction or an epoch of mini-batches.
+    """
+    gradient = gradient_at(beta)
+    while True:
+        beta = beta - step_for(gradient)
+        gradient = gradient_at(beta)
+        yield beta, gradient
+
+
+def gram_gradient(gram: Array, cross: Array, xp: Namespace) -> Callable[[Array], Array]:
+    """Return the function beta -> gram beta - cross, for (..., p, p) and (..., p)."""
+    return lambda beta: matvec(gram, beta, xp) - cross

@@ -1,0 +1,54 @@
+"""The normal equations: the beta that minimizes |A beta - y|^2 solves A'A beta = A'y.
+
+With A'A = LL' and the whitener W = inverse(L), the answer is beta = W'W A'y. The same W gives
+the standard errors, since W'W is the covariance of beta for unit noise.
+"""
+
+from gramfit._devices import Namespace, namespace_of
+from gramfit._types import Array
+from gramfit.kernels._algebra import matvec
+from gramfit.kernels._cholesky import invert_cholesky
+
+
+def solve_normal_equations(A: Array, y: Array) -> Array:
+    """Return the `beta` that minimizes ``sum((A @ beta - y)**2)``.
+
+    The relative error is about eps times the square of the condition number of `A`, once its
+    columns have unit norm. `gramfit.normal_equation` estimates that error, and mends it.
+
+    Parameters
+    ----------
+    A : array of floats, shape (..., rows, terms)
+        With independent columns. A problem whose factorization fails gets NaN or infinity.
+    y : array of floats, shape (..., rows)
+
+    Returns
+    -------
+    array, shape (..., terms)
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from gramfit import kernels
+    >>> A = np.array([[1.0, 0], [1, 1], [1, 2]])
+    >>> kernels.solve_normal_equations(A, np.array([1.0, 3, 5])).round(9)
+    array([1., 2.])
+    """
+    xp = namespace_of(A)
+    beta, _, _ = solve_moments(A.mT @ A, matvec(A.mT, y, xp), xp)
+    return beta
+
+
+def solve_moments(gram: Array, cross: Array, xp: Namespace) -> tuple[Array, Array, Array]:
+    """Solve gram beta = cross, for A'A (..., p, p) and A'y (..., p).
+
+    Returns beta, the sum of squares of y that it explains, and the whitener.
+    """
+    whitener = invert_cholesky(gram, xp)
+    return *solve_whitened(whitener, cross, xp), whitener
+
+
+def solve_whitened(whitener: Array, cross: Array, xp: Namespace) -> tuple[Array, Array]:
+    """Return W'W cross and |W cross|^2. Given A' times the residuals, that corrects a beta."""
+    whitened = matvec(whitener, cross, xp)
+    return matvec(whitener.mT, whitened, xp), xp.vecdot(whitened, whitened)
