@@ -65,12 +65,6 @@ def test_jax_without_x64_still_works_in_float64():
             jax.jit(lambda x: gf.fit(x, x).coef)(x)
 
 
-def test_tensors_that_require_grad_are_detached():
-    torch = pytest.importorskip("torch")
-    tensor = torch.tensor(X, requires_grad=True)
-    assert_close(gf.fit(tensor, y).predict(tensor), exact_fit(X, y).fitted)
-
-
 @pytest.mark.many_shapes
 @pytest.mark.parametrize("order", "CF")
 def test_long_rows_in_either_order(xp, order):

@@ -125,6 +125,12 @@ def fitted_curve(
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> x, y = [0, 1, 2, 3], [1, 2, 5, 9]
+    >>> ax = gf.plot.fitted_curve(gf.fit(x, y, degree=2), x, y)
     """
     if len(model.features) != 1 or model.coef.ndim != 1:
         raise ValueError(
@@ -165,6 +171,12 @@ def cost_history(costs: Data | Model, *, ax: Axes | None = None) -> Axes:
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> _, costs = gf.gradient_descent([[1, -1], [1, 1]], [1, 5], [0, 0], 0.1, 50)
+    >>> ax = gf.plot.cost_history(costs)
     """
     if isinstance(costs, Model) and (costs := costs.costs) is None:
         raise ValueError("The model has no costs. Fit it with `solver=gf.GradientDescent()`.")
@@ -203,6 +215,11 @@ def residuals(y: Data, pred: Data, *, ax: Axes | None = None) -> Axes:
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> ax = gf.plot.residuals([1, 2, 5], [1.2, 1.9, 4.8])
     """
     actual, predicted = _actual_and_predicted(y, pred)
     ax = _axes(ax, f"predicted {_name(y, 'y')}", "residual")
@@ -222,6 +239,11 @@ def predicted_vs_actual(y: Data, pred: Data, *, ax: Axes | None = None) -> Axes:
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> ax = gf.plot.predicted_vs_actual([1, 2, 5], [1.2, 1.9, 4.8])
     """
     actual, predicted = _actual_and_predicted(y, pred)
     ax = _axes(ax, f"actual {_name(y, 'y')}", f"predicted {_name(y, 'y')}")
@@ -242,6 +264,12 @@ def validation_curve(cv: CrossValidation, *, ax: Axes | None = None) -> Axes:
     Returns
     -------
     Axes
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> cv = gf.cross_validate(range(20), [k**0.5 for k in range(20)])
+    >>> ax = gf.plot.validation_curve(cv)
     """
     ax = _axes(ax, "degree", "cross-validated mean squared error")
     order = np.argsort(cv.degrees)

@@ -191,6 +191,13 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         Returns
         -------
         PolynomialRegression
+
+        Examples
+        --------
+        >>> from gramfit.sklearn import PolynomialRegression
+        >>> regression = PolynomialRegression(degree=1).fit([[0], [1]], [1, 3])
+        >>> regression.coef_.round(9)
+        array([2.])
         """
         return self._fit(X, y, sample_weight, afresh=True, may_be_wide=True)
 
@@ -200,6 +207,13 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         Returns
         -------
         PolynomialRegression
+
+        Examples
+        --------
+        >>> from gramfit.sklearn import PolynomialRegression
+        >>> regression = PolynomialRegression(degree=1).fit([[0], [1]], [1, 3])
+        >>> regression.partial_fit([[2]], [8]).coef_.round(9)
+        array([3.5])
         """
         return self._fit(X, y, sample_weight, afresh=not hasattr(self, "model_"), may_be_wide=False)
 
@@ -213,6 +227,13 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         Returns
         -------
         array, shape (rows,) or (rows, outputs)
+
+        Examples
+        --------
+        >>> from gramfit.sklearn import PolynomialRegression
+        >>> regression = PolynomialRegression(degree=1).fit([[0], [1]], [1, 3])
+        >>> regression.predict([[2]]).round(9)
+        array([5.])
         """
         check_is_fitted(self, "model_")
         X = self._checked_features(X, reset=False)
@@ -230,6 +251,13 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         Returns
         -------
         float
+
+        Examples
+        --------
+        >>> from gramfit.sklearn import PolynomialRegression
+        >>> regression = PolynomialRegression(degree=1).fit([[0], [1]], [1, 3])
+        >>> round(regression.score([[2], [3]], [5, 7]), 9)
+        1.0
         """
         check_is_fitted(self, "model_")
         X, y, weights = self._checked(X, y, sample_weight, reset=False)

@@ -69,6 +69,12 @@ class Accumulator:
         -------
         Accumulator
             This one.
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> gf.Accumulator().update([0, 1], [1, 3]).update([2], [5])
+        <Accumulator: degree 1, 3 rows>
         """
         part, axis, known = self._part, self._axis, Known()
         if part is not None:
@@ -111,6 +117,13 @@ class Accumulator:
         Returns
         -------
         Accumulator
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> a, b = gf.Accumulator().update([0, 1], [1, 3]), gf.Accumulator().update([2], [5])
+        >>> a.merge(b)
+        <Accumulator: degree 1, 3 rows>
         """
         if not isinstance(other, Accumulator):
             raise TypeError(f"`other` must be an Accumulator, but it is a {type(other).__name__}.")
@@ -131,6 +144,12 @@ class Accumulator:
         Returns
         -------
         Model
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> gf.Accumulator().update([0, 1, 2], [1, 3, 5]).fit().coef.round(9)
+        array([2.])
         """
         if self._part is None:
             raise ValueError("The accumulator has no rows yet. Call `update(X, y)` first.")

@@ -15,6 +15,7 @@ from gramfit._model.model import Model, announced
 from gramfit._passes.progress import progress_bar
 from gramfit._solvers.descent.solver import LARGEST_FACTOR, GradientDescent, solve_by_descent
 from gramfit._solvers.driver import solve
+from gramfit._solvers.gradients import with_gradient
 from gramfit._solvers.solution import Solution, mark_unrepresentable
 from gramfit._solvers.task import Task
 from gramfit._streams.partial import Partial
@@ -136,7 +137,10 @@ def fit_problem(
             task = Task.on_rows(here, basis, strength, problem.rounding(bk))
             return (solve(task), None) if solver is None else solve_by_descent(task, solver)
 
-        solution, costs = run_within_memory(rows.bk, job, basis.size)
+        solution, costs = run_within_memory(rows.bk.untracked, job, basis.size)
+    if rows.bk.tracks_gradient:
+        with rows.bk.scope():
+            solution = with_gradient(solution, rows, basis)
     return _labelled(problem, rows.bk, solution, basis, options)._replace(costs=costs)
 
 

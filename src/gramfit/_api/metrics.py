@@ -109,6 +109,12 @@ def mean_squared_error(y: Data, pred: Data, axis: int | None = None) -> Array:
     Returns
     -------
     array, shaped like `y` without its rows axis
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> print(gf.mean_squared_error([1, 2], [1, 4]))
+    2.0
     """
 
     def metric(rows: Rows) -> Array:
@@ -124,6 +130,12 @@ def root_mean_squared_error(y: Data, pred: Data, axis: int | None = None) -> Arr
     Returns
     -------
     array, shaped like `y` without its rows axis
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> print(gf.root_mean_squared_error([1, 2], [4, 5]))
+    3.0
     """
 
     def metric(rows: Rows) -> Array:
@@ -139,6 +151,12 @@ def mean_absolute_error(y: Data, pred: Data, axis: int | None = None) -> Array:
     Returns
     -------
     array, shaped like `y` without its rows axis
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> print(gf.mean_absolute_error([1, 2], [1, 4]))
+    1.0
     """
 
     def metric(rows: Rows) -> Array:
@@ -155,6 +173,12 @@ def r2_score(y: Data, pred: Data, axis: int | None = None) -> Array:
     -------
     array, shaped like `y` without its rows axis
         A constant `y` gives 1 if it is predicted exactly, and 0 if not.
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> print(gf.r2_score([1, 2, 3], [1, 2, 4]))
+    0.5
     """
 
     def metric(rows: Rows) -> Array:

@@ -40,6 +40,12 @@ def polynomial_features(X: Data, degree: int, bias: bool = False) -> Array:
     -------
     array, shape (..., rows, terms)
         In scikit-learn's `PolynomialFeatures` order, and in the float type of `X`.
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> gf.polynomial_features([[2, 3]], degree=2)
+    array([[2., 3., 4., 6., 9.]])
     """
     features = read_features(X, numbers_only=True)
     options = ModelOptions.checked(degree, check_flag("bias", bias), 0.0, "raise", ())
@@ -73,5 +79,11 @@ def add_intercept(X: Data) -> Array:
     Returns
     -------
     array, shape (..., rows, 1 + features)
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> gf.add_intercept([[2, 3]])
+    array([[1., 2., 3.]])
     """
     return polynomial_features(X, 1, bias=True)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gramfit._devices import HOST, Backend, compiled, run_within_memory
+from gramfit._devices import HOST, Backend, backend_for_state, compiled, run_within_memory
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import column_names, frame_like
 from gramfit._inputs.options import check_choice, check_integer
@@ -79,7 +79,14 @@ def _rescale(
 
 @dataclass(frozen=True, eq=False)
 class Scaler:
-    """Statistics of training rows, by which any rows are scaled. Get one from `fit_scaler`."""
+    """Statistics of training rows, by which any rows are scaled. Get one from `fit_scaler`.
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> gf.fit_scaler([1, 2, 3])
+    <Scaler: center [2.], scale [1.]>
+    """
 
     _bk: Backend
     _statistics: tuple[Array, Array]
@@ -109,11 +116,24 @@ class Scaler:
         -------
         array or frame
             Of the shape, kind and float type of `X`.
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> gf.fit_scaler([1, 2, 3]).transform([5])
+        array([3.])
         """
         return self._apply(read_features(X, self._schema), inverse=False)
 
     def inverse_transform(self, X: Data) -> Data:
-        """Return ``X * scale + center``, which undoes `transform` and takes the same shapes."""
+        """Return ``X * scale + center``, which undoes `transform` and takes the same shapes.
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> gf.fit_scaler([1, 2, 3]).inverse_transform([3])
+        array([5.])
+        """
         return self._apply(read_features(X, self._schema), inverse=True)
 
     def _apply(self, features: Features, *, inverse: bool) -> Data:
@@ -127,8 +147,8 @@ class Scaler:
                 f"`X` has columns that the scaler was not fitted on: {extra}. Drop them."
             )
 
-        def job(bk: Backend) -> Array:
-            rows = make_rows(bk, batch, features.operand())
+        def job(bk: Backend, x: Operand) -> Array:
+            rows = make_rows(bk, batch, x)
             statistics = pick(
                 moved(self._statistics, self._bk, bk), broadcast_ids(self._batch, batch), bk
             )
@@ -144,7 +164,9 @@ class Scaler:
             out = bk.xp.reshape(bk.xp.permute_dims(out, (1, 2, 0)), (*batch, *values.shape[-2:]))
             return out[..., 0] if len(features.given_shape) == 1 and frame is None else out
 
-        out = values.source.publish(run_within_memory(values.source, job))
+        out = values.source.publish(
+            features.transformed(backend_for_state(values.source, self._bk), job)
+        )
         if frame is not None and not batch:
             return frame_like(frame, out, features.table.names)  # type: ignore[union-attr]
         if values.mask is None:
@@ -195,6 +217,12 @@ def fit_scaler(X: Data, method: Literal["z", "minmax"] = "z", ddof: int = 1) -> 
     Returns
     -------
     Scaler
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> gf.fit_scaler([10, 20, 50], "minmax").transform([30])
+    array([0.5])
     """
     method_name = check_choice("method", method, ("z", "minmax"))
     return _fit(read_features(X, numbers_only=True), method_name, check_integer("ddof", ddof, 0))
@@ -214,6 +242,12 @@ def normalize_z(X: Data, ddof: int = 1) -> Data:
     -------
     array or frame
         Of the shape, kind and float type of `X`.
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> gf.normalize_z([10, 20, 30])
+    array([-1.,  0.,  1.])
     """
     features = read_features(X, numbers_only=True)
     return _fit(features, "z", check_integer("ddof", ddof, 0))._apply(features, inverse=False)
@@ -231,6 +265,12 @@ def normalize_minmax(X: Data) -> Data:
     -------
     array or frame
         Of the shape, kind and float type of `X`.
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> gf.normalize_minmax([10, 20, 50])
+    array([0.  , 0.25, 1.  ])
     """
     features = read_features(X, numbers_only=True)
     return _fit(features, "minmax", 0)._apply(features, inverse=False)

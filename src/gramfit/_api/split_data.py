@@ -84,6 +84,12 @@ def split_data(
     -------
     X_train, X_test, y_train, y_test
         Copies, of the kinds and types that were given.
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> gf.split_data([1, 2, 3, 4], [5, 6, 7, 8], test_size=1, shuffle=False)
+    (array([1, 2, 3]), array([4]), array([5, 6, 7]), array([8]))
     """
     (X, x_frame), (y, y_frame) = _splittable("X", X), _splittable("y", y)
     check_indexes({"X": x_frame, "y": y_frame})

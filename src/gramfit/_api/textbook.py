@@ -83,6 +83,12 @@ def compute_cost(X: Data, y: Data, beta: Data, *, axis: int | None = None) -> Ar
     Returns
     -------
     array, shape (...)
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> print(gf.compute_cost([[1, 0], [1, 1]], [1, 3], beta=[1, 0]))
+    1.0
     """
     start = _read_start(X, y, beta, axis)
 
@@ -153,6 +159,13 @@ def gradient_descent(
     -----
     FitWarning
         If a rate diverges. It names the largest stable rate.
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> beta, costs = gf.gradient_descent([[1, -1], [1, 1]], [1, 5], [0, 0], 0.5, 60)
+    >>> beta.round(9), costs.shape
+    (array([3., 2.]), (60,))
     """
     rates = check_non_negative("alpha", alpha)
     n_steps, seed = check_integer("num_iters", num_iters, 0), check_seed(seed)
@@ -170,7 +183,7 @@ def gradient_descent(
         )
 
     bk = problem.rows.bk
-    history = run_within_memory(bk, job, start.basis.size)
+    history = run_within_memory(bk, job, start.basis.size, refuse_gradient="`gradient_descent`")
     _warn_if_diverged(history, rates, count, bk, mini=batch_size is not None)
     final = per_problem(history.beta, batch, bk)
     return final[..., None] if start.is_column else final, per_problem(history.costs, batch, bk)
@@ -189,6 +202,12 @@ def normal_equation(X: Data, y: Data, *, axis: int | None = None) -> Array:
     Returns
     -------
     array, shape (..., terms), or (..., terms, 1) if `y` is a column
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> gf.normal_equation([[1, 0], [1, 1], [1, 2]], [1, 3, 5]).round(9)
+    array([1., 2.])
     """
     problem = read_problem(read_features(X, numbers_only=True), y, axis=axis)
     beta = announced(fit_problem(problem, _AS_GIVEN)).coef
@@ -206,6 +225,13 @@ def coefficients(x: Data, y: Data) -> tuple[Array, Array]:
     Returns
     -------
     b0, b1 : array, shape (...)
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> b0, b1 = gf.coefficients([0, 1, 2], [1, 3, 5])
+    >>> print(f"{b0:g} + {b1:g} x")
+    1 + 2 x
     """
     frames = {"x": as_frame("x", x), "y": as_frame("y", y)}
     check_indexes(frames)

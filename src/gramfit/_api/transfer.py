@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gramfit._devices import HOST, NAMES, can_run
-from gramfit._inputs.arrays import choose_backend, is_dask
+from gramfit._inputs.arrays import Values, choose_backend, is_dask
 from gramfit._inputs.frames import as_frame
 from gramfit._inputs.problem import read_numbers
 from gramfit._passes.operand import as_days
@@ -21,6 +21,12 @@ def available_backends() -> list[str]:
     Returns
     -------
     list of str
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> "numpy" in gf.available_backends()
+    True
     """
     return [name for name in NAMES if can_run(name)]
 
@@ -40,8 +46,14 @@ def asarray(x: Data, backend: str | None = None) -> Array:
     -------
     array, of the shape of `x`
         It may share memory with `x`.
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> gf.asarray([1.0, 2.0], "numpy")
+    array([1., 2.])
     """
-    values = read_numbers("x", x, as_frame("x", x))
+    values = x if isinstance(x, Values) else read_numbers("x", x, as_frame("x", x))
     bk, array = choose_backend(backend, values), values.array
     if values.source is HOST and (bk is not HOST or values.mask is not None):
         array = as_days(array) if array.dtype.kind in "mM" else array
@@ -67,10 +79,17 @@ def to_numpy(x: Data) -> NDArray[Any]:
     Parameters
     ----------
     x : array, list or frame
-        A Dask array is computed.
+        A Dask array is computed, and a tensor leaves its gradient behind.
 
     Returns
     -------
     numpy.ndarray, of the shape of `x`
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> gf.to_numpy(gf.asarray([1.0, 2.0], gf.available_backends()[0]))
+    array([1., 2.])
     """
-    return np.asarray(asarray(x.compute() if is_dask(x) else x, "numpy"))
+    values = read_numbers("x", x := x.compute() if is_dask(x) else x, as_frame("x", x))
+    return np.asarray(asarray(values._replace(source=values.source.untracked), "numpy"))

@@ -4,13 +4,14 @@ A `Backend` holds a device: its scope, buffers, transfers and threads. Its `Name
 algebra: the standard's functions, a few of them tuned.
 """
 
-from gramfit._devices.base import Backend, compiled
+from gramfit._devices.base import Backend, compiled, no_gradient
 from gramfit._devices.layout import is_row_major, strides_of
 from gramfit._devices.memory import run_within_memory
 from gramfit._devices.namespace import Namespace
 from gramfit._devices.registry import (
     HOST,
     NAMES,
+    backend_for_state,
     backend_named,
     backend_of,
     can_run,
@@ -24,12 +25,14 @@ __all__ = [
     "NAMES",
     "Backend",
     "Namespace",
+    "backend_for_state",
     "backend_named",
     "backend_of",
     "can_run",
     "compiled",
     "is_row_major",
     "namespace_of",
+    "no_gradient",
     "pickled_by_host",
     "run_within_memory",
     "stop_if_abandoned",

@@ -17,6 +17,14 @@ Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
 
+def no_gradient(what: str) -> TypeError:
+    """Word the error for something that would lose a gradient."""
+    return TypeError(
+        f"No gradient can flow through {what}. Call `.detach()` on tensors first, call it outside "
+        "jax.jit, jax.vmap and jax.grad, or use `gramfit.kernels`."
+    )
+
+
 class Backend:
     """An array library on one device.
 
@@ -35,6 +43,7 @@ class Backend:
 
     def __init__(self, name: str, xp: Namespace, device: Any, *, tile_elements: int = 2**22):
         self.name = name
+        self._untracked: Backend | None = None
         self.xp = xp
         self.device = device
         self.tile_elements = tile_elements
@@ -92,8 +101,31 @@ class Backend:
     def shrunk(self) -> Self:
         """Return this backend with smaller blocks, after the device ran out of memory."""
         smaller = copy.copy(self)
+        vars(smaller).pop("tracking", None)
         smaller.tile_elements = self.tile_elements // 8
         return smaller
+
+    # Gradients
+
+    @functools.cached_property
+    def tracking(self) -> Self:
+        """The same device, for arrays that carry a gradient. Writing in place would lose it."""
+        twin = copy.copy(self)
+        twin.tracks_gradient, twin.mutable, twin._untracked = True, False, self
+        return twin
+
+    @property
+    def untracked(self) -> "Backend":
+        """The same device, for plain values."""
+        return self._untracked or self
+
+    def differentiably(self, function: Callable[[Array], Result], array: Array) -> Result:
+        """Call `function`, such that a backward pass through it has the working precision too."""
+        return function(array)
+
+    def only_derivative(self, array: Array) -> Array:
+        """Return zeros that have the first derivative of `array`, and refuse a second."""
+        raise no_gradient("a fit")
 
     # Moving data
 
@@ -166,7 +198,7 @@ class Backend:
         self, block: Array, shape: tuple[int, ...], purpose: str, dtype: Any = None
     ) -> Array:
         """Make a `scratch` buffer (columns, ..., rows) that suits the layout of `block`."""
-        if not is_row_major(block):
+        if not (self.mutable and is_row_major(block)):
             return self.scratch(shape, purpose, dtype)
         turned = self.scratch((*shape[1:], shape[0]), purpose, dtype)
         return self.xp.permute_dims(turned, (len(shape) - 1, *range(len(shape) - 1)))
@@ -247,6 +279,8 @@ class IndexedBackend(Backend):
         return self.put(array, positions if axis == 0 else (..., positions), values)
 
     def compute_into(self, out: Array, key: Any, operation: str, a: Array, b: Array) -> Array:
+        if not self.mutable:
+            return super().compute_into(out, key, operation, a, b)
         # CuPy copies an operand that overlaps the output, unless it is the very same object.
         getattr(self.xp, operation)(a, b, out=out if key is ... else out[key])
         return out

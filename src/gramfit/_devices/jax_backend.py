@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gramfit._devices.base import Backend, IndexedBackend
+from gramfit._devices.base import IndexedBackend, no_gradient
 from gramfit._devices.namespace import Namespace
 from gramfit._types import Array, Indices
 
@@ -39,7 +39,16 @@ class JaxBackend(IndexedBackend):
 
     def __init__(self, device: Any) -> None:
         self.on_host = device.platform == "cpu"
-        super().__init__("jax", NAMESPACE, device, tile_elements=2**21 if self.on_host else 2**26)
+        # The first use may come under `jax.jit`, whose values would not outlive it.
+        with jax.ensure_compile_time_eval():
+            super().__init__(
+                "jax", NAMESPACE, device, tile_elements=2**21 if self.on_host else 2**26
+            )
+
+    @staticmethod
+    def is_tracked(array: Array) -> bool:
+        """Tell whether `jit`, `vmap` or `grad` stands in for an array."""
+        return isinstance(array, jax.core.Tracer)
 
     @staticmethod
     def find_device(platform: str | None) -> Any:
@@ -63,21 +72,39 @@ class JaxBackend(IndexedBackend):
         result: Result = _compiled(function, tuple(static))(*args, **static)
         return result
 
+    def differentiably(self, function: Callable[[Array], Result], array: Array) -> Result:
+        if not (self.tracks_gradient and self.narrows_results()):
+            return function(array)
+
+        def backward(pull_back: Any, gradient: Any) -> Any:
+            with self.scope():
+                return pull_back(gradient)
+
+        wrapped = jax.custom_vjp(function)
+        wrapped.defvjp(functools.partial(jax.vjp, function), backward)
+        result: Result = wrapped(array)
+        return result
+
     def is_out_of_memory(self, error: Exception) -> bool:
         # JAX has no class for this, and raises a ValueError from a call that it has cached.
         return str(error).startswith("RESOURCE_EXHAUSTED")
 
     def adopted(self, array: Array) -> Array:
-        if not isinstance(sharding := array.sharding, jax.sharding.NamedSharding):
+        if self.tracks_gradient or not isinstance(
+            sharding := array.sharding, jax.sharding.NamedSharding
+        ):
             return array
         # Explicit mesh axes refuse slices that they do not divide. This moves no data.
         mesh = jax.sharding.Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
         return jax.device_put(array, jax.sharding.NamedSharding(mesh, sharding.spec))
 
     def gathered(self, array: Array) -> Array:
-        return array if array.device == self.device else jax.device_put(array, self.device)
+        is_here = self.is_tracked(array) or array.device == self.device
+        return array if is_here else jax.device_put(array, self.device)
 
     def to_numpy(self, array: Array) -> Any:
+        if self.is_tracked(array):
+            raise no_gradient("a function that reads values to choose its method")
         return np.asarray(array.astype(jnp.float32) if array.dtype == jnp.bfloat16 else array)
 
     def publish(self, array: Array) -> Array:
@@ -96,5 +123,3 @@ class JaxBackend(IndexedBackend):
 
     def gather(self, array: Array, index: tuple[Indices, ...]) -> Array:
         return array[index]
-
-    compute_into = Backend.compute_into

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from gramfit._devices.base import Backend
+from gramfit._devices.base import Backend, no_gradient
 
 Result = TypeVar("Result")
 
@@ -19,11 +19,16 @@ def tile_elements_for(free_bytes: int) -> int:
     return max(_SMALLEST_TILE, min(_LARGEST_TILE, free_bytes // 8 // _TILES_IN_FREE_MEMORY))
 
 
-def run_within_memory(bk: Backend, job: Callable[[Backend], Result], size: int = 0) -> Result:
+def run_within_memory(
+    bk: Backend, job: Callable[[Backend], Result], size: int = 0, *, refuse_gradient: str = ""
+) -> Result:
     """Run `job` in the backend's scope, again with smaller blocks each time memory runs out.
 
-    `size` is that of the matrices that it factors.
+    `size` is that of the matrices that it factors. A job that cannot carry a gradient gives its
+    name as `refuse_gradient`.
     """
+    if refuse_gradient and bk.tracks_gradient:
+        raise no_gradient(refuse_gradient)
     while True:
         try:
             with bk.scope(size):

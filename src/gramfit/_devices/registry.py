@@ -9,7 +9,7 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from gramfit._devices.base import Backend
+from gramfit._devices.base import Backend, no_gradient
 from gramfit._devices.namespace import Namespace
 from gramfit._devices.numpy_backend import NumpyBackend
 from gramfit._types import Array
@@ -29,6 +29,7 @@ def _module_for(name: str) -> Any:
     return importlib.import_module(f"gramfit._devices.{name}_backend")
 
 
+@functools.cache
 def _class_for(name: str) -> Any:
     return getattr(_module_for(name), f"{name.capitalize()}Backend")
 
@@ -65,15 +66,22 @@ def backend_of(array: Array) -> Backend:
     if compat.is_cupy_array(array):
         return _on_device("cupy", array.device.id)
     if compat.is_torch_array(array):
-        return _on_device("torch", array.device)
+        bk = _on_device("torch", array.device)
+        return bk.tracking if _class_for("torch").is_tracked(array) else bk
     if compat.is_jax_array(array):
-        if compat.device(array) is None:
-            raise TypeError(
-                "gramfit reads values to choose its method, so it cannot run under jax.jit, "
-                "jax.vmap or jax.grad. Call it outside; leading axes give it a batch."
-            )
+        if _class_for("jax").is_tracked(array):
+            return backend_named("jax").tracking
         return _on_device("jax", min(array.devices(), key=lambda device: device.id))
     return _portable(compat.array_namespace(array), compat.device(array))
+
+
+def backend_for_state(source: Backend, holder: Backend) -> Backend:
+    """Return where to apply a fit that `holder` keeps to arrays of `source`, gradient and all."""
+    if not holder.tracks_gradient:
+        return source
+    if not holder.same_place(source):
+        raise no_gradient(f"a move from {holder.place} to {source.place}")
+    return holder
 
 
 def _other_library(name: str, device: str) -> Backend:

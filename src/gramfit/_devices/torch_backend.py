@@ -1,12 +1,14 @@
 """PyTorch, on any of its devices."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from array_api_compat import torch as xp
 
-from gramfit._devices.base import IndexedBackend
+from gramfit._devices.base import IndexedBackend, no_gradient
 from gramfit._devices.layout import in_memory_order
 from gramfit._devices.memory import tile_elements_for
 from gramfit._devices.namespace import Namespace
@@ -32,8 +34,28 @@ class _TorchNamespace(Namespace):
 NAMESPACE = _TorchNamespace(xp)
 
 
+class _OnlyDerivative(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(array: Array) -> Array:
+        return torch.zeros_like(array)
+
+    @staticmethod
+    def setup_context(*_: Any, **__: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(_: Any, gradient: Array) -> Array:
+        if torch.is_grad_enabled():
+            raise no_gradient("a fit's own gradient, as `create_graph` and `torch.func` ask")
+        return gradient
+
+    @staticmethod
+    def jvp(_: Any, tangent: Array) -> Array:
+        return tangent
+
+
 class TorchBackend(IndexedBackend):
-    """PyTorch. Tensors are detached: no gradient flows through a fit."""
+    """PyTorch."""
 
     def __init__(self, device: Any) -> None:
         self.on_host = device.type == "cpu"
@@ -69,7 +91,25 @@ class TorchBackend(IndexedBackend):
     def adopted(self, array: Array) -> Array:
         if array.layout != torch.strided:
             raise TypeError("Sparse tensors are not supported. Pass `tensor.to_dense()`.")
-        return array.detach()
+        return array
+
+    def gathered(self, array: Array) -> Array:
+        return array if self.tracks_gradient else array.detach()
+
+    @staticmethod
+    def is_tracked(array: Array) -> bool:
+        """Tell whether autograd, in either direction, follows a tensor."""
+        in_reverse = array.requires_grad and torch.is_grad_enabled()
+        return in_reverse or torch.autograd.forward_ad.unpack_dual(array).tangent is not None
+
+    @contextmanager
+    def scope(self, size: int | None = None) -> Iterator[None]:
+        # A model computes its results late, and keeps them. They must not depend on the mode then.
+        with super().scope(), torch.set_grad_enabled(self.tracks_gradient):
+            yield
+
+    def only_derivative(self, array: Array) -> Array:
+        return _OnlyDerivative.apply(array)
 
     def take(self, array: Array, index: slice | Indices, axis: int = 0) -> Array:
         if isinstance(index, slice):
@@ -77,6 +117,8 @@ class TorchBackend(IndexedBackend):
         return torch.index_select(array, axis, self.from_numpy(index))
 
     def compute_into(self, out: Array, key: Any, operation: str, a: Array, b: Array) -> Array:
+        if not self.mutable:
+            return super().compute_into(out, key, operation, a, b)
         # `out=` would resize the view, rather than broadcast into it.
         view = out[key]
         getattr(torch, operation)(a.expand(view.shape), b, out=view)

@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 import array_api_compat as compat
 import numpy as np
 
-from gramfit._devices import HOST, Backend, backend_named, backend_of
+from gramfit._devices import (
+    HOST,
+    Backend,
+    backend_for_state,
+    backend_named,
+    backend_of,
+    no_gradient,
+)
 from gramfit._types import Array, Data
 
 _NONE = np.array(None)
@@ -161,6 +168,8 @@ def as_values(name: str, data: Data) -> Values:
 def as_host_floats(name: str, data: Data) -> Any:
     """Return a small argument as a NumPy array of finite floats."""
     values = as_values(name, data)
+    if values.source.tracks_gradient:
+        raise no_gradient(f"`{name}`")
     array = values.source.to_numpy(values.array).astype(np.float64)
     if values.mask is not None or not np.isfinite(array).all():
         raise ValueError(f"`{name}` must be finite, but it holds NaN, infinity or a gap.")
@@ -170,11 +179,15 @@ def as_host_floats(name: str, data: Data) -> Any:
 def choose_backend(backend: str | None, *arguments: Values | None) -> Backend:
     """Return the backend asked for, or else the one that holds the arguments."""
     placed = [a for a in arguments if a is not None and a.source is not HOST]
+    # One argument with a gradient makes the whole call carry it.
+    placed.sort(key=lambda argument: not argument.source.tracks_gradient)
     if backend is not None:
         # A bare library name leaves arrays of that library on their own device.
-        return next((a.source for a in placed if a.source.name == backend), None) or backend_named(
-            backend
-        )
+        own = next((a.source for a in placed if a.source.name == backend), None)
+        bk = own or backend_named(backend)
+        for argument in placed:
+            bk = backend_for_state(bk, argument.source)
+        return bk
     for other in placed[1:]:
         if not other.source.same_place(placed[0].source):
             raise TypeError(

@@ -1,16 +1,19 @@
 """The argument X: an array or a frame, matched to a model's columns where there is a model."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gramfit._devices import HOST, strides_of
+from gramfit._devices import HOST, Backend, run_within_memory, strides_of
 from gramfit._inputs.arrays import Values, as_values
 from gramfit._inputs.frames import Table, as_frame, is_series, read_table
 from gramfit._inputs.limits import check_levels
 from gramfit._inputs.schema import Column, Schema, ordered
 from gramfit._passes.operand import Operand
 from gramfit._types import Array, Data
+
+Result = TypeVar("Result")
 
 
 class _Indicators(Operand):
@@ -58,6 +61,19 @@ class Features(NamedTuple):
         return Operand(
             values.name, values.array, values.source, has_features=True, column_names=names
         )
+
+    def transformed(
+        self, home: Backend, job: Callable[[Backend, Operand], Result], refuse_gradient: str = ""
+    ) -> Result:
+        """Run a job that makes arrays of these rows, and can carry their gradient."""
+
+        def run(array: Array) -> Result:
+            operand = self._replace(values=self.values._replace(array=array)).operand()
+            return run_within_memory(
+                home, lambda bk: job(bk, operand), refuse_gradient=refuse_gradient
+            )
+
+        return home.differentiably(run, self.values.array)
 
     @property
     def memory_order(self) -> tuple[int, int, int]:

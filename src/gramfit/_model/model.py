@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from gramfit._devices import Backend
+from gramfit._devices import Backend, no_gradient
 from gramfit._inputs.arrays import is_dask
 from gramfit._inputs.options import check_choice
 from gramfit._model import inference, on_dask, prediction
@@ -29,6 +29,13 @@ class Model:
     Get one from `fit`, `Accumulator.fit`, `cross_validate` or `load`. It holds no rows, and each
     statistic is computed when it is first asked for. Shapes below write the batch as `...`,
     which is empty for a single problem.
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> model = gf.fit([0, 1, 2, 3], [1, 3, 4, 8])
+    >>> model
+    <Model: y = 0.7 + 2.2 x0; 4 rows, R² 0.930769, OK>
     """
 
     def __init__(self, fitted: Fitted) -> None:
@@ -37,6 +44,11 @@ class Model:
 
     def __reduce__(self) -> tuple[type["Model"], tuple[Fitted]]:
         return Model, (self._fitted,)
+
+    def _statistic(self, compute: Callable[[Fitted], Array]) -> Array:
+        if self._fitted.bk.tracks_gradient:
+            raise no_gradient("a model's statistics")
+        return self._result(compute)
 
     def _result(self, compute: Callable[[Fitted], Array]) -> Array:
         fitted = self._fitted
@@ -119,14 +131,14 @@ class Model:
     @functools.cached_property
     def r2(self) -> Array:
         """Weighted R² on the fitted rows: (...). With no intercept it is measured about 0."""
-        return self._result(
+        return self._statistic(
             lambda f: inference.explained_share(f.solution.rss, f.solution.tss, f.bk)
         )
 
     @functools.cached_property
     def residual_std(self) -> Array:
         """The noise of a row of weight 1, as sqrt(RSS / (n_obs - rank)): (...)."""
-        return self._result(inference.residual_std)
+        return self._statistic(inference.residual_std)
 
     @functools.cached_property
     def costs(self) -> Array:
@@ -136,17 +148,17 @@ class Model:
     @functools.cached_property
     def stderr(self) -> Array:
         """The standard error of each coefficient, or NaN where it has none: (..., terms)."""
-        return self._result(lambda _: self._errors[1:, :])
+        return self._statistic(lambda _: self._errors[1:, :])
 
     @functools.cached_property
     def intercept_stderr(self) -> Array:
         """The standard error of the intercept, or NaN where it has none: (...)."""
-        return self._result(lambda _: self._errors[0, :])
+        return self._statistic(lambda _: self._errors[0, :])
 
     @functools.cached_property
     def pvalues(self) -> Array:
         """The two-sided p-value of each coefficient, from Student's t: (..., terms)."""
-        return self._result(lambda fitted: inference.p_values(fitted)[1:, :])
+        return self._statistic(lambda fitted: inference.p_values(fitted)[1:, :])
 
     def conf_int(self, level: float = 0.95) -> Array:
         """Return a confidence interval for each coefficient.
@@ -160,6 +172,13 @@ class Model:
         -------
         array, shape (..., terms, 2)
             The lower and upper ends.
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> model = gf.fit([0, 1, 2, 3], [1, 3, 4, 8])
+        >>> model.conf_int(0.9).round(2)
+        array([[0.96, 3.44]])
         """
 
         def ends(fitted: Fitted) -> Array:
@@ -167,7 +186,7 @@ class Model:
             half = inference.quantile(fitted, level) * self._errors[1:, :]
             return fitted.bk.xp.stack([coef - half, coef + half], axis=1)
 
-        return self._result(ends)
+        return self._statistic(ends)
 
     def summary(self) -> Report:
         """Return a table of the coefficients and their statistics.
@@ -177,6 +196,13 @@ class Model:
         str
             Text for a terminal, which a notebook shows as HTML. For more than four problems it
             gives the spread across them.
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> model = gf.fit([0, 1, 2, 3], [1, 3, 4, 8])
+        >>> model.summary().splitlines()[0]
+        'Least squares of degree 1'
         """
         return make_report(self._fitted)
 
@@ -195,12 +221,21 @@ class Model:
         -------
         array, shape (..., rows)
             In the library and float type of `X`, with the rows where `y` had them.
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> model = gf.fit([0, 1, 2, 3], [1, 3, 4, 8])
+        >>> model.predict([10]).round(9)
+        array([22.7])
         """
         fitted = self._fitted
         if is_dask(X):
             return on_dask.predict(fitted, X, groups)
 
         def cached_curves(bk: Backend) -> Curves:
+            if bk.tracks_gradient:
+                return prediction.plain_curves(fitted, bk)
             if bk.place not in self._prediction_curves:
                 self._prediction_curves[bk.place] = prediction.plain_curves(fitted, bk)
             return self._prediction_curves[bk.place]
@@ -248,6 +283,13 @@ class Model:
         -------
         lower, upper : array, shape (..., rows)
             NaN where the model has no standard errors.
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> model = gf.fit([0, 1, 2, 3], [1, 3, 4, 8])
+        >>> [end.round(1) for end in model.predict_interval([1.5], kind="mean")]
+        [array([2.]), array([6.])]
         """
         fitted = self._fitted
         observation = check_choice("kind", kind, ("observation", "mean")) == "observation"
@@ -258,6 +300,7 @@ class Model:
             lambda bk: self._curves_with_errors(bk, level),
             lambda points, c: intervals_at(points, c, fitted.basis, observation=observation),
             lambda out, _: [fitted.layout.arrange(out[end, ...]) for end in (0, 1)],
+            "`predict_interval`",
         )
         return lower, upper
 
@@ -276,6 +319,13 @@ class Model:
         value, stderr : array, shape (..., rows, features)
             In the order of `features`. An indicator's slope is its step from the first level,
             and a date's is per day.
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> model = gf.fit([0, 1, 2, 3], [1, 3, 4, 8])
+        >>> [part.round(2) for part in model.slope([10])]
+        [array([[2.2]]), array([[0.42]])]
         """
         fitted, n = self._fitted, self._fitted.basis.n_features
         if self.degree == 0:
@@ -292,6 +342,7 @@ class Model:
             self._curves_with_errors,
             lambda points, curves: slopes_at(points, curves, fitted.basis),
             halves,
+            "`slope`",
         )
         return value, stderr
 
@@ -309,6 +360,13 @@ class Model:
         Returns
         -------
         array, shape (...)
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> model = gf.fit([0, 1, 2, 3], [1, 3, 4, 8])
+        >>> print(model.score([0, 10], [0.7, 22.7]).round(9))
+        1.0
         """
         is_lazy = any(map(is_dask, (X, y, weights, groups)))
         return (on_dask if is_lazy else prediction).score(self._fitted, X, y, weights, groups)
@@ -320,6 +378,12 @@ class Model:
         ----------
         path : path
             Used as given; `.npz` is the usual suffix. It is replaced atomically.
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> model = gf.fit([0, 1, 2, 3], [1, 3, 4, 8])
+        >>> model.save("line.npz")
         """
         write_model(self._fitted, path)
 
@@ -337,7 +401,9 @@ class Model:
             for value, name in zip(coef, self.terms, strict=False)
         )
         rest = f" + {n_terms - len(coef):,} more terms" if n_terms > len(coef) else ""
-        facts = f"{int(self.n_obs):,} rows, R² {float(self.r2):.6g}, {next(iter(counts)).name}"
+        with fitted.bk.scope():
+            r2 = inference.explained_share(fitted.solution.rss, fitted.solution.tss, fitted.bk)
+        facts = f"{int(self.n_obs):,} rows, R² {float(r2[0]):.6g}, {next(iter(counts)).name}"
         return f"<Model: y = {formula}{rest}; {facts}>"
 
 
@@ -364,5 +430,12 @@ def load(path: str | os.PathLike[str]) -> Model:
     ------
     ValueError
         If the file is damaged, is not a model, or comes from a newer format.
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> gf.fit([0, 1, 2], [1, 3, 5]).save("line.npz")
+    >>> gf.load("line.npz").predict([3]).round(9)
+    array([7.])
     """
     return Model(read_model(path))

@@ -8,7 +8,7 @@ import numpy as np
 
 from gramfit._basis.polynomials import with_constant
 from gramfit._basis.terms import Basis
-from gramfit._devices import Backend
+from gramfit._devices import HOST, Backend, backend_for_state
 from gramfit._inputs.features import read_features
 from gramfit._inputs.groups import among_known, check_one_label_each, code_groups
 from gramfit._inputs.options import ModelOptions
@@ -52,6 +52,7 @@ def predict(fitted: Fitted, X: Array, groups: Data) -> Array:
     import dask.array as da
 
     prediction.check_groups_given(fitted, groups)
+    backend_for_state(HOST, fitted.bk)
     dtype, given_shape = _check_columns(fitted, as_dask("X", X)), X.shape
     X, own = as_dask_features(X), prediction.batch_of_rows(fitted)
     n_axes = len(broadcast_batches({f"`X` of shape {given_shape}": X.shape[:-2], "the model": own}))
@@ -101,7 +102,7 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
     linear = tuple(basis.uncrossed.tolist())
     options = ModelOptions(basis.degree, basis.intercept, None, fitted.omit, linear)
     part = summarize_dask(X, y, weights, groups, prediction.axis_for_new_y(fitted), options)
-    bk = part.bk
+    bk = backend_for_state(part.bk, fitted.bk)
     with bk.scope():
         if groups is not None:
             among_known(code_groups(part.groups, None, part.groups.shape), fitted.groups)

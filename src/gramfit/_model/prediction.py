@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from gramfit._devices import Backend, run_within_memory
+from gramfit._devices import Backend, backend_for_state, run_within_memory
 from gramfit._inputs.features import read_features
 from gramfit._inputs.frames import as_frame, check_indexes
 from gramfit._inputs.groups import among_known, check_labelled, code_groups
@@ -13,7 +13,7 @@ from gramfit._model.curves import Curves, Points, values_at
 from gramfit._model.fitted import Fitted, per_problem
 from gramfit._model.inference import explained_share
 from gramfit._passes.finite import check_if_spoilt
-from gramfit._passes.operand import broadcast_ids
+from gramfit._passes.operand import Operand, broadcast_ids
 from gramfit._passes.records import copied, map_fields, moved, pick
 from gramfit._passes.slabs import map_slabs
 from gramfit._sums.columns import column_spread
@@ -47,6 +47,7 @@ def evaluate(
     curves_for: Callable[[Backend], Curves],
     function: Callable[[Points, Curves], Array],
     arrange: Callable[[Array, Backend], list[Array]],
+    refuse_gradient: str = "",
 ) -> list[Array]:
     """Apply `function` at the rows of X. `arrange` makes results of its (outputs, ..., rows)."""
     check_groups_given(fitted, groups)
@@ -64,16 +65,19 @@ def evaluate(
         coded = among_known(code_groups(groups, frame, features.given_shape), fitted.groups)
         check_labelled(coded)
         codes = coded.codes
-    curves = curves_for(values.source)
+    home = backend_for_state(values.source, fitted.bk)
+    curves = curves_for(home)
 
-    def job(bk: Backend) -> list[Array]:
-        rows = make_rows(bk, batch, features.operand(), values.mask)
+    def job(bk: Backend, x: Operand) -> list[Array]:
+        rows = make_rows(bk, batch, x, values.mask)
         n_groups = 1 if codes is None else len(fitted.groups)
         points = Points(rows, broadcast_ids(own, batch), values.float_type, codes, n_groups)
         out = function(points, curves)
         return arrange(bk.xp.reshape(out, (out.shape[0], *batch, rows.n_rows)), bk)
 
-    return [values.source.publish(result) for result in run_within_memory(values.source, job)]
+    return [
+        values.source.publish(result) for result in features.transformed(home, job, refuse_gradient)
+    ]
 
 
 def plain_curves(fitted: Fitted, bk: Backend) -> Curves:
@@ -136,5 +140,5 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
         check_if_spoilt(rows, rss)
         return explained_share(rss * (ours.y_scale / theirs.y_scale) ** 2, spread.squares, bk)
 
-    bk = problem.rows.bk
+    bk = backend_for_state(problem.rows.bk, fitted.bk)
     return per_problem(run_within_memory(bk, job), problem.batch, bk)

@@ -67,6 +67,7 @@ class Partial(NamedTuple):
                 Task.on_rows(rows._replace(bk=bk), basis, None, problem.rounding(bk))
             ),
             basis.size,
+            refuse_gradient="a stream, the estimator or `cross_validate`",
         )
         labels = (problem.precision, problem.groups, problem.targets)
         return cls(

@@ -26,11 +26,11 @@ def _library(name, function, loops=lambda rows, columns: False):
 
 
 def _cholesky(matrix):
-    return np.tril(lapack.dpotrf(matrix, lower=True, clean=False)[0])
+    return np.tril(lapack.dpotrf(matrix, lower=True, clean=False)[0]).astype(matrix.dtype)
 
 
 def _inverse(matrix):
-    return lapack.dgetri(*lapack.dgetrf(matrix)[:2])[0]
+    return lapack.dgetri(*lapack.dgetrf(matrix)[:2])[0].astype(matrix.dtype)
 
 
 def _svd(matrix, **options):
