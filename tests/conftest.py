@@ -14,7 +14,7 @@ from support import stand_in
 from support.libraries import LIBRARIES, load_library
 
 from gramfit._devices import HOST, backend_named
-from gramfit._solvers import solution
+from gramfit._sums import centering
 
 
 def pytest_addoption(parser):
@@ -85,16 +85,11 @@ def data():
     return Path(folder)
 
 
-@pytest.fixture
-def fast_path(monkeypatch):
-    """Treat small inputs as large ones are treated, with no extra care."""
-    monkeypatch.setattr(solution, "_SMALL_CALL", -1)
-
-
 @pytest.fixture(params=["small call", "large call"])
-def either_path(request):
+def either_path(request, monkeypatch):
+    """Treat small inputs as they are, and then with the survey that large ones get."""
     if request.param == "large call":
-        request.getfixturevalue("fast_path")
+        monkeypatch.setattr(centering, "_WORTH_A_SURVEY", 0)
 
 
 @pytest.fixture

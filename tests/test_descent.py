@@ -8,9 +8,9 @@ from support.oracle import (
     assert_close,
     assert_same_fit,
     exact_fit,
+    exactly,
     least_norm,
     sample,
-    terms,
 )
 
 import gramfit as gf
@@ -75,9 +75,9 @@ def test_unscaled_dependent_and_exact_designs(either_path):
         (np.c_[x**0, x / 250 - 1], 0.5),
     ):
         beta, costs = gf.gradient_descent(X, 1 + 2 * x, np.zeros(X.shape[1]), alpha, 120)
-        expected, history = textbook_loop(X, 1 + 2 * x, np.zeros(X.shape[1]), alpha, 120)
-        assert_allclose(beta, expected, rtol=1e-10)
-        assert_allclose(costs, history, rtol=1e-6, atol=1e-22)
+        expected, history = textbook_loop(*exactly(X, 1 + 2 * x, 0 * X[0]), alpha, 120)
+        assert_allclose(beta, expected.astype(float), rtol=1e-10)
+        assert_allclose(costs, history.astype(float), rtol=1e-6, atol=1e-22)
 
 
 def test_columns_come_back_columns():
@@ -230,11 +230,12 @@ def test_descent_on_the_rows_finds_out_about_flat_directions(monkeypatch):
     with pytest.warns(gf.FitWarning, match="RANK_DEFICIENT"):
         model = gf.fit(np.c_[X, X[:, 0]], y, solver=gf.GradientDescent())
     assert model.rank == 21
-    assert_close(answer(model), least_norm(np.c_[X, X[:, 0]], y), 1e-8)
+    new = sample(40, 21, seed=1)[0]
+    assert_close(model.predict(new), least_norm(np.c_[X, X[:, 0]], y)(new), 1e-8)
 
     wide = X[:8] * np.geomspace(1e5, 1e7, 20)
     with pytest.warns(gf.FitWarning, match="NOT_CONVERGED"):
         gf.fit(wide, y[:8], ridge=1e-3, solver=gf.GradientDescent())
     with pytest.warns(gf.FitWarning, match="RANK_DEFICIENT"):
         model = gf.fit(X[:8] + 2, y[:8], 2, solver=gf.GradientDescent())
-    assert_close(answer(model), least_norm(terms(X[:8] + 2, 2)[:, 1:], y[:8]), 1e-8)
+    assert_close(model.predict(X), least_norm(X[:8] + 2, y[:8], 2)(X), 1e-8)

@@ -11,7 +11,7 @@ from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sam
 import gramfit as gf
 
 
-def test_single_fit_matches_the_oracle(xp, fast_path):
+def test_single_fit_matches_the_oracle(xp):
     X, y = sample()
     model, exact = gf.fit(xp.asarray(X), xp.asarray(y), 3), exact_fit(X, y, 3)
     assert_close(answer(model), exact.coef)

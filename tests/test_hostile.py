@@ -11,6 +11,7 @@ from support.oracle import (
     least_norm,
     sample,
     terms,
+    without,
 )
 
 import gramfit as gf
@@ -101,11 +102,12 @@ def test_a_full_one_hot_block(xp, n_rows):
     y = level + 2 * X[:, 4] + rng(6).normal(size=n_rows)
     model = flagged(xp.asarray(X), xp.asarray(y), match="RANK_DEFICIENT")
     assert int(model.rank) == 5
-    assert_close(answer(model), least_norm(X, y))
-    reduced = gf.fit(X[:, 1:], y)
-    assert_close(model.predict(X), reduced.predict(X[:, 1:]))
-    assert_close(model.stderr, [np.nan] * 4 + [reduced.stderr[-1]])
-    assert np.isnan(float(model.intercept_stderr))
+    assert xp.host(model.dropped).tolist() == [False, False, False, True, False]
+    reduced = gf.fit(np.delete(X, 3, axis=1), y)
+    assert_close(answer(model), np.insert(answer(reduced), 4, np.nan))
+    assert_close(model.predict(X), reduced.predict(np.delete(X, 3, axis=1)))
+    assert_close(model.stderr, np.insert(reduced.stderr, 3, np.nan))
+    assert_close(model.intercept_stderr, reduced.intercept_stderr)
 
 
 @pytest.mark.many_shapes
@@ -118,8 +120,8 @@ def test_celsius_and_fahrenheit_in_float32(xp, either_path, degree, center):
     model = flagged(xp.asarray(X), xp.asarray(y), degree, match="RANK_DEFICIENT")
     assert int(model.rank) == degree + 1
     assert_close(model.predict(X), exact_fit(celsius, y, degree).fitted, 1e-6)
-    if degree == 1:
-        assert_allclose(gf.to_numpy(model.coef), [1, 1 / 1.8], rtol=0.01)
+    assert np.array_equal(xp.host(model.dropped), model.powers[:, 1] > 0)
+    assert_allclose(answer(model)[~np.isnan(answer(model))], exact_fit(celsius, y, degree).coef)
 
 
 def test_high_powers_of_a_float32_feature_are_independent():
@@ -190,7 +192,9 @@ def test_constant_x_stays_with_its_problem(xp, either_path, constant):
     )
     assert np.flatnonzero(xp.host(model.status)).tolist() == [5]
     assert_close(
-        answer(model), np.where(np.arange(70)[:, None] == 5, [5.5, 0, 0], [1, 2, 0]), 1e-12
+        answer(model),
+        np.where(np.arange(70)[:, None] == 5, [5.5, np.nan, np.nan], [1, 2, 0]),
+        1e-12,
     )
 
 
@@ -198,11 +202,11 @@ def test_a_column_that_is_constant_but_for_rounding():
     x = rng(11).normal(size=50)
     X = np.c_[x, np.where(x > 0, 0.1 + 0.2, 0.3)]
     y = x + np.sign(x)
-    assert_close(answer(flagged(X, y, match="RANK_DEFICIENT")), [*exact_fit(x, y).coef, 0])
+    assert_close(answer(flagged(X, y, match="RANK_DEFICIENT")), [*exact_fit(x, y).coef, np.nan])
 
 
 @pytest.mark.parametrize("wild", ["x", "y", None])
-def test_a_wild_first_row_or_sorted_x(small_tiles, fast_path, wild):
+def test_a_wild_first_row_or_sorted_x(small_tiles, wild):
     x = np.sort(rng(12).lognormal(size=3000))
     y = 1 + x + rng(13).normal(size=3000)
     if wild:
@@ -233,7 +237,7 @@ def test_no_intercept_means_no_shift(xp, either_path):
     assert_close(model.r2, exact.r2, 1e-9)
 
 
-def test_a_target_seen_on_a_small_part_of_the_range(fast_path):
+def test_a_target_seen_on_a_small_part_of_the_range():
     t = np.arange(500.0)
     y = rng(17).normal(size=(30, 500))
     y[4, 12:] = np.nan
@@ -250,14 +254,14 @@ def test_constant_y(either_path, value):
 
 
 def test_too_few_rows(either_path):
-    assert answer(flagged([2.0], [5.0], match="RANK_DEFICIENT")).tolist() == [5, 0]
+    point = flagged([2.0], [5.0], match="RANK_DEFICIENT")
+    assert_close(answer(point), [5, np.nan], 0)
+    assert np.isnan(point.slope([2.0])).all()
     line = gf.fit([1, 3], [2, 6])
     assert_close(answer(line), [0, 2], 1e-15)
     assert np.isnan(line.stderr).all()
     x, y = np.array([1.0, 2, 4]), np.array([3.0, -1, 2])
-    assert_close(
-        answer(flagged(x, y, 5, match="RANK_DEFICIENT")), least_norm(terms(x, 5)[:, 1:], y)
-    )
+    assert_close(answer(flagged(x, y, 5, match="RANK_DEFICIENT")), without([2, 3, 4], x, y, 5).coef)
     assert_close(flagged(x + 2000, y, 8, match="RANK_DEFICIENT").predict(x + 2000), y)
 
 
@@ -267,7 +271,9 @@ def test_powers_of_a_two_valued_feature(either_path):
         X[:, 1] = np.where(np.arange(80) % 3, low, high)
         model = flagged(X, y, 3, match="RANK_DEFICIENT")
         assert model.rank == 7
-        assert_close(answer(model), least_norm(terms(X, 3)[:, 1:], y))
+        exact = without([4, 7, 8], X, y, 3)
+        assert_close(answer(model), exact.coef)
+        assert_close(model.stderr, exact.stderr[1:])
 
 
 def test_a_ridge_makes_dependent_terms_unique(either_path):
@@ -348,7 +354,10 @@ def test_wide_problems(xp, intercept):
     model = flagged(xp.asarray(X), xp.asarray(y), 2, intercept=intercept, match="RANK_DEFICIENT")
     norms = np.linalg.norm(design, axis=0)
     plain = np.r_[0, np.linalg.pinv(design / norms) @ y / norms]
-    assert_close(answer(model), least_norm(design, y) if intercept else plain)
+    new = sample(30, 24, seed=1)[0]
+    assert_close(
+        model.predict(new), least_norm(X, y, 2)(new) if intercept else terms(new, 2) @ plain
+    )
     assert int(model.rank) == 12
     assert np.isnan(gf.to_numpy(model.stderr)).all()
 
@@ -368,7 +377,9 @@ def test_wide_problems_with_repeated_rows_gaps_and_mixed_ridges():
         X, y, missing="omit", ridge=[[0], [1e-3]], match="2 of 4 problems ended RANK_DEF"
     )
     kept = np.arange(12) != 5
-    assert_close(answer(model)[0], [least_norm(X[0], y[0]), least_norm(X[1, kept], y[1, kept])])
+    new = sample(400, 300, seed=1)[0]
+    expected = [least_norm(X[0], y[0])(new), least_norm(X[1, kept], y[1, kept])(new)]
+    assert_close(model.predict(new)[0], expected)
     assert model.rank[0].tolist() == [11, 11]
     assert_close(model.coef[1, 1], gf.fit(X[1, kept], y[1, kept], ridge=1e-3).coef)
 

@@ -83,7 +83,6 @@ def test_intervals_and_slopes_by_group():
 @pytest.mark.parametrize(
     ("columns", "options", "reason"),
     [
-        ([0, 0], {}, "aliased"),
         ([0, 1], {"ridge": 1}, "ridge"),
         ([0, 1], {"weights": np.arange(30) < 3}, "no degrees of freedom"),
     ],

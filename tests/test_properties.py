@@ -61,7 +61,7 @@ def test_weights_are_repeated_rows(either_path, seed):
 @pytest.mark.many_shapes
 @pytest.mark.parametrize("shared_x", [False, True])
 @pytest.mark.parametrize("tile", [2**9, 2**19])
-def test_a_batch_of_mixed_troubles_equals_a_loop(xp, monkeypatch, fast_path, shared_x, tile):
+def test_a_batch_of_mixed_troubles_equals_a_loop(xp, monkeypatch, shared_x, tile):
     monkeypatch.setattr(backend_named(xp.backend), "tile_elements", tile)
     rng = np.random.default_rng(0)
     X, y = sample(30, 2, batch=(120,))

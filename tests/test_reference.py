@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from support.oracle import answer, assert_close, exact_fit
 
 import gramfit as gf
+from gramfit.sklearn import PolynomialRegression
 
 NIST = [
     "Filip",
@@ -42,6 +43,19 @@ def test_nist_regression(xp, data, name):
         float(model.residual_std), float(certified["residual_sd"]), rtol=1e-9, atol=floor
     )
     assert_allclose(float(model.r2), float(certified["r_squared"]), rtol=1e-9)
+
+
+@pytest.mark.parametrize("times", [1, 3, 20, 150, 1000, 12_345])
+@pytest.mark.parametrize("name", NIST)
+def test_nist_with_its_rows_repeated(data, name, times):
+    case = json.loads((data / "nist" / f"{name}.json").read_text())
+    X, y = np.array(case["x"], dtype=float), np.array(case["y"], dtype=float)
+    form = {key: case["model"][key] for key in ("degree", "intercept")}
+    expected = np.array(case["certified"]["coefficients"], dtype=float)
+    for rows in (np.repeat(np.arange(len(y)), times), np.tile(np.arange(len(y)), times)):
+        data = X[rows].reshape(len(rows), -1), y[rows]
+        for model in (gf.fit(*data, **form), PolynomialRegression(**form).fit(*data).model_):
+            assert_allclose(answer(model)[-len(expected) :], expected, rtol=1e-12)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,10 @@ TABLE = pd.DataFrame({"a": X[:, 0] + 1e6, "kind": list("pqr") * 20, "é $b$": X[
     [
         ((X, y[:, None]), {"degree": 6}),
         ((X, y), {"degree": 0}),
+        ((X[:, 0], y), {"degree": 20}),
+        ((X[:, :1] + 1e-5 * X + 50, y), {"degree": 3, "intercept": False}),
+        ((np.c_[X[:, 0] + 2000, (X[:, 0] + 2000) ** 2], y), {"degree": 3}),
+        ((X > 0.5, y), {"degree": 3}),
         ((X[:, [0, 0]], np.c_[y, y * np.nan]), {"axis": 0, "missing": "omit", "intercept": False}),
         (sample(20, 2, (70,)), {"degree": 2, "ridge": [[0], [1]]}),
         ((X[:5], y[:5]), {"degree": 25}),
@@ -49,6 +53,9 @@ def test_a_model_comes_back_whole(tmp_path, data, options):
     for name in (
         "coef",
         "status",
+        "method",
+        "dropped",
+        "stderr",
         "rank",
         "n_obs",
         "terms",
@@ -92,6 +99,21 @@ def test_version_1_files_keep_opening():
     assert_close(model.intercept_stderr, [np.sqrt(0.63), np.nan])
 
 
+def test_a_version_1_file_gives_what_it_always_gave(tmp_path):
+    """Release 0.1.0 shared a flag's effect with its square, and printed these values."""
+    gf.load(FIXTURES / "model-v1-deficient.npz").save(tmp_path / "again.npz")
+    for path in (FIXTURES / "model-v1-deficient.npz", tmp_path / "again.npz"):
+        model, new, nan = gf.load(path), [[1, 3.5], [0.5, 2]], np.nan
+        assert_close(model.coef, [174 / 35, 2 / 35, 174 / 35, 0, 0.25], 1e-14)
+        errors = [nan, 0.3249467325712729, nan, 0.18545900822494008, 0.03003278092400293]
+        assert_close(model.stderr, errors, 1e-14)
+        assert_close(model.predict(new), [13.919642857142858, 5.557142857142857], 1e-14)
+        assert_close(model.predict_interval(new)[0], [11.142022751039935, nan], 1e-14)
+        slopes = [[nan, 0.19478907632760037], [nan, 0.22780083751896965]]
+        assert_close(model.slope(new)[1], slopes, 1e-14)
+        assert (model.method, model.dropped.any()) == (gf.Method.UNKNOWN, False)
+
+
 def rewritten(path, **changes):
     with np.load(path) as archive:
         arrays = dict(archive)
@@ -107,7 +129,7 @@ def rewritten(path, **changes):
         (lambda p: p.write_text("a,b\n1,2\n"), "not a gramfit model"),
         (lambda p: np.savez(p, x=np.ones(3)), "not a gramfit model"),
         (lambda p: np.savez(p, header=np.array([{}], dtype=object)), "not a gramfit model"),
-        (lambda p: rewritten(p, header={"version": 2}), "version 2.*newer"),
+        (lambda p: rewritten(p, header={"version": 3}), "version 3.*newer"),
         (lambda p: rewritten(p, coef=np.ones((9, 1))), "damaged"),
     ],
 )

@@ -185,8 +185,6 @@ def masked(shape, setting):
         setting.ours(lambda _: lambda: _finished(gf.fit(x, y, degree, missing="omit"))),
         {"NumPy Legendre normal equations": lambda: batches.masked_legendre(x, y, degree)},
         read,
-        # Powers of x lose about nine digits at degree 30.
-        tolerance=1e-5,
         bytes=y.nbytes,
     )
 

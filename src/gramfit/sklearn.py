@@ -12,7 +12,7 @@ from gramfit._devices import HOST, Backend, backend_of
 from gramfit._inputs.frames import as_frame, is_series
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Known, read_problem
-from gramfit._model.model import Model, announced
+from gramfit._model.model import Model, announced, plain_coefficients
 from gramfit._solvers.wide import is_wide
 from gramfit._streams.partial import Partial
 from gramfit._types import Array, Data
@@ -156,12 +156,12 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
                 f"`ridge` must be one number or one for each output, "
                 f"but its shape is {options.batch}."
             )
-        if may_be_wide and is_wide(problem.rows.n_rows, options.basis(problem.schema)):
+        if may_be_wide and is_wide(problem.rows.n_rows, options.basis(problem.schema), ridged=True):
             part, fitted = None, fit_problem(problem, options)
         else:
             part = Partial.of(problem, options)
             part = part if earlier is None else earlier.merged(part)
-            fitted = fit_partial(part, options)
+            fitted = fit_partial(part, options, problem if earlier is None else None)
         if not fitted.bk.to_numpy(fitted.solution.n_obs).any():
             raise ValueError(
                 "No rows are left to fit: every sample weight is zero, or every row has a gap."
@@ -171,8 +171,8 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
 
     @property
     def coef_(self) -> Array:
-        """The model's coefficients."""
-        return self.model_.coef
+        """The model's coefficients, with 0 for dropped terms."""
+        return plain_coefficients(self.model_)
 
     @property
     def intercept_(self) -> Array:

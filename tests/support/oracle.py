@@ -11,7 +11,11 @@ from gramfit import to_numpy
 
 _context = mpmath.mp.clone()
 _context.dps = 120
-_exact = np.frompyfunc(lambda value: _context.mpf(float(value)), 1, 1)
+_exact = np.frompyfunc(lambda v: v if isinstance(v, _context.mpf) else _context.mpf(float(v)), 1, 1)
+
+
+def exactly(*arrays):
+    return [_exact(np.asarray(array)) for array in arrays]
 
 
 def terms(X, degree, linear=()):
@@ -33,6 +37,9 @@ class Exact:
     stderr: np.ndarray
     residual_std: float
     r2: float
+    solution: np.ndarray
+    covariance: np.ndarray
+    """These two keep all their digits."""
 
 
 def exact_fit(X, y, degree=1, *, intercept=True, weights=None, ridge=0.0, linear=()):
@@ -58,16 +65,27 @@ def exact_fit(X, y, degree=1, *, intercept=True, weights=None, ridge=0.0, linear
         np.array([np.nan] * (not intercept) + stderr),
         float(_context.sqrt(variance)),
         float(1 - rss / tss) if tss else 1.0,
+        coef,
+        inverse * variance,
     )
 
 
-def least_norm(design, y):
-    """Return [intercept, coef] of least norm once each centred column has unit norm."""
-    centred = design - design.mean(axis=0)
-    norms = np.linalg.norm(centred, axis=0)
-    norms[norms < 1e-12] = np.inf
-    coef = np.linalg.pinv(centred / norms, rcond=1e-10) @ (y - y.mean()) / norms
-    return np.r_[y.mean() - design.mean(axis=0) @ coef, coef]
+def least_norm(X, y, degree=1):
+    """Return the polynomial of least norm in the centred features' terms, centred and scaled."""
+    design = terms(X - X.mean(axis=0), degree)[:, 1:]
+    means = design.mean(axis=0)
+    norms = np.linalg.norm(design - means, axis=0)
+    coef = np.linalg.pinv((design - means) / norms, rcond=1e-10) @ (y - y.mean()) / norms
+    return lambda new: y.mean() + (terms(new - X.mean(axis=0), degree)[:, 1:] - means) @ coef
+
+
+def without(dropped, X, y, degree=1, **options):
+    """Return the exact fit that lacks some terms, with NaN in their places."""
+    design = terms(_exact(np.asarray(X)), degree, options.pop("linear", ()))[:, 1:]
+    exact = exact_fit(np.delete(design, dropped, axis=1), y, **options)
+    places = 1 + np.array(dropped, dtype=int) - np.arange(len(dropped))
+    exact.coef, exact.stderr = (np.insert(a, places, np.nan) for a in (exact.coef, exact.stderr))
+    return exact
 
 
 def answer(model):

@@ -17,7 +17,6 @@ from gramfit._model.model import Model
 from gramfit._passes.progress import progress_bar
 from gramfit._streams.fold_fits import FoldFitter
 from gramfit._streams.partial import Partial
-from gramfit._sums.centering import guess_scaling
 from gramfit._types import Array, Data
 
 # Errors this close, relative to the variance of y, differ only by rounding.
@@ -147,7 +146,7 @@ def cross_validate(
             f"`cross_validate` takes one problem, but `X` and `y` hold a batch of shape "
             f"{problem.batch}. Call it for each."
         )
-    basis = highest.basis(problem.schema)
+    highest.basis(problem.schema)
     split = _split(problem, folds, shuffle=check_flag("shuffle", shuffle), seed=seed)
     n_pieces = len(split.pieces.lengths)
     with progress_bar(progress, 0) as bar:
@@ -156,7 +155,7 @@ def cross_validate(
 
     bk = pieces.bk
     with bk.scope(pieces.basis.size):
-        fitter = FoldFitter(pieces, split, guess_scaling(problem.rows, basis))
+        fitter = FoldFitter(pieces, split, problem.rows)
         results = [fitter.errors(options.basis(problem.schema), strengths) for options in each]
         fold_mse = bk.xp.stack([errors for errors, _ in results])
         mse = bk.xp.mean(fold_mse, axis=-1)
@@ -166,11 +165,11 @@ def cross_validate(
         whole = fitter.whole(each[row].degree)
 
     ridge = float(strengths[column])
-    best = fit_partial(whole, each[row]._replace(ridge=np.array(ridge) if ridge else None))
+    best = fit_partial(whole, each[row]._replace(ridge=np.array(ridge) if ridge else None), problem)
     counts = Counter(count_statuses(best.solution.status, 1, bk))
     for _, status in results:
         counts.update(count_statuses(status, len(split.train) * len(strengths), bk))
-    warn_about(counts, "fits")
+    warn_about(counts, best, "fits")
     return CrossValidation(
         tuple(options.degree for options in each),
         tuple(strengths.tolist()),

@@ -66,7 +66,7 @@ def fit(
     groups : array, shape (rows,), optional
         A label for each row of an unbatched `X`. Each label gets a fit of its own.
     linear : names or positions
-        Features that enter once, with no powers or products.
+        Features that enter once, with no powers or products. Booleans have only products.
     solver : GradientDescent, optional
         Fit by descent. The default solves the normal equations, and moves on to refinement or
         QR for the problems whose error estimate calls for it.
@@ -144,12 +144,16 @@ def fit_problem(
     return _labelled(problem, rows.bk, solution, basis, options)._replace(costs=costs)
 
 
-def fit_partial(part: Partial, options: ModelOptions) -> Fitted:
-    """Fit rows that are known only by their summary."""
+def fit_partial(part: Partial, options: ModelOptions, at_hand: Problem | None = None) -> Fitted:
+    """Fit rows by their factor. If that loses digits and the rows are `at_hand`, fit those."""
     basis = options.basis(part.schema)
     batch = broadcast_batches({"the data": part.batch, "`ridge`": options.batch})
     solution = part.solve(basis, flat_over(options.ridge, batch), batch)
-    return _labelled(part._replace(batch=batch), part.bk, solution, basis, options)
+    if at_hand is not None and part.bk.to_numpy(solution.pending).any():
+        return fit_problem(at_hand, options)
+    return _labelled(
+        part._replace(batch=batch), part.bk, solution._replace(pending=None), basis, options
+    )
 
 
 def _labelled(

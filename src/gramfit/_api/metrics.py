@@ -184,7 +184,7 @@ def r2_score(y: Data, pred: Data, axis: int | None = None) -> Array:
     def metric(rows: Rows) -> Array:
         error, unit, count = _mean_error(rows, squared=True)
         spread = column_spread(rows)
-        ratio = unit / spread.scaling.with_scales(rows.bk).y_scale
+        ratio = unit / spread.scaling.units(rows.bk).y
         rss = rows.bk.xp.where(error == 0, error, error * count * ratio**2)
         return explained_share(rss, spread.squares, rows.bk)
 

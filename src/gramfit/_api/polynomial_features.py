@@ -49,7 +49,7 @@ def polynomial_features(X: Data, degree: int, bias: bool = False) -> Array:
     """
     features = read_features(X, numbers_only=True)
     options = ModelOptions.checked(degree, check_flag("bias", bias), 0.0, "raise", ())
-    values, basis = features.values, options.basis(features.schema)
+    values, basis = features.values, options.basis(features.schema._replace(flags=()))
     shape = (*values.shape[:-1], basis.size)
     check_result(basis, 8 * math.prod(shape), f"the matrix for {math.prod(shape[:-1]):,} rows")
 

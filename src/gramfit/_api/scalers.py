@@ -44,7 +44,7 @@ def _mean_and_deviation(rows: Rows, ddof: int) -> tuple[Array, Array]:
             raise
         spread = column_spread(rows._replace(gaps=("y",)))
     freedom = bk.floats(spread.n_obs) - ddof
-    unit = xp.where(spread.squares == 0, 1.0, spread.scaling.with_scales(bk).y_scale)
+    unit = xp.where(spread.squares == 0, 1.0, spread.scaling.units(bk).y)
     scale = deviation(spread.squares, xp.where(freedom > 0, freedom, float("nan")), xp)
     return spread.mean, scale * unit
 

@@ -15,7 +15,7 @@ from gramfit._inputs.options import ModelOptions, check_integer, check_non_negat
 from gramfit._inputs.problem import Problem, read_numbers, read_problem
 from gramfit._inputs.schema import Schema
 from gramfit._model.fitted import flat_over, per_problem, warn
-from gramfit._model.model import announced
+from gramfit._model.model import announced, plain_coefficients
 from gramfit._passes.finite import check_if_spoilt
 from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.records import pick
@@ -202,6 +202,7 @@ def normal_equation(X: Data, y: Data, *, axis: int | None = None) -> Array:
     Returns
     -------
     array, shape (..., terms), or (..., terms, 1) if `y` is a column
+        It holds 0 for a column that the earlier ones already give.
 
     Examples
     --------
@@ -210,7 +211,7 @@ def normal_equation(X: Data, y: Data, *, axis: int | None = None) -> Array:
     array([1., 2.])
     """
     problem = read_problem(read_features(X, numbers_only=True), y, axis=axis)
-    beta = announced(fit_problem(problem, _AS_GIVEN)).coef
+    beta = plain_coefficients(announced(fit_problem(problem, _AS_GIVEN)))
     return beta[..., None] if problem.layout.column else beta
 
 

@@ -46,7 +46,7 @@ def _cheapest_blocks(basis: Basis) -> tuple[float, list[_Block]]:
     end, n_crossed = 1 + basis.n_terms, len(basis.crossed)
     last_feature = basis.factors[:, 0]
     ending_by = [math.comb(j + basis.degree, basis.degree) for j in range(n_crossed + 1)]
-    starts = [step.target.start for step in basis.products()[-n_crossed:]]
+    starts = [step.target.start for step in basis.products()[-1]]
     best: list[tuple[float, list[tuple[int, int]]]] = [(0.0, [])]
     for stop in range(1, n_crossed + 1):
         best.append(
@@ -105,7 +105,15 @@ class MomentPairs(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def moment_pairs(basis: Basis) -> MomentPairs:
-    """List the moments, so that many weightings of the same rows are one matrix product."""
+def moment_pairs(basis: Basis, *, repeats: bool) -> MomentPairs:
+    """List the moments, so that many weightings of the same rows are one matrix product.
+
+    If no product of terms `repeats` another, each pair is a moment.
+    """
+    if not repeats:
+        left, right = np.triu_indices(basis.size)
+        places = np.empty((basis.size, basis.size), dtype=np.intp)
+        places[left, right] = places[right, left] = np.arange(len(left))
+        return MomentPairs(left, right, places.ravel())
     positions, layout = _distinct(np.add.outer(basis.keys, basis.keys).ravel(), basis)
     return MomentPairs(*np.divmod(positions, len(basis.keys)), layout)

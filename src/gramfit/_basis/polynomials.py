@@ -1,35 +1,47 @@
-"""Building polynomial terms, and moving polynomials to another origin.
+"""Building polynomial terms. They lie along the first axis, with the constant first."""
 
-Terms lie along the first axis, with the constant first.
-"""
+from collections.abc import Callable
 
-import functools
+import numpy as np
 
-from gramfit._basis.terms import Basis, as_slice
-from gramfit._devices import Backend, compiled
-from gramfit._types import Array, Indices
+from gramfit._basis.terms import Basis
+from gramfit._devices import Backend
+from gramfit._types import Array
+
+Factors = Callable[[int], Array]
+"""Gives, for k from 1 up, what each crossed feature multiplies the terms of degree k by."""
 
 
 def fill_products(
-    terms: Array, basis: Basis, bk: Backend, features: Array = None, operation: str = "multiply"
+    terms: Array,
+    basis: Basis,
+    bk: Backend,
+    factors: Factors | None = None,
+    operation: str = "multiply",
 ) -> Array:
     """Complete a buffer (1 + terms, ...) or (terms, ...) whose terms of degree 1 are written.
 
-    Each later term is an earlier one times one of `features`, which by default are those terms.
+    By default the factors are those same terms, which gives monomials.
     """
+    if not basis.levels:
+        return terms
     shift = 1 + basis.n_terms - terms.shape[0]
     first = terms[1 - shift : 1 - shift + basis.n_features, ...]
-    features = first if features is None else features
+    if factors is None:
+        crossed = bk.take(first, basis.crossed_index)
+        factors = lambda _: crossed  # noqa: E731
     if not bk.mutable:
         # Each write would copy the buffer, so a whole degree is made at once.
-        parts, last = [terms[: 1 - shift, ...], first], first
-        for level in basis.levels:
-            pair = bk.take(last, level.sources), bk.take(features, level.features)
-            parts.append(last := getattr(bk.xp, operation)(*pair))
+        parts = [terms[: 1 - shift, ...], first]
+        for k, level in enumerate(basis.levels, start=1):
+            pair = bk.take(parts[-1], level.sources), bk.take(factors(k), level.places)
+            parts.append(getattr(bk.xp, operation)(*pair))
         return bk.xp.concat(parts)
-    for target, source, feature in basis.products(shift):
-        factor = features[feature : feature + 1, ...]
-        terms = bk.compute_into(terms, (target, ...), operation, bk.take(terms, source), factor)
+    for k, steps in enumerate(basis.products(shift), start=1):
+        values = factors(k)
+        for target, source, place in steps:
+            factor = values[place : place + 1, ...]
+            terms = bk.compute_into(terms, (target, ...), operation, bk.take(terms, source), factor)
     return terms
 
 
@@ -44,62 +56,13 @@ def with_constant(values: Array, basis: Basis, bk: Backend) -> Array:
     """Give values per coefficient a zero row for the constant, if the basis has none."""
     if basis.intercept:
         return values
-    return bk.xp.concat([bk.full((1, *values.shape[1:]), 0.0), values])
+    return bk.xp.concat([bk.full((1, *values.shape[1:]), 0, values.dtype), values])
 
 
-@functools.lru_cache(maxsize=64)
-def _shift_steps(basis: Basis) -> list[tuple[int, slice | Indices, slice | Indices]]:
-    # Synthetic division: step k turns one more factor u into u + h wherever u's power is >= k.
-    return [
-        (feature, as_slice(terms[powers >= k]), as_slice(lowered[powers >= k]))
-        for feature, terms, powers, lowered in basis.occurrences
-        for k in range(1, basis.degree + 1)
-    ]
-
-
-@functools.lru_cache(maxsize=128)
-def _uncrossed(basis: Basis, first: int) -> slice | Indices:
-    return as_slice(first + basis.uncrossed)
-
-
-def _own_copy(values: Array, offset: Array, bk: Backend) -> tuple[Array, Array]:
-    """Return values that may be written to, and offsets, both ready to broadcast together."""
-    xp = bk.xp
-    offset = xp.reshape(offset, (offset.shape[0], *[1] * (values.ndim - 2), offset.shape[-1]))
-    shape = (*values.shape[:-1], max(values.shape[-1], offset.shape[-1]))
-    return bk.put(bk.empty(shape), ..., values), offset
-
-
-def _add_rows(values: Array, rows: slice | Indices, extra: Array, bk: Backend) -> Array:
-    return bk.put_along(values, rows, bk.take(values, rows) + extra, 0)
-
-
-@compiled
-def shift_terms(values: Array, offset: Array, *, basis: Basis, bk: Backend) -> Array:
-    """Turn the terms of u, or any linear measure of them, into those of u + offset.
-
-    values (1 + terms, ..., B), offset (features, B) -> (1 + terms, ..., B)
-    """
-    values, offset = _own_copy(values, offset, bk)
-    if len(basis.uncrossed):
-        extra = bk.take(offset, _uncrossed(basis, 0)) * values[:1, ...]
-        values = _add_rows(values, _uncrossed(basis, 1), extra, bk)
-    for feature, terms, lowered in _shift_steps(basis):
-        values = _add_rows(values, terms, offset[feature, ...] * bk.take(values, lowered), bk)
-    return values
-
-
-@compiled
-def shift_coefficients(coef: Array, offset: Array, *, basis: Basis, bk: Backend) -> Array:
-    """Turn a polynomial in u + offset into one in u. This is the transpose of `shift_terms`.
-
-    coef (1 + terms, ..., B), offset (features, B) -> (1 + terms, ..., B)
-    """
-    coef, offset = _own_copy(coef, offset, bk)
-    for feature, terms, lowered in reversed(_shift_steps(basis)):
-        coef = _add_rows(coef, lowered, offset[feature, ...] * bk.take(coef, terms), bk)
-    if len(basis.uncrossed):
-        once = bk.take(coef, _uncrossed(basis, 1))
-        extra = bk.xp.sum(bk.take(offset, _uncrossed(basis, 0)) * once, axis=0, keepdims=True)
-        coef = _add_rows(coef, slice(0, 1), extra, bk)
-    return coef
+def with_crossed(values: Array, crossed: Array, basis: Basis, bk: Backend) -> Array:
+    """Return values per feature (features, ...), with those of the crossed features replaced."""
+    if not len(basis.uncrossed):
+        return crossed
+    shape = np.broadcast_shapes(values.shape[1:], crossed.shape[1:])
+    whole = bk.put(bk.empty((basis.n_features, *shape), values.dtype), ..., values)
+    return bk.put_along(whole, basis.crossed_index, crossed, 0)

@@ -7,7 +7,7 @@ scikit-learn's order. The terms of a lower degree are therefore a prefix.
 import functools
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -22,15 +22,16 @@ class Level(NamedTuple):
     start: int
     sources: Indices
     """Places among the terms of the degree below."""
-    features: Indices
+    places: Indices
+    """Places among the crossed features."""
 
 
 class Product(NamedTuple):
-    """One step of an expansion: `terms[target] = terms[source] * features[feature]`."""
+    """One step of an expansion: `terms[target] = terms[source] * crossed[place]`."""
 
     target: slice
     source: slice | Indices
-    feature: int
+    place: int
 
 
 class Occurrences(NamedTuple):
@@ -51,7 +52,10 @@ def as_slice(index: Indices) -> slice | Indices:
 
 @dataclass(frozen=True)
 class Basis:
-    """The columns of a design. Make one with `basis_for`, which shares the tables."""
+    """The columns of a design: terms among which are the divisors of each.
+
+    Make one with `basis_for`, which shares the tables.
+    """
 
     n_features: int
     degree: int
@@ -59,13 +63,19 @@ class Basis:
     """The features that have powers and products. The others enter once."""
     intercept: bool
     centred: bool
-    """Whether work may move to another origin, which only a model with an intercept allows."""
+    """Whether the model has an intercept. A factor has a constant even if its model has none."""
+    flags: tuple[int, ...] = ()
+    """The crossed features that are booleans. They have products, but no powers."""
 
     @functools.cached_property
     def n_terms(self) -> int:
         """The number of terms, without the constant."""
-        products = math.comb(len(self.crossed) + self.degree, self.degree) - 1
-        return products + self.n_features - len(self.crossed)
+        n_flags, n_numbers = len(self.flags), len(self.crossed) - len(self.flags)
+        products = sum(
+            math.comb(n_flags, k) * math.comb(n_numbers + self.degree - k, n_numbers)
+            for k in range(min(n_flags, self.degree) + 1)
+        )
+        return products - 1 + self.n_features - len(self.crossed)
 
     @functools.cached_property
     def size(self) -> int:
@@ -83,39 +93,52 @@ class Basis:
         return np.delete(np.arange(self.n_features), list(self.crossed))
 
     @functools.cached_property
+    def crossed_index(self) -> slice | Indices:
+        """The crossed features, as an index."""
+        return as_slice(np.array(self.crossed, dtype=np.intp))
+
+    @functools.cached_property
     def levels(self) -> tuple[Level, ...]:
         """How each degree from two up follows from the one below."""
         below = np.array(self.crossed, dtype=np.intp)
         # A term is built from its first feature, so it takes terms that hold no earlier one.
-        first_features, start, levels = below, 1 + self.n_features, []
+        firsts, start, levels = np.arange(len(below)), 1 + self.n_features, []
+        cuts = firsts + np.isin(self.crossed, self.flags)
         for _ in range(1, self.degree):
-            runs = [below[first_features >= feature] for feature in self.crossed]
-            first_features = np.repeat(self.crossed, [len(run) for run in runs])
-            levels.append(Level(start, np.concatenate(runs), first_features))
-            below, start = np.arange(len(first_features)), start + len(first_features)
+            runs = [below[first:] for first in np.searchsorted(firsts, cuts)]
+            firsts = np.repeat(np.arange(len(runs)), [len(run) for run in runs])
+            levels.append(Level(start, np.concatenate(runs), firsts))
+            below, start = np.arange(len(firsts)), start + len(firsts)
         return tuple(levels)
 
     @functools.lru_cache(maxsize=64)  # noqa: B019
-    def products(self, shift: int = 0) -> tuple[Product, ...]:
-        """Return the levels as steps in place, in a buffer that lacks `shift` leading rows."""
-        steps, below = [], 1 - shift
-        for start, sources, features in self.levels:
-            ends = [*np.flatnonzero(np.diff(features, prepend=-1)).tolist(), len(features)]
-            for first, stop in itertools.pairwise(ends):
-                target = slice(start - shift + first, start - shift + stop)
-                source = as_slice(below + sources[first:stop])
-                steps.append(Product(target, source, int(features[first])))
+    def products(self, shift: int = 0) -> tuple[list[Product], ...]:
+        """Return each level as steps in place, in a buffer that lacks `shift` leading rows."""
+        levels, below = [], 1 - shift
+        for start, sources, places in self.levels:
+            ends = [*np.flatnonzero(np.diff(places, prepend=-1)).tolist(), len(places)]
+            levels.append(
+                [
+                    Product(
+                        slice(start - shift + a, start - shift + b),
+                        as_slice(below + sources[a:b]),
+                        int(places[a]),
+                    )
+                    for a, b in itertools.pairwise(ends)
+                ]
+            )
             below = start - shift
-        return tuple(steps)
+        return tuple(levels)
 
     @functools.cached_property
     def factors(self) -> Indices:
         """Each term's features from last to first, padded with -1: (1 + terms, degree)."""
-        factors = np.full((1 + self.n_terms, max(self.degree, 1)), -1, dtype=np.intp)
+        factors, below = np.full((1 + self.n_terms, max(self.degree, 1)), -1, dtype=np.intp), 1
         factors[1 : 1 + self.n_features, 0] = np.arange(self.n_features)
-        for target, source, feature in self.products():
-            factors[target] = factors[source]
-            factors[target, np.count_nonzero(factors[target.start] >= 0)] = feature
+        for k, (start, sources, places) in enumerate(self.levels, start=1):
+            factors[start : start + len(places)] = factors[below + sources]
+            factors[start : start + len(places), k] = np.take(self.crossed, places)
+            below = start
         return factors
 
     @property
@@ -137,31 +160,64 @@ class Basis:
     @functools.cached_property
     def occurrences(self) -> tuple[Occurrences, ...]:
         """Where each crossed feature occurs."""
-        order = np.argsort(self.keys)
-        found = []
-        for feature in self.crossed:
-            powers = np.count_nonzero(self.factors == feature, axis=1)
-            (terms,) = np.nonzero(powers)
-            lowered = self.keys[terms] - self.keys[1 + feature]
-            position = np.searchsorted(self.keys, lowered, sorter=order)
-            found.append(Occurrences(feature, terms, powers[terms], order[position]))
-        return tuple(found)
+        terms, columns = np.nonzero(np.isin(self.factors, self.crossed))
+        pairs = self.factors[terms, columns] * len(self.factors) + terms
+        pairs, powers = np.unique(pairs, return_counts=True)
+        features, terms = np.divmod(pairs, len(self.factors))
+        lowered = self._numbered(self.keys[terms] - self.keys[1 + features])
+        cuts = np.searchsorted(features, self.crossed[1:])
+        parts = zip(
+            self.crossed, *(np.split(a, cuts) for a in (terms, powers, lowered)), strict=False
+        )
+        return tuple(itertools.starmap(Occurrences, parts))
+
+    @functools.cached_property
+    def _by_key(self) -> Indices:
+        return np.argsort(self.keys)
+
+    def _numbered(self, keys: NDArray[np.uint64]) -> Indices:
+        return self._by_key[np.searchsorted(self.keys[self._by_key], keys)]
+
+    def divisors(self, term: int) -> list[tuple[int, int]]:
+        """Return each feature of a product, and the term that is left without it."""
+        factors = self.factors[term][self.factors[term] >= 0]
+        features = np.unique(factors) if len(factors) > 1 else factors[:0]
+        lowered = self._numbered(self.keys[term] - self.keys[1 + features])
+        return list(zip(features.tolist(), lowered.tolist(), strict=True))
 
     def __reduce__(self) -> tuple[type["Basis"], tuple[object, ...]]:
-        return Basis, (self.n_features, self.degree, self.crossed, self.intercept, self.centred)
+        return Basis, astuple(self)
 
     @functools.cached_property
     def with_constant(self) -> "Basis":
         """These terms with a constant, which a factor needs to change its units."""
         return self if self.intercept else replace(self, intercept=True)
 
+    @functools.cached_property
+    def complete(self) -> tuple["Basis", slice | Indices]:
+        """The basis with a constant and every power, and where these coefficients lie in it."""
+        first = int(not self.intercept)
+        if not self.flags:
+            return self.with_constant, slice(first, 1 + self.n_terms)
+        whole = replace(self, intercept=True, flags=())
+        return whole, whole._numbered(self.keys[first:])
+
 
 @functools.lru_cache(maxsize=64)
 def basis_for(
-    n_features: int, degree: int, linear: tuple[int, ...] = (), intercept: bool = True
+    n_features: int,
+    degree: int,
+    linear: tuple[int, ...] = (),
+    intercept: bool = True,
+    flags: tuple[int, ...] = (),
 ) -> Basis:
-    """Return the basis in which the features in `linear` enter once. Degree 0 uses none."""
+    """Return the basis in which `linear` features enter once and `flags` have no powers."""
     if degree == 0:
         return Basis(0, 0, (), intercept, intercept)
-    crossed = tuple(sorted(set(range(n_features)) - set(linear))) if degree > 1 else ()
-    return Basis(n_features, degree if crossed else 1, crossed, intercept, intercept)
+    crossed = tuple(sorted(set(range(n_features)) - set(linear)))
+    flags = tuple(sorted(set(flags) - set(linear)))
+    if crossed == flags:
+        degree = min(degree, len(flags))
+    if degree < 2:
+        return Basis(n_features, 1, (), intercept, intercept)
+    return Basis(n_features, degree, crossed, intercept, intercept, flags)

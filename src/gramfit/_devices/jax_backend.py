@@ -119,6 +119,8 @@ class JaxBackend(IndexedBackend):
         if isinstance(index, slice):
             return super().take(array, index, axis)
         # The default checks each position, which stops the compiler from vectorizing.
+        # A backward pass under `jax.jit` may have no 64-bit integers.
+        index = index.astype(np.int32) if array.shape[axis] < 2**31 else index
         return jnp.take(array, index, axis=axis, mode="clip")
 
     def gather(self, array: Array, index: tuple[Indices, ...]) -> Array:

@@ -38,7 +38,7 @@ class Namespace:
         return array
 
     def _cholesky(self, matrices: Array) -> Array:
-        """Return the lower factors of a stack (B, p, p). One that failed holds any values."""
+        """Return the lower factors of a stack (B, p, p). One that failed is 0 or holds NaN."""
         try:
             return self.library.linalg.cholesky(matrices)
         except ValueError:

@@ -3,7 +3,7 @@
 import contextvars
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from threading import get_ident
 from typing import Any, TypeVar
 
@@ -32,11 +32,14 @@ class NumpyBackend(IndexedBackend):
     def __init__(self) -> None:
         super().__init__("numpy", NumpyNamespace(), "cpu", tile_elements=2**20)
 
+    def scope(self, size: int | None = None) -> AbstractContextManager[Any]:
+        return np.errstate(all="ignore") if size is None else self._passes_scope(size)
+
     @contextmanager
-    def scope(self, size: int | None = None) -> Iterator[None]:
+    def _passes_scope(self, size: int) -> Iterator[None]:
         token = _buffers.set({})
         # BLAS's threads spin for a while after any call that wakes them, on the cores of ours.
-        quiet = size is not None and size <= _WORTH_BLAS_THREADS
+        quiet = size <= _WORTH_BLAS_THREADS
         try:
             with np.errstate(all="ignore"), threads.one_blas_thread() if quiet else nullcontext():
                 yield

@@ -1,6 +1,7 @@
 """NumPy's algebra: products that release the GIL, and no wrappers to outweigh small work."""
 
 import functools
+import operator
 from functools import partial
 from typing import Any
 
@@ -44,6 +45,7 @@ class NumpyNamespace(Namespace):
 
     def __init__(self) -> None:
         super().__init__(np)
+        self.linalg.diagonal = operator.methodcaller("diagonal", 0, -2, -1)
 
     def reshape(self, array: Array, shape: tuple[int, ...]) -> Array:
         return array.reshape(shape)
@@ -53,6 +55,16 @@ class NumpyNamespace(Namespace):
 
     def broadcast_to(self, array: Array, shape: tuple[int, ...]) -> Array:
         return array if array.shape == shape else np.broadcast_to(array, shape)
+
+    def full(self, shape: Any, value: Any, dtype: Any, device: Any = None) -> Array:
+        array = np.empty(shape, dtype)
+        array.fill(value)
+        return array
+
+    def take_along_axis(self, array: Array, indices: Array, axis: int) -> Array:
+        if axis == -1 and indices.size == 1:
+            return array[..., indices.ravel()]
+        return np.take_along_axis(array, indices, axis)
 
     def all(self, array: Array, axis: Any = None) -> Array:
         return np.logical_and.reduce(array, axis)

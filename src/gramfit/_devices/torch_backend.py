@@ -22,7 +22,8 @@ class _TorchNamespace(Namespace):
         return super().written(array.clone() if array.requires_grad else array, key, values)
 
     def _cholesky(self, matrices: Array) -> Array:
-        return torch.linalg.cholesky_ex(matrices).L
+        lower, failed = torch.linalg.cholesky_ex(matrices)
+        return torch.where(failed[:, None, None] != 0, 0.0, lower)
 
     def _inv(self, matrices: Array) -> Array:
         return torch.linalg.inv_ex(matrices).inverse

@@ -107,7 +107,7 @@ class Features(NamedTuple):
                 seen = self._seen(j, in_use)
                 columns[j] = seen if known is None else column.united(seen)
                 check_levels(columns[j])
-        return self._replace(schema=Schema(len(columns), tuple(columns)))
+        return self._replace(schema=self.schema._replace(columns=tuple(columns)))
 
     def check_levels_are_known(self, in_use: Any = None) -> None:
         """Raise if a row in use holds a level that the schema lacks."""
@@ -130,9 +130,11 @@ def _from_frame(name: str, frame: Any, schema: Schema | None, *, numbers_only: b
         table = read_table(name, frame, None, False if numbers_only or schema else None)
     if schema is None and table.names != ("",):
         kinds = zip(table.names, table.categories, strict=True)
-        schema = Schema(len(table.names), tuple(Column(n, found and ()) for n, found in kinds))
+        schema = Schema(
+            len(table.names), tuple(Column(n, found and ()) for n, found in kinds), table.flags
+        )
     elif schema is None:
-        schema = Schema(1, table.categories[0] and (Column("x0", ()),))
+        schema = Schema(1, table.categories[0] and (Column("x0", ()),), table.flags)
     shape = table.array.shape[:1] if is_series(frame) else table.array.shape
     return Features(Values(name, table.array, HOST), schema, shape, frame, table)
 
@@ -156,7 +158,9 @@ def read_features(
             raise ValueError(f"`{name}` must have rows, but it is a single value. Pass `[{name}]`.")
         if len(shape) == 1:
             values = values.indexed((slice(None), None))
-        features = Features(values, schema or Schema(values.shape[-1]), shape)
+        n_columns = values.shape[-1]
+        flags = tuple(range(n_columns)) if values.array.dtype == values.source.xp.bool else ()
+        features = Features(values, schema or Schema(n_columns, None, flags), shape)
 
     n_columns = features.values.shape[-1]
     if n_columns != features.schema.n_columns:

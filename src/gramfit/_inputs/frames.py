@@ -33,6 +33,8 @@ class Table(NamedTuple):
     names: tuple[str, ...]
     categories: tuple[Categories | None, ...]
     rounding: tuple[float, ...]
+    flags: tuple[int, ...] = ()
+    """The boolean columns."""
 
 
 def as_frame(name: str, data: Data) -> Any:
@@ -157,6 +159,15 @@ def _holds_labels(series: Any) -> bool:
     return series.dtype in (nw.String, nw.Categorical, nw.Enum) and not series.is_null().all()
 
 
+def _holds_booleans(series: Any) -> bool:
+    import narwhals as nw
+
+    if series.dtype != nw.Object:
+        return bool(series.dtype == nw.Boolean)
+    values = series.drop_nulls().to_list()
+    return bool(values) and all(isinstance(value, bool | np.bool_) for value in values)
+
+
 def series_to_numpy(series: Any) -> Any:
     """Return a series as an array, with dates as datetime64 in UTC."""
     import narwhals as nw
@@ -250,7 +261,8 @@ def read_table(
     for j, array in enumerate(arrays):
         table[j] = array
     rounding = tuple(float(np.finfo(dtype).eps) for dtype in types)
-    return Table(table.T, tuple(names), tuple(categories), rounding)
+    flags = tuple(k for k, j in enumerate(places) if _holds_booleans(all_series[j]))
+    return Table(table.T, tuple(names), tuple(categories), rounding, flags)
 
 
 def frame_like(frame: Any, array: Any, names: Sequence[str]) -> Data:

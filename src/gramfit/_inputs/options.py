@@ -92,7 +92,13 @@ class ModelOptions(NamedTuple):
                 "degree=0 fits a constant, so it cannot take `linear` or categorical columns. "
                 "Use degree=1 on those columns alone."
             )
-        basis = basis_for(schema.n_features, self.degree, tuple(sorted(once)), self.intercept)
+        basis = basis_for(
+            schema.n_features,
+            self.degree,
+            tuple(sorted(once)),
+            self.intercept,
+            schema.flag_features,
+        )
         if basis.size == 0:
             raise ValueError(
                 "There are no terms and no intercept to fit. Raise `degree`, or keep the intercept."

@@ -43,6 +43,14 @@ class Schema(NamedTuple):
     n_columns: int
     columns: tuple[Column, ...] | None = None
     """None if X was an array, whose columns are known by position."""
+    flags: tuple[int, ...] = ()
+    """The boolean columns."""
+
+    @property
+    def flag_features(self) -> tuple[int, ...]:
+        """The features of the boolean columns."""
+        features = self.features_of() if self.flags else []
+        return tuple(features[j].start for j in self.flags)
 
     @property
     def has_categories(self) -> bool:

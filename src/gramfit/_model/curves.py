@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gramfit._basis.fitted import derivative
 from gramfit._basis.polynomials import with_constant
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import tile_grid, write_tiles
-from gramfit._sums.design import Design, design_of
+from gramfit._sums.design import Design, design_of, mixed_features, scaled_features
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array, Indices, Selection
-from gramfit.kernels._algebra import batch_first, sum_over_terms, sum_squares, transposed
+from gramfit.kernels._algebra import apply_to_rows, sum_over_terms, sum_squares, transposed
 
 
 class Curves(NamedTuple):
@@ -27,7 +28,8 @@ class Curves(NamedTuple):
     """(B,): the deviation of a row whose scaled weight is 1, or NaN where it is not defined."""
     quantile: Array = None
     """(B,): the half-width of an interval, in standard errors."""
-    aliased: Array = None
+    undetermined: Array = None
+    dropped: Array = None
     blind: Array = None
 
 
@@ -54,10 +56,7 @@ def _values(design: Design, curves: Curves, bk: Backend) -> Array:
 
 def _variance(whitener: Array, vectors: Array, bk: Backend) -> Array:
     """Return |W v|^2 for each point: (r, k, B), (k, B, m) -> (B, m)."""
-    if whitener.shape[-1] == vectors.shape[1] == 1:
-        return sum_squares(whitener[..., 0] @ vectors[:, 0, :], bk.xp)[None, :]
-    whitened = batch_first(whitener, bk.xp) @ transposed(vectors, bk.xp)
-    return sum_squares(transposed(whitened, bk.xp), bk.xp)
+    return sum_squares(apply_to_rows(whitener, vectors, bk.xp), bk.xp)
 
 
 @compiled
@@ -86,13 +85,13 @@ def _interval(x: Array, curves: Curves, *, observation: bool, basis: Basis, bk: 
 def _slopes(x: Array, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
     """Return the slopes, then their standard errors: (2 features, B, m)."""
     xp = bk.xp
-    scaling, nan = curves.scaling.with_scales(bk), float("nan")
-    terms = design_of(Tile(x, None, None), scaling, basis.with_constant, bk).columns
+    scaling, nan, tile = curves.scaling, float("nan"), Tile(x, None, None)
     coef = with_constant(curves.coef, basis, bk)
     whitener = with_constant(transposed(curves.whitener, xp), basis, bk)
-    if curves.aliased is not None:
-        aliased = with_constant(bk.floats(curves.aliased), basis, bk)
-        whitener = xp.where(aliased[:, None, :] > 0, nan, whitener)
+    mixed = basis.crossed and mixed_features(
+        scaled_features(tile, scaling, bk), scaling.shape, basis, bk
+    )
+    terms = design_of(tile, scaling, basis.with_constant, bk).columns
 
     # A feature that enters once has one slope everywhere.
     features = slice(1, 1 + basis.n_features)
@@ -100,15 +99,31 @@ def _slopes(x: Array, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
     errors = xp.sqrt(sum_squares(transposed(whitener[features, ...], xp), xp))
     value = bk.put(bk.empty(shape), ..., coef[features, :, None])
     error = bk.put(bk.empty(shape), ..., errors[..., None])
-    for feature, holders, powers, lowered in basis.occurrences:
-        derivative = bk.take(terms, lowered) * bk.constant(powers)[:, None, None]
-        variance = _variance(transposed(bk.take(whitener, holders), xp), derivative, bk)
-        value = bk.put(
-            value, (feature, ...), sum_over_terms(bk.take(coef, holders), derivative, xp)
-        )
+    for place, (feature, holders, _, _) in enumerate(basis.occurrences):
+        # Whitening spreads a feature over the later ones.
+        held = holders if scaling.shape.mixing is None else slice(None)
+        slopes = bk.take(derivative(terms, mixed, place, scaling.shape, basis, bk), held)
+        variance = _variance(transposed(bk.take(whitener, held), xp), slopes, bk)
+        if curves.undetermined is not None and curves.dropped is None:
+            unknown = xp.any(
+                bk.take(with_constant(curves.undetermined, basis, bk), holders), axis=0
+            )
+            variance = xp.where(unknown[:, None], nan, variance)
+        value = bk.put(value, (feature, ...), sum_over_terms(bk.take(coef, held), slopes, xp))
         error = bk.put(error, (feature, ...), xp.sqrt(variance))
-    units = xp.where(xp.any(xp.isnan(x), axis=0), nan, (scaling.y_scale / scaling.scale)[..., None])
-    return xp.concat([value * units, error * units * curves.noise[:, None]])
+
+    units = scaling.units(bk)
+    per_unit = xp.where(xp.any(xp.isnan(x), axis=0), nan, (units.y / units.x)[..., None])
+
+    def unless(flags: Array | None, values: Array) -> Array:
+        return (
+            values
+            if flags is None
+            else xp.where(with_constant(flags, basis, bk)[features, :, None], nan, values)
+        )
+
+    error = unless(curves.undetermined, error * per_unit * curves.noise[:, None])
+    return xp.concat([unless(curves.dropped, value * per_unit), error])
 
 
 def _over_points(

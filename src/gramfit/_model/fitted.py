@@ -18,11 +18,14 @@ from gramfit._status import FitWarning, Status
 from gramfit._types import Array
 
 _PACKAGE = str(Path(__file__).parents[1])
+_MOST_NAMES = 8
 _MEANING = {
-    Status.RANK_DEFICIENT: "dependent terms, so the coefficients are the minimum-norm ones",
     Status.NO_DATA: "no rows, so the coefficients are NaN",
     Status.NOT_CONVERGED: "descent missed `tol`; raise `max_iter` or leave `learning_rate` unset",
-    Status.INACCURATE: "float arithmetic cannot hold this answer; rescale or centre the data",
+    Status.INACCURATE: (
+        "float arithmetic cannot hold this answer; lower the degree, rescale the data, or remove "
+        "wild values. A stream may fit better in memory"
+    ),
 }
 
 
@@ -86,12 +89,41 @@ def count_statuses(status: Array, count: int, bk: Backend = HOST) -> dict[Status
     return {Status(code): int(n) for code, n in enumerate(counts) if n}
 
 
-def warn_about(counts: dict[Status, int], what: str = "problems") -> None:
+def printable(text: str) -> str:
+    """Keep a name from moving the cursor or breaking a line."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def dropped_terms(fitted: Fitted) -> Array:
+    """Tell which terms each problem left out: (terms, B)."""
+    bk, dropped = fitted.bk, fitted.solution.dropped
+    if dropped is None:
+        return bk.full((fitted.basis.n_terms, 1), False, bk.xp.bool)
+    return dropped[int(fitted.basis.intercept) :, :]
+
+
+def why_deficient(fitted: Fitted) -> str:
+    """Say what became of dependent terms, and name those that some problem dropped."""
+    with fitted.bk.scope():
+        dropped = np.flatnonzero(
+            fitted.bk.to_numpy(fitted.bk.xp.any(dropped_terms(fitted), axis=-1))
+        )
+    if not len(dropped):
+        return "the rows do not determine all the coefficients"
+    names = fitted.schema.term_names(fitted.basis)
+    listed = ", ".join(printable(names[k]) for k in dropped[:_MOST_NAMES])
+    more = f" and {len(dropped) - _MOST_NAMES:,} more" * (len(dropped) > _MOST_NAMES)
+    return (
+        f"terms that earlier ones already give were dropped, and are NaN in `coef`: {listed}{more}"
+    )
+
+
+def warn_about(counts: dict[Status, int], fitted: Fitted, what: str = "problems") -> None:
     """Warn once for all the problems of a call that did not end well."""
     total = sum(counts.values())
     subject = "The fit is" if total == 1 else f"{{:,}} of {total:,} {what} ended"
     found = [
-        f"{subject.format(n)} {status.name}: {_MEANING[status]}."
+        f"{subject.format(n)} {status.name}: {_MEANING.get(status) or why_deficient(fitted)}."
         for status, n in counts.items()
         if status != Status.OK
     ]

@@ -32,9 +32,9 @@ def degrees_of_freedom(fitted: Fitted) -> Array:
 
 def residual_std(fitted: Fitted) -> Array:
     """Return the deviation of a row of weight 1, in the user's units."""
-    scaling = fitted.solution.scaling.with_scales(fitted.bk)
+    units = fitted.solution.scaling.units(fitted.bk)
     variance = fitted.solution.rss / degrees_of_freedom(fitted)
-    return fitted.bk.xp.sqrt(variance) * scaling.w_scale * scaling.y_scale
+    return fitted.bk.xp.sqrt(variance) * units.w * units.y
 
 
 def scaled_noise(fitted: Fitted) -> Array:
@@ -46,17 +46,24 @@ def scaled_noise(fitted: Fitted) -> Array:
     return bk.xp.where(bk.from_numpy(fitted.ridge > 0), _NAN, noise)
 
 
+def reported_coefficients(fitted: Fitted) -> Array:
+    """Return the intercept and the coefficients (1 + terms, B), with NaN for dropped terms."""
+    bk, basis, dropped = fitted.bk, fitted.basis, fitted.solution.dropped
+    coef = user_coefficients(fitted.solution, basis=basis, bk=bk)
+    return coef if dropped is None else bk.xp.where(with_constant(dropped, basis, bk), _NAN, coef)
+
+
 def standard_errors(fitted: Fitted) -> Array:
     """Return the standard errors of the intercept and the coefficients: (1 + terms, B)."""
     bk, basis, solution = fitted.bk, fitted.basis, fitted.solution
     scaling = solution.scaling
-    rows = about_user_origin(transposed(solution.whitener, bk.xp), scaling, basis, bk)
+    rows = about_user_origin(
+        solution.folded(transposed(solution.whitener, bk.xp), bk.xp), scaling, basis, bk
+    )
     scaled = safe_norm(transposed(rows, bk.xp), bk.xp) * scaled_noise(fitted)
-    errors = unscale(scaled, scaling, scaling.y_scale, basis, bk)
-    if solution.aliased is not None:
-        errors = bk.xp.where(
-            with_constant(bk.floats(solution.aliased), basis, bk) > 0, _NAN, errors
-        )
+    errors = unscale(scaled, scaling, basis, bk)
+    if solution.undetermined is not None:
+        errors = bk.xp.where(with_constant(solution.undetermined, basis, bk), _NAN, errors)
     return errors if basis.intercept else bk.put(errors, (0, ...), _NAN)
 
 

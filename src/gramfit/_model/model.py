@@ -14,7 +14,7 @@ from gramfit._inputs.arrays import is_dask
 from gramfit._inputs.options import check_choice
 from gramfit._model import inference, on_dask, prediction
 from gramfit._model.curves import Curves, intervals_at, slopes_at
-from gramfit._model.fitted import Fitted, count_statuses, per_problem, warn_about
+from gramfit._model.fitted import Fitted, count_statuses, dropped_terms, per_problem, warn_about
 from gramfit._model.report import Report, make_report
 from gramfit._model.storage import read_model, write_model
 from gramfit._solvers.solution import user_coefficients
@@ -60,7 +60,7 @@ class Model:
     def _coefficients(self) -> Array:
         fitted = self._fitted
         with fitted.bk.scope():
-            return user_coefficients(fitted.solution, basis=fitted.basis, bk=fitted.bk)
+            return inference.reported_coefficients(fitted)
 
     @functools.cached_property
     def _errors(self) -> Array:
@@ -100,8 +100,13 @@ class Model:
 
     @functools.cached_property
     def coef(self) -> Array:
-        """The coefficient of each term, in the user's units: (..., terms)."""
+        """Each term's coefficient in the user's units, or NaN if it is dropped: (..., terms)."""
         return self._result(lambda _: self._coefficients[1:, :])
+
+    @functools.cached_property
+    def dropped(self) -> Array:
+        """Whether each term was left out, as earlier ones already give it: (..., terms)."""
+        return self._result(dropped_terms)
 
     @functools.cached_property
     def intercept(self) -> Array:
@@ -253,7 +258,8 @@ class Model:
             solution.whitener,
             noise,
             quantile,
-            solution.aliased,
+            solution.undetermined,
+            solution.dropped,
             solution.blind,
         )
         return prediction.curves_on(bk, curves, fitted.bk)
@@ -395,12 +401,16 @@ class Model:
             statuses = ", ".join(f"{n:,} {status.name}" for status, n in counts.items())
             form = f"degree {self.degree}, {n_terms:,} terms"
             return f"<Model: {form}, batch {fitted.batch}, {statuses}>"
-        intercept, *coef = fitted.bk.to_numpy(self._coefficients)[: 1 + _TERMS_IN_REPR, 0]
+        intercept, *coef = fitted.bk.to_numpy(self._coefficients)[:, 0]
+        dropped = fitted.bk.to_numpy(self.dropped)
+        kept = [
+            (c, name) for c, name, out in zip(coef, self.terms, dropped, strict=True) if not out
+        ]
         formula = f"{intercept:.7g}" + "".join(
             f" {'-' if value < 0 else '+'} {abs(value):.7g} {name}"
-            for value, name in zip(coef, self.terms, strict=False)
+            for value, name in kept[:_TERMS_IN_REPR]
         )
-        rest = f" + {n_terms - len(coef):,} more terms" if n_terms > len(coef) else ""
+        rest = f" + {len(kept) - _TERMS_IN_REPR:,} more terms" * (len(kept) > _TERMS_IN_REPR)
         with fitted.bk.scope():
             r2 = inference.explained_share(fitted.solution.rss, fitted.solution.tss, fitted.bk)
         facts = f"{int(self.n_obs):,} rows, R² {float(r2[0]):.6g}, {next(iter(counts)).name}"
@@ -409,8 +419,13 @@ class Model:
 
 def announced(fitted: Fitted) -> Model:
     """Return the model of a new fit, having warned about the problems that did not end well."""
-    warn_about(count_statuses(fitted.solution.status, math.prod(fitted.batch), fitted.bk))
+    warn_about(count_statuses(fitted.solution.status, math.prod(fitted.batch), fitted.bk), fitted)
     return Model(fitted)
+
+
+def plain_coefficients(model: Model) -> Array:
+    """Return `coef` with 0 for dropped terms, so that it can multiply a design."""
+    return model._result(lambda f: user_coefficients(f.solution, basis=f.basis, bk=f.bk)[1:, :])
 
 
 def load(path: str | os.PathLike[str]) -> Model:

@@ -6,22 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._basis.polynomials import with_constant
-from gramfit._basis.terms import Basis
-from gramfit._devices import HOST, Backend, backend_for_state
+from gramfit._devices import HOST, backend_for_state
+from gramfit._inputs.arrays import Values
 from gramfit._inputs.features import read_features
-from gramfit._inputs.groups import among_known, check_one_label_each, code_groups
+from gramfit._inputs.groups import check_one_label_each
 from gramfit._inputs.options import ModelOptions
-from gramfit._inputs.shapes import Layout, broadcast_batches
+from gramfit._inputs.shapes import (
+    Layout,
+    arrange_weights,
+    broadcast_batches,
+    find_layout,
+    rows_last,
+)
 from gramfit._model import prediction
 from gramfit._model.fitted import Fitted, per_problem
 from gramfit._model.inference import explained_share
 from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.records import pick
-from gramfit._solvers.solution import Solution
 from gramfit._streams.partitions import as_dask, as_dask_features, summarize_dask
-from gramfit._sums.factor import Factor
-from gramfit._sums.merging import rescaled
 from gramfit._types import Array, Data
 
 # Dask sorts the labels of axes, so these are numbers, as those of the batch are.
@@ -80,36 +82,24 @@ def predict(fitted: Fitted, X: Array, groups: Data) -> Array:
     return fitted.layout.arrange(values)
 
 
-def held_out_sums(
-    summary: Factor, solution: Solution, basis: Basis, bk: Backend
-) -> tuple[Array, Array]:
-    """Try a solution on the rows of a summary with the same terms and a constant.
-
-    Returns their RSS and their sum of squares about their mean, each (B,) and in the solution's
-    scaled units.
-    """
-    full = basis.with_constant
-    there = rescaled(summary, solution.scaling, basis=full, bk=bk)
-    rss = there.error_of(with_constant(solution.coef, basis, bk), bk.xp)
-    return rss, there.total(full, bk.xp)
-
-
 def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Array:
-    """Return R² from a summary of the rows."""
-    prediction.check_groups_given(fitted, groups)
-    _check_columns(fitted, as_dask("X", X))
-    basis = fitted.basis
-    linear = tuple(basis.uncrossed.tolist())
-    options = ModelOptions(basis.degree, basis.intercept, None, fitted.omit, linear)
-    part = summarize_dask(X, y, weights, groups, prediction.axis_for_new_y(fitted), options)
-    bk = backend_for_state(part.bk, fitted.bk)
-    with bk.scope():
-        if groups is not None:
-            among_known(code_groups(part.groups, None, part.groups.shape), fitted.groups)
-            part = part.with_groups(fitted.groups)
-        batch = broadcast_batches({"the data": part.batch, "the model": fitted.batch})
-        summary = pick(part.summary, broadcast_ids(part.batch, batch), bk)
-        solution = pick(fitted.on(bk).solution, broadcast_ids(fitted.batch, batch), bk)
-        rss, tss = held_out_sums(summary, solution, basis, bk)
-        share = bk.xp.where(summary.n_obs > 0, explained_share(rss, tss, bk), float("nan"))
-    return per_problem(share, batch, bk)
+    """Return R² from the factors of a constant, fitted to y and to the residuals."""
+    X, y = as_dask("X", X), as_dask("y", y)
+    layout = find_layout(X.shape, y.shape, prediction.axis_for_new_y(fitted))
+    if weights is not None:
+        given = Values("weights", as_dask("weights", weights), HOST)
+        weights = arrange_weights(given, y.shape, layout, as_dask_features(X).shape[-2]).array
+    y = rows_last(Values("y", y, HOST), layout).array
+    exact_x = X.astype(np.float64) if X.dtype.kind == "f" else X
+    residuals = y - predict(fitted._replace(layout=Layout()), exact_x, groups)
+    constant = ModelOptions(0, True, None, fitted.omit, ())
+    actual, left = (
+        summarize_dask(X, values, weights, groups, -1, constant).on(HOST).with_groups(fitted.groups)
+        for values in (y, residuals)
+    )
+    with HOST.scope():
+        total = pick(actual.summary, broadcast_ids(actual.batch, left.batch), HOST)
+        ours, theirs = left.summary.scaling.units(HOST), total.scaling.units(HOST)
+        rss = left.summary.error_of(-left.summary.scaling.y_center[None, :] / ours.y, HOST.xp)
+        share = explained_share(rss * (ours.y / theirs.y * ours.w / theirs.w) ** 2, total.rss, HOST)
+    return per_problem(np.where(total.n_obs > 0, share, np.nan), left.batch, HOST)

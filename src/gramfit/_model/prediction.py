@@ -127,10 +127,10 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
         rows = problem.rows._replace(bk=bk)
         curves = pick(plain_curves(fitted, bk), broadcast_ids(fitted.batch, problem.batch), bk)
         spread = column_spread(rows)
-        ours, theirs = curves.scaling.with_scales(bk), spread.scaling.with_scales(bk)
+        ours, theirs = curves.scaling.units(bk), spread.scaling.units(bk)
         if rows.weighted:
             # These weights have a scale of their own, whatever the fitted ones had.
-            curves = curves._replace(scaling=ours._replace(w_scale=theirs.w_scale))
+            curves = curves._replace(scaling=curves.scaling._replace(w_scale=theirs.w))
 
         def slab(ids: Selection) -> Array:
             own = pick(curves, ids, bk)
@@ -138,7 +138,7 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
 
         rss = map_slabs(slab, rows.classes(), int(not rows.shares_design), bk)
         check_if_spoilt(rows, rss)
-        return explained_share(rss * (ours.y_scale / theirs.y_scale) ** 2, spread.squares, bk)
+        return explained_share(rss * (ours.y / theirs.y) ** 2, spread.squares, bk)
 
     bk = backend_for_state(problem.rows.bk, fitted.bk)
     return per_problem(run_within_memory(bk, job), problem.batch, bk)

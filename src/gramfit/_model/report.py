@@ -10,8 +10,7 @@ import numpy as np
 
 from gramfit._devices import HOST
 from gramfit._model import inference
-from gramfit._model.fitted import Fitted, count_statuses
-from gramfit._solvers.solution import user_coefficients
+from gramfit._model.fitted import Fitted, count_statuses, dropped_terms, printable, why_deficient
 from gramfit._status import Status
 
 _MOST_PROBLEMS = 4
@@ -44,21 +43,16 @@ class Report(str):
         return self._html
 
 
-def _printable(text: str) -> str:
-    """Keep a name from moving the cursor or breaking a line."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
 def _as_text(sections: Sequence[_Section], notes: Sequence[str]) -> str:
     lines = []
     for title, facts, table in sections:
-        cells = [[_printable(cell) for cell in row] for row in table]
+        cells = [[printable(cell) for cell in row] for row in table]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         rows = [
             "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
             for row in cells
         ]
-        lines += [_printable(title), *facts, "", rows[0], "-" * len(rows[0]), *rows[1:], ""]
+        lines += [printable(title), *facts, "", rows[0], "-" * len(rows[0]), *rows[1:], ""]
     return "\n".join(lines + [textwrap.fill(note, _WIDTH) for note in notes])
 
 
@@ -90,7 +84,7 @@ class _Numbers:
         basis, solution = fitted.basis, fitted.solution
         first = int(not basis.intercept)
         self.names = ["intercept", *fitted.schema.term_names(basis)][first:]
-        self.coef = self._whole(user_coefficients(solution, basis=basis, bk=HOST)[first:])
+        self.coef = self._whole(inference.reported_coefficients(fitted)[first:])
         self.stderr = self._whole(inference.standard_errors(fitted)[first:])
         self.freedom = self._whole(inference.degrees_of_freedom(fitted))
         self.quantile = self._whole(inference.quantile(fitted, 0.95))
@@ -184,12 +178,14 @@ def _notes(n: _Numbers) -> list[str]:
         "a ridge biases the coefficients": ridged.any(),
         "no degrees of freedom are left": (np.isnan(n.freedom) & has_rows).any(),
         "there are no rows": not has_rows.all(),
-        "descent on so many terms forms no Gram matrix": (
-            np.isnan(solution.whitener[0, 0]) & has_rows & ~ridged
+        "there are more terms than rows, or too many for descent to form a Gram matrix": (
+            np.isnan(solution.whitener[0, -1]) & has_rows & ~ridged
         ).any(),
     }
     notes = [_ASSUMPTION]
     notes += [f"A standard error is NaN where {why}." for why, holds in reasons.items() if holds]
+    if dropped_terms(fitted).any():
+        notes.append(f"Some {why_deficient(fitted)}.")
     if not fitted.basis.intercept:
         notes.append("With no intercept, R² and F are measured about 0 and not about the mean.")
     return notes

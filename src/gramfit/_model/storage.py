@@ -10,30 +10,46 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._basis.fitted import Shape
 from gramfit._basis.terms import basis_for
 from gramfit._devices import HOST
 from gramfit._inputs.limits import check_terms
 from gramfit._inputs.schema import Column, Schema
 from gramfit._inputs.shapes import Layout
 from gramfit._model.fitted import Fitted
-from gramfit._solvers.solution import Solution, code
+from gramfit._solvers.solution import Solution
 from gramfit._status import Method
 from gramfit._sums.scaling import Scaling
 
 FORMAT = "gramfit-model"
-VERSION = 1
+VERSION = 2
 
 # These names are the format. They stay as they are if the engine's fields are renamed.
 _SCALING = ("center", "y_center", "scale", "y_scale", "w_scale")
-_SOLUTION = ("coef", "whitener", "rss", "tss", "n_obs", "rank", "status", "aliased", "blind")
+_SHAPE = ("mixing", "nodes", "stretch")
+_SOLUTION: tuple[str, ...] = ("coef", "whitener", "rss", "tss", "n_obs", "rank", "status", "method")
+_SOLUTION += ("dropped", "fold", "aliased", "blind")
 _EXTRAS = ("ridge", "groups", "costs")
+
+
+def _owners(solution: Solution) -> list[tuple[Any, tuple[str, ...]]]:
+    return [(solution.scaling, _SCALING), (solution.scaling.shape, _SHAPE), (solution, _SOLUTION)]
+
+
+def _from_version_1(header: dict[str, Any], arrays: dict[str, Any]) -> None:
+    """Version 1 had no boolean columns, and did not record the method."""
+    header["flags"], arrays["method"] = [], np.array([Method.UNKNOWN], dtype=np.int8)
+
+
+# Each brings a file of its version up to the next.
+_MIGRATIONS = {1: _from_version_1}
 
 
 def write_model(fitted: Fitted, path: str | os.PathLike[str]) -> None:
     """Write a model, so that `path` holds either its old content or the whole of the new."""
     fitted = fitted.on(HOST)
     basis, solution = fitted.basis, fitted.solution
-    owners = ((solution.scaling, _SCALING), (solution, _SOLUTION), (fitted, _EXTRAS))
+    owners = (*_owners(solution), (fitted, _EXTRAS))
     arrays = {name: getattr(owner, name) for owner, names in owners for name in names}
     arrays = {name: array for name, array in arrays.items() if array is not None}
     header = {
@@ -43,6 +59,7 @@ def write_model(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         "degree": basis.degree,
         "intercept": basis.intercept,
         "linear": basis.uncrossed.tolist(),
+        "flags": fitted.schema.flags,
         "n_columns": fitted.schema.n_columns,
         "columns": fitted.schema.columns
         and [{"name": column.name, "levels": column.levels} for column in fitted.schema.columns],
@@ -70,9 +87,12 @@ def _check_shapes(fitted: Fitted) -> None:
     solution, count = fitted.solution, math.prod(fitted.batch)
     features, size = (fitted.basis.n_features,), (fitted.basis.size,)
     leads: dict[str, tuple[int, ...]] = dict.fromkeys(("center", "scale"), features)
-    leads |= dict.fromkeys(("coef", "aliased", "blind"), size)
+    leads |= dict.fromkeys(("coef", "dropped", "aliased", "blind"), size)
+    n_crossed = len(fitted.basis.crossed)
+    leads |= dict.fromkeys(("nodes", "stretch"), (fitted.basis.degree, n_crossed))
+    leads |= {"mixing": (n_crossed, n_crossed), "fold": size * 2}
     leads["whitener"] = (solution.whitener.shape[0], *size)
-    for owner, names in ((solution.scaling, _SCALING), (solution, _SOLUTION)):
+    for owner, names in _owners(solution):
         for name in names:
             array = getattr(owner, name)
             if array is not None and array.shape not in [
@@ -82,20 +102,31 @@ def _check_shapes(fitted: Fitted) -> None:
 
 
 def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Fitted:
+    for version in range(header["version"], VERSION):
+        _MIGRATIONS[version](header, arrays)
+
     def optional(names: Any) -> Any:
         return None if names is None else tuple(names)
 
     columns = header["columns"] and tuple(
         Column(column["name"], optional(column["levels"])) for column in header["columns"]
     )
-    schema = Schema(header["n_columns"], columns)
+    schema = Schema(header["n_columns"], columns, tuple(header["flags"]))
     basis = basis_for(
-        schema.n_features, header["degree"], tuple(header["linear"]), header["intercept"]
+        schema.n_features,
+        header["degree"],
+        tuple(header["linear"]),
+        header["intercept"],
+        schema.flag_features,
     )
     check_terms(basis)
-    scaling = Scaling(**{name: arrays[name] for name in _SCALING if name in arrays})
-    fields = {name: arrays[name] for name in _SOLUTION if name in arrays}
-    solution = Solution(scaling, **fields, method=code(Method.UNKNOWN, HOST))
+
+    def fields(names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: arrays[name] for name in names if name in arrays}
+
+    solution = Solution(
+        Scaling(**fields(_SCALING), shape=Shape(**fields(_SHAPE))), **fields(_SOLUTION)
+    )
     fitted = Fitted(
         HOST,
         solution,

@@ -1,7 +1,7 @@
 """Operations on records: named tuples of arrays whose last axis runs over problems.
 
 A last axis of length 1 is shared by every problem, and a field that is None holds 0 throughout,
-or the record's `absent_value` if it names one.
+or 1 if the record names it in `ones_if_absent`.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -16,12 +16,16 @@ from gramfit._types import Array, Indices, Selection
 Record = TypeVar("Record")
 
 
-def _spelled_out(arrays: tuple[Any, ...], absent: int) -> tuple[Any, ...]:
+def _spelled_out(arrays: tuple[Any, ...], ones: bool) -> tuple[Any, ...]:
     given = [array for array in arrays if array is not None]
     if len(given) in (0, len(arrays)):
         return arrays
-    xp, like = array_namespace(given[0]), given[0][..., :1]
-    filler = xp.ones_like(like) if absent else xp.zeros_like(like)
+
+    def filled(array: Array) -> Array:
+        xp = array_namespace(array)
+        return (xp.ones_like if ones else xp.zeros_like)(array[..., :1])
+
+    filler = map_fields(filled, given[0])
     return tuple(filler if array is None else array for array in arrays)
 
 
@@ -30,7 +34,11 @@ def map_fields(function: Callable[..., Any], first: Record, *others: Any) -> Rec
     if isinstance(first, tuple):
         groups: Iterable[tuple[Any, ...]] = zip(first, *others, strict=True)
         if others:
-            groups = [_spelled_out(group, getattr(first, "absent_value", 0)) for group in groups]
+            ones, names = getattr(first, "ones_if_absent", ()), getattr(first, "_fields", first)
+            groups = [
+                _spelled_out(g, bool(ones) and n in ones)
+                for g, n in zip(groups, names, strict=True)
+            ]
         fields = [map_fields(function, *group) for group in groups]
         rebuilt: Any = first._make(fields) if hasattr(first, "_make") else tuple(fields)
     elif first is None:

@@ -15,6 +15,7 @@ Record = TypeVar("Record")
 
 # A slab's matrices stay in cache, and its whole-array steps are long enough to hide their calls.
 _SLABS_PER_TILE = 4
+_FEWEST_PROBLEMS = 640
 
 
 def _cut(ids: Selection, size: int, multiple: int = 1) -> list[Selection]:
@@ -44,7 +45,8 @@ def map_slabs(
     Each class lists problems in rising order, and no slab mixes classes. A problem needs about
     `elements_each` values of working memory. With 0, all go in one slab.
     """
-    size = max(1, bk.tile_elements // _SLABS_PER_TILE // max(1, elements_each))
+    room = bk.tile_elements // max(1, elements_each)
+    size = max(1, room // _SLABS_PER_TILE, min(room, _FEWEST_PROBLEMS))
     if len(classes) == 1 and (len(classes[0]) <= size or not elements_each):
         return function(classes[0])
     n_threads = bk.thread_count()

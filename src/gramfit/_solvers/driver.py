@@ -1,7 +1,7 @@
 """The one driver. Each problem goes from stage to stage only as far as its error estimate asks.
 
-A step solves some problems, and says in `pending` which stage each needs next. The host reads
-those codes once for each stage, whatever the number of problems or tiles.
+A step solves some problems, and says in `pending` which stage each needs next. A table gives the
+step for each stage. The host reads the codes once a stage, whatever the number of problems.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,124 +12,230 @@ import numpy as np
 
 from gramfit._passes.finite import check_finite
 from gramfit._passes.records import patch, pick
-from gramfit._solvers.normal import fit_normal
-from gramfit._solvers.refinement import refine
-from gramfit._solvers.solution import Solution, Stage, code, factor_of
+from gramfit._solvers.noise import rounding_floor
+from gramfit._solvers.normal import solve_normal
+from gramfit._solvers.refinement import extend, recount, refine
+from gramfit._solvers.screening import screen
+from gramfit._solvers.solution import (
+    Solution,
+    Stage,
+    code,
+    factor_of,
+    mark_empty,
+    mark_unrepresentable,
+    recode,
+)
 from gramfit._solvers.task import Task
-from gramfit._solvers.triangular import decompose, rounding_floor, solve_as_given, solve_denoised
-from gramfit._solvers.wide import fit_wide, is_wide
-from gramfit._status import Method
-from gramfit._sums.centering import guess_scaling, measure_scaling
-from gramfit._sums.factor import Factor, factor_rows
+from gramfit._solvers.triangular import solve_as_given, solve_by_elimination
+from gramfit._solvers.wide import is_wide, rows_as_factor, solve_dual, solve_least_norm
+from gramfit._status import Method, Status
+from gramfit._sums.centering import (
+    Choice,
+    guess_scaling,
+    is_one_large_design,
+    measure_scaling,
+    measure_units,
+    pools_targets,
+    takes_newton_basis,
+)
+from gramfit._sums.factor import Factor, factor_rows, in_monomial_columns
+from gramfit._sums.moments import sum_moments
+from gramfit._sums.resolution import resolution_of
+from gramfit._sums.rounding import summation_error
 
 Step = Callable[[Task, Any], Solution]
 """Takes some problems, and their solutions so far if there are any."""
 
-_POLISHING_STEPS = 2
-_SMALL_FACTOR = 6
+# Targets on one design with more terms than this go together, and keep sharing their matrices.
+_SHARED_MATRIX = 6
+_PER_TARGET = (Stage.REFINE, Stage.RECOUNT)
 
 
 def escalate(task: Task, steps: Mapping[Stage, Step]) -> Solution:
-    """Take the first of the steps, and then each one that some problem asks for."""
-    bk = task.bk
+    """Take the first of the steps, then each that some problem asks for.
+
+    Problems that ask for a stage which is not in the table keep it in `pending`.
+    """
+    bk, count = task.bk, task.n_problems
     solution = next(iter(steps.values()))(task, None)
     while (pending := bk.to_numpy(solution.pending)).any():
-        stage = Stage(pending[pending > 0].min())
-        ids = np.flatnonzero(np.broadcast_to(pending, task.n_problems) == stage)
-        if task.has_one_matrix and task.basis.size > _SMALL_FACTOR and stage != Stage.REFINE:
-            # Targets on one design go together, so that they keep sharing a large factor.
-            ids = np.arange(task.n_problems)
-        so_far = solution if len(ids) == task.n_problems else pick(solution, ids, bk)
-        part = steps[stage](task.select(ids), so_far)
-        solution = patch(solution, ids, part, task.n_problems, bk)
-    return solution._replace(pending=None)
+        stage = next((stage for stage in steps if (pending == stage).any()), None)
+        if stage is None:
+            break
+        ids = np.flatnonzero(np.broadcast_to(pending, count) == stage)
+        if task.has_one_matrix and task.basis.size > _SHARED_MATRIX and stage not in _PER_TARGET:
+            ids = np.arange(count)
+        so_far = solution if len(ids) == count else pick(solution, ids, bk)
+        solution = patch(solution, ids, steps[stage](task.select(ids), so_far), count, bk)
+    return solution
 
 
 def _slabbed(step: Step) -> Step:
     return lambda task, so_far: task.in_slabs(step, so_far)
 
 
-@_slabbed
+def _measure(task: Task) -> Choice:
+    return measure_scaling(task.rows, task.rounding, task.basis, nodes=not task.goal.for_merging)
+
+
+def _normal(task: Task, choice: Choice, *, guessed: bool) -> Solution:
+    rows, basis, bk = task.rows, task.basis, task.bk
+    moments = sum_moments(rows, choice.scaling, basis, pooled=guessed and pools_targets(rows))
+    error = summation_error(rows, choice.scaling, basis)
+    solution = solve_normal(
+        moments,
+        choice,
+        task.ridge,
+        task.rounding,
+        error,
+        guessed=guessed,
+        basis=basis,
+        goal=task.goal,
+        bk=bk,
+    )
+    failed = (
+        guessed
+        and is_one_large_design(rows, basis)
+        and bk.to_numpy(solution.pending == int(Stage.MEASURED)).any()
+    )
+    if failed and (screened := screen(task, choice, moments, error)):
+        if (bk.to_numpy(screened.pending) == Stage.REFINE).any() and not task.goal.for_factor:
+            # Near an exact fit, the factor's sum of squares must come from the rows.
+            screened = recount(task, refine(task._replace(ridge=None), screened))
+        factor = factor_of(screened, bk=bk)
+        solution = screened if task.goal.for_factor else _by_factor(task, factor, Method.NORMAL)
+    return mark_empty(solution, bk) if rows.weighted else solution
+
+
+def _guess(task: Task) -> Choice:
+    return guess_scaling(task.rows, task.rounding, task.basis, nodes=not task.goal.for_merging)
+
+
 def _guessed(task: Task, _: None) -> Solution:
-    return fit_normal(task, guess_scaling(task.rows, task.basis))
+    if not (pools_targets(task.rows) and takes_newton_basis(task.basis)):
+        return task.in_slabs(lambda part: _normal(part, _guess(part), guessed=True))
+    choice = _guess(task)
+    return task.in_slabs(partial(_normal, guessed=True), choice)._replace(scaling=choice.scaling)
 
 
 @_slabbed
 def _measured(task: Task, _: Solution) -> Solution:
-    return fit_normal(task, measure_scaling(task.rows, task.basis))
+    return _normal(task, _measure(task), guessed=False)
 
 
-def _checked(task: Task, solution: Solution) -> Solution:
+def _checked(task: Task, so_far: Solution) -> Solution:
     check_finite(task.rows)
-    return _measured(task, solution)
+    return _measured(task, so_far)
 
 
 def _factored(task: Task) -> Factor:
-    return factor_rows(task.rows, measure_scaling(task.rows, task.basis), task.basis)
+    """Factor a slab by QR."""
+    rows, basis = task.rows, task.basis
+    choice = Choice(measure_units(rows, basis)) if task.goal.for_merging else _measure(task)
+    return factor_rows(rows, choice.scaling, basis)._replace(dependent=choice.dependent)
+
+
+def _with_resolution(task: Task, factor: Factor) -> Factor:
+    return factor._replace(resolution=task.in_slabs(lambda t: resolution_of(t.rows, t.rounding)))
+
+
+def _by_factor(task: Task, factor: Factor, method: Method) -> Solution:
+    solution = escalate(task.on_factor(factor), _on_triangle(at_hand=True))
+    # Refinement needs a well-determined factor, and a ridge's has been checked by a trial.
+    mendable = (solution.status != int(Status.INACCURATE)) & (
+        task.ridge is None and method == Method.QR
+    )
+    stuck = (solution.pending == int(Stage.EXTEND)) & ~mendable
+    pending = recode(solution.pending, stuck, Stage.DONE, task.bk)
+    return solution._replace(method=code(method, task.bk), pending=pending)
 
 
 def _by_qr(task: Task, _: Solution) -> Solution:
-    solution = solve(task._replace(given_rows=None, factor=task.in_slabs(_factored)))
-    if task.goal.thorough and task.ridge is None:
-        for _step in range(_POLISHING_STEPS):
-            solution = task.in_slabs(partial(refine, extended=True), solution)
-    return solution._replace(pending=code(Stage.DONE, task.bk))
+    if task.ridge is not None:
+        # The ridge may be all that spoilt the normal equations, and then they still give a factor.
+        return _by_factor(task, reduce_to_factor(task), Method.QR)
+    return _by_factor(task, _with_resolution(task, task.in_slabs(_factored)), Method.QR)
+
+
+def _extended(task: Task, so_far: Solution) -> Solution:
+    # A guessed centre has too many bits for the coefficients about it to be exact.
+    bk = task.bk
+    ids = np.flatnonzero(np.broadcast_to(bk.to_numpy(so_far.method), task.n_problems) != Method.QR)
+    if len(ids):
+        again = _measured(task.select(ids), so_far)._replace(method=code(Method.REFINED, bk))
+        so_far = patch(so_far, ids, again, task.n_problems, bk)
+    return task.in_slabs(extend, so_far)
 
 
 def _on_factor(solver: Callable[..., Solution], task: Task, _: Solution | None) -> Solution:
-    assert task.factor is not None
-    floor = rounding_floor(task.factor.n_obs, task.n_merges, task.basis, task.bk)
-    return solver(task.factor, task.ridge, task.rounding, floor, basis=task.basis, bk=task.bk)
+    factor = task.factor or rows_as_factor(task)
+    floor = rounding_floor(factor.n_obs, task.n_merges, task.basis, task.bk)
+    return solver(factor, task.ridge, task.rounding, floor, basis=task.basis, bk=task.bk)
+
+
+def _on_triangle(*, at_hand: bool) -> dict[Stage, Step]:
+    solvers = {Stage.QR: solve_as_given, Stage.ELIMINATE: solve_by_elimination}
+    return {
+        stage: _slabbed(partial(_on_factor, partial(solver, at_hand=at_hand)))
+        for stage, solver in solvers.items()
+    }
+
+
+def _least_norm(task: Task, so_far: Solution) -> Solution:
+    basis, bk = task.basis, task.bk
+    most_rows = int(bk.to_numpy(so_far.n_obs).max())
+    if task.factor is None and task.rows.n_rows >= basis.size:
+        monomials = task._replace(goal=task.goal._replace(for_merging=True))
+        task = task.on_factor(_with_resolution(task, monomials.in_slabs(_factored)))
+    return task.in_slabs(partial(_on_factor, partial(solve_least_norm, most_rows=most_rows)), None)
 
 
 ON_ROWS: dict[Stage, Step] = {
     Stage.GUESSED: _guessed,
     Stage.CHECK: _checked,
     Stage.MEASURED: _measured,
-    Stage.QR: _by_qr,
     Stage.REFINE: _slabbed(refine),
+    Stage.QR: _by_qr,
+    Stage.LEAST_NORM: _least_norm,
+    Stage.RECOUNT: _slabbed(recount),
+    Stage.EXTEND: _extended,
+}
+ON_FEW_ROWS: dict[Stage, Step] = {
+    Stage.DUAL: _slabbed(partial(_on_factor, solve_dual)),
+    Stage.LEAST_NORM: _least_norm,
 }
 ON_FACTOR: dict[Stage, Step] = {
-    Stage.QR: _slabbed(partial(_on_factor, solve_as_given)),
-    Stage.DENOISE: _slabbed(partial(_on_factor, solve_denoised)),
-    Stage.DECOMPOSE: _slabbed(partial(_on_factor, decompose)),
+    **_on_triangle(at_hand=False),
+    Stage.LEAST_NORM: _least_norm,
 }
 
 
 def solve(task: Task) -> Solution:
-    """Fit every problem."""
-    if task.given_rows is None:
-        return escalate(task, ON_FACTOR)
-    wide = is_wide(task.rows.n_rows, task.basis)
-    if wide or task.basis.n_features < task.rounding.shape[0]:
+    """Fit every problem. With only a factor, `pending` then says which the rows could improve."""
+    if task.factor is not None:
+        return mark_unrepresentable(escalate(task, ON_FACTOR), task.basis, task.bk)
+    wide = is_wide(task.rows.n_rows, task.basis, ridged=task.ridge is not None)
+    if wide or task.basis.n_features < task.rows.x.operand.n_features:
         # Neither these solvers nor a constant's sums would show NaN in the features.
         check_finite(task.rows)
-    if not wide:
-        return escalate(task, ON_ROWS)
-    all_ridged = task.ridge is not None and bool(task.bk.to_numpy(task.ridge).all())
-    step = partial(fit_wide, height=task.rows.n_rows, all_ridged=all_ridged)
-    return escalate(
-        task,
-        {s: _slabbed(partial(step, stage=s)) for s in (Stage.MEASURED, Stage.QR, Stage.DECOMPOSE)},
-    )
+    solution = escalate(task, ON_FEW_ROWS if wide else ON_ROWS)._replace(pending=None)
+    return mark_unrepresentable(solution, task.basis, task.bk)
 
 
-def reduce_to_factor(task: Task) -> Factor:
+def reduce_to_factor(task: Task, *, for_merging: bool = False) -> Factor:
     """Reduce the rows to a factor, by the normal equations wherever that loses nothing."""
-    bk = task.bk
-    if task.rows.n_rows <= task.basis.size or task.basis.n_features < task.rounding.shape[0]:
+    bk, basis, count = task.bk, task.basis, task.n_problems
+    # Refinement mends the coefficients but not the factor, so its inverse must be as good.
+    goal = task.goal._replace(inverse=task.goal.coef, for_factor=True, for_merging=for_merging)
+    task = task._replace(ridge=None, goal=goal)
+    if task.rows.n_rows <= basis.size or basis.n_features < task.rows.x.operand.n_features:
         check_finite(task.rows)
-        return task.in_slabs(_factored)
-    # Refinement mends the coefficients but not the factor, which later merges depend on.
-    task = task._replace(ridge=None, goal=task.goal._replace(refinable=0.0))
-    unsolved = {"method": code(Method.QR, bk), "pending": code(Stage.DONE, bk)}
-    solution = escalate(task, ON_ROWS | {Stage.QR: lambda _, so_far: so_far._replace(**unsolved)})
-    ids = np.flatnonzero(
-        np.broadcast_to(bk.to_numpy(solution.method), task.n_problems) == Method.QR
-    )
+        return _with_resolution(task, task.in_slabs(_factored))
+    solution = escalate(task, {stage: step for stage, step in ON_ROWS.items() if stage != Stage.QR})
     factor = factor_of(solution, bk=bk)
-    return (
-        patch(factor, ids, task.select(ids).in_slabs(_factored), task.n_problems, bk)
-        if len(ids)
-        else factor
-    )
+    if for_merging and factor.scaling.shape.mixing is not None:
+        factor = in_monomial_columns(factor, basis=basis, bk=bk)
+    if len(ids := np.flatnonzero(np.broadcast_to(bk.to_numpy(solution.pending), count))):
+        ids = np.arange(count) if task.has_one_matrix else ids
+        factor = patch(factor, ids, task.select(ids).in_slabs(_factored), count, bk)
+    return _with_resolution(task, factor._replace(dependent=None) if for_merging else factor)

@@ -1,25 +1,18 @@
-"""The fast path: a Cholesky solve of the moments, and an estimate of its error."""
+"""The normal equations: a Cholesky solve of the moments, and the tests that it must pass."""
+
+from typing import NamedTuple
 
 from gramfit._basis.terms import Basis
-from gramfit._devices import Backend, compiled
-from gramfit._solvers.solution import (
-    Goal,
-    Solution,
-    Stage,
-    all_ok,
-    code,
-    inverse_trace,
-    mark_empty,
-    mark_unrepresentable,
-    near_rounding,
-    penalty_root,
-    recode,
-)
-from gramfit._solvers.task import Task
+from gramfit._devices import Backend, Namespace, compiled
+from gramfit._solvers.estimates import feature_noise, gains_by_refining, inflation, may_be_dependent
+from gramfit._solvers.solution import Solution, Stage, all_ok, code, recode, with_dropped
+from gramfit._solvers.tolerances import IN_RANGE, OFF_CENTRE, Goal
 from gramfit._status import Method
-from gramfit._sums.moments import Moments, sum_moments
-from gramfit._sums.rounding import RANDOM_ROUNDING, summation_error
-from gramfit._sums.scaling import Scaling
+from gramfit._sums.centering import Choice
+from gramfit._sums.factor import Factor
+from gramfit._sums.moments import Moments
+from gramfit._sums.rounding import SummationError
+from gramfit._sums.scaling import Scaling, penalty_root
 from gramfit._types import Array
 from gramfit.kernels._algebra import (
     apply,
@@ -27,107 +20,142 @@ from gramfit.kernels._algebra import (
     batch_last,
     diagonal,
     dot_over_terms,
-    outer_over_rows,
+    finite_or_zero,
+    product,
+    transposed,
 )
 from gramfit.kernels.normal_equations import solve_moments
 
-# Past this ratio of y's sum of squares to its centred one, the centre was a poor guess.
-_OFF_CENTRE = 1e3
+
+class _Estimate(NamedTuple):
+    """What the tests below share. Rounding in the sums acts as noise on the right-hand side."""
+
+    entry: Array
+    """The error of a moment, relative to the norms of its two columns."""
+    inverse: Array
+    """The error of the inverse Gram matrix: `entry` times its trace, for unit columns."""
+    size: Array
+    """|y|^2 + sum(|column|^2 coef^2). The noise is `entry` times its root."""
+    yardstick: Array
+    """`size` without the constant, which only makes up for the centre of y."""
+
+
+def _coefficients_are_accurate(error: _Estimate, goal: Goal) -> Array:
+    """inverse * sqrt(size) <= tolerance * sqrt(yardstick)."""  # noqa: D403
+    return error.inverse**2 * error.size <= goal.coef**2 * error.yardstick
+
+
+def _rss_is_accurate(error: _Estimate, rss: Array, tolerance: float) -> Array:
+    """entry * size <= tolerance * rss, which a negative sum never meets."""  # noqa: D403
+    return error.entry * error.size <= tolerance * rss
+
+
+def _y_is_centred(yy: Array, tss: Array) -> Array:
+    """|y|^2 <= 1000 |y - mean|^2."""
+    return yy <= OFF_CENTRE * tss
+
+
+def _columns_are_centred(gram: Array, squares: Array, xp: Namespace) -> Array:
+    """Apply the same test to each column. A ridge hides a constant one from the trace."""
+    along_ones = gram[0, 1:, :] ** 2 / gram[0, 0, :]
+    return xp.all(along_ones <= (1 - 1 / OFF_CENTRE) * squares[1:, :], axis=0)
+
+
+def _sums_are_in_range(yy: Array, squares: Array, scaling: Scaling, bk: Backend) -> Array:
+    """Tell where unscaled sums kept clear of overflow and underflow."""
+    large = float(bk.limits.max) ** IN_RANGE
+    terms_fit = bk.xp.all((squares < large) & (squares > 1 / large), axis=0)
+    # A y that equals its centre is truly constant, unless it is so small that squares vanish.
+    y_size = yy + scaling.y_center**2 * squares[0, :]
+    return terms_fit & (yy < large) & (y_size > 1 / large)
 
 
 def _penalty(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array:
     # Problems that share a scaling share the matrix for a ridge of 1.
-    root = penalty_root(scaling, bk.full((1,), 1.0), basis, bk)
-    if not (basis.crossed and basis.intercept):
+    xp, root = bk.xp, penalty_root(scaling, bk.full((1,), 1.0), basis, bk)
+    if not basis.crossed or (scaling.shape.is_plain and not basis.intercept):
         return root * root * ridge
-    columns = bk.xp.permute_dims(root, (1, 2, 0))
     return batch_last(
-        batch_first(outer_over_rows(columns, columns, bk.xp), bk.xp) * ridge[:, None, None], bk.xp
+        batch_first(product(transposed(root, xp), root, xp), xp) * ridge[:, None, None], xp
     )
-
-
-def _in_range(moments: Moments, squared_norms: Array, scaling: Scaling, bk: Backend) -> Array:
-    """Tell where unscaled sums kept clear of overflow and underflow."""
-    xp = bk.xp
-    large = float(bk.limits.max) ** 0.6
-    terms_fit = xp.all((squared_norms < large) & (squared_norms > 1 / large), axis=0)
-    # A y that equals its centre is truly constant, unless it is so small that squares vanish.
-    y_size = moments.yy + scaling.y_center**2 * squared_norms[0, :]
-    return terms_fit & (moments.yy < large) & (y_size > 1 / large)
 
 
 @compiled
 def solve_normal(
     moments: Moments,
-    scaling: Scaling,
-    ridge: Array,
+    choice: Choice,
+    ridge: Array | None,
     rounding: Array,
-    entry_error: Array = RANDOM_ROUNDING,
+    summation: SummationError,
     *,
+    guessed: bool,
     basis: Basis,
     goal: Goal,
     bk: Backend,
 ) -> Solution:
-    """Solve the normal equations, and say in `pending` what each problem still needs.
-
-    `entry_error` is a moment's error, in units of eps times the norms of its two columns.
-    """
-    xp = bk.xp
-    gram, cross, yy, n_obs = moments
+    """Solve the normal equations, and say in `pending` what each problem still needs."""
+    entry_error = summation.bound
+    xp, scaling, dropped = bk.xp, choice.scaling, choice.dependent
+    gram, cross, yy = moments.gram, moments.cross, moments.yy
     system = gram if ridge is None else gram + _penalty(scaling, ridge, basis, bk)
+    if dropped is not None:
+        dropped = dropped if ridge is None else dropped & (ridge == 0)
+        system = xp.where(dropped[:, None, :] | dropped, bk.eye(basis.size)[..., None], system)
+        cross = xp.where(dropped, 0.0, cross)
     coef, explained, whitener = solve_moments(batch_first(system, xp), cross.T, xp)
     coef, whitener = coef.T, batch_last(whitener, xp)
-    if ridge is None:
-        rss = yy - explained
-    else:
-        rss = yy - dot_over_terms(coef, 2 * cross - apply(gram, coef, xp), xp)
-    tss = yy - cross[0, :] ** 2 / gram[0, 0, :] if basis.intercept else yy
-
-    # Rounding in the sums acts as noise of size eps * sqrt(size) on the right-hand side.
-    own_norms = diagonal(gram, xp)
-    norms = own_norms if ridge is None else diagonal(system, xp)
-    trace = inverse_trace(whitener, norms, bk)
-    sizes = norms * coef * coef
-    size = yy + xp.sum(sizes, axis=0)
-    # The intercept only makes up for the centre of y, so it is no part of the yardstick.
-    yardstick = size - (yy - tss + sizes[0, :]) if basis.intercept else size
-    gram_error = entry_error * bk.eps * trace
-    accurate = gram_error**2 * size <= goal.coef**2 * yardstick
-    if goal.rss is not None:
-        accurate = accurate & (entry_error * bk.eps * size <= goal.rss * rss)
-
-    doubtful = near_rounding(trace, norms, scaling, rounding, basis, bk)
+    if dropped is not None:
+        whitener = xp.where(dropped, 0.0, whitener)
     if ridge is not None:
-        doubtful = doubtful & (ridge == 0)
-    sound = (gram_error <= max(goal.refinable, goal.coef)) & ~doubtful & (yy <= _OFF_CENTRE * tss)
-    guessed = scaling.scale is None
+        explained = dot_over_terms(coef, 2 * cross - apply(gram, coef, xp), xp)
+    rss, tss = yy - explained, yy - cross[0, :] ** 2 / gram[0, 0, :] if basis.intercept else yy
+
+    own = diagonal(gram, xp)
+    squares = own if system is gram else diagonal(system, xp)
+    inflated, sizes = inflation(whitener, squares, xp), squares * coef * coef
+    trace, size = xp.sum(inflated, axis=0), yy + xp.sum(sizes, axis=0)
+    yardstick = size - (yy - tss + sizes[0, :]) if basis.intercept else size
+    error = _Estimate(entry_error * bk.eps, entry_error * bk.eps * trace, size, yardstick)
+
+    noise = feature_noise(scaling, own, rounding, basis, bk)
+    if dropped is not None:
+        first = int(basis.intercept)
+        noise = xp.where(dropped[first : first + basis.n_features, :], 0.0, noise)
+    doubtful = may_be_dependent(trace, noise, basis, xp)
+    doubtful = doubtful if ridge is None else doubtful & (ridge == 0)
+    # A Newton basis costs little more than a refinement, and mends the inverse too.
+    has_better_basis = guessed and len(basis.crossed) == 1 and scaling.shape.is_plain
+    sound = error.inverse <= (goal.coef if has_better_basis else goal.inverse)
+    sound = sound & ~doubtful & _y_is_centred(yy, tss)
     if guessed:
-        sound = sound & _in_range(moments, norms, scaling, bk)
+        sound = sound & _sums_are_in_range(yy, squares, scaling, bk)
     if guessed and ridge is not None and basis.intercept:
-        # A ridge hides a constant column from the trace, and only an exact centre makes it zero.
-        along_ones = gram[0, 1:, :] ** 2 / gram[0, 0, :]
-        sound = sound & xp.all(along_ones <= (1 - 1 / _OFF_CENTRE) * own_norms[1:, :], axis=0)
+        sound = sound & _columns_are_centred(gram, own, xp)
 
-    pending = recode(
-        code(Stage.DONE, bk), ~accurate, Stage.QR if goal.thorough else Stage.REFINE, bk
-    )
-    retry = guessed and not goal.thorough
-    pending = recode(pending, ~sound, Stage.MEASURED if retry else Stage.QR, bk)
+    accurate = _coefficients_are_accurate(error, goal)
+    if goal.rss is not None:
+        accurate = accurate & _rss_is_accurate(error, rss, goal.rss)
+    if goal.rss is not None and not goal.for_factor and scaling.shape.mixing is None:
+        accurate = accurate & ~gains_by_refining(
+            coef, inflated, summation.likely, scaling, basis, bk
+        )
+
+    pending = recode(code(Stage.DONE, bk), ~accurate, Stage.REFINE, bk)
+    pending = recode(pending, ~sound, Stage.MEASURED if guessed else Stage.QR, bk)
     if guessed:
-        pending = recode(pending, ~xp.isfinite(yy + xp.sum(own_norms, axis=0)), Stage.CHECK, bk)
-    rank = bk.full((1,), basis.size, bk.int_dtype)
-    return Solution(
-        scaling, coef, whitener, rss, tss, n_obs, rank, all_ok(bk), code(Method.NORMAL, bk), pending
+        pending = recode(pending, ~xp.isfinite(yy + xp.sum(own, axis=0)), Stage.CHECK, bk)
+    rank, method = bk.full((1,), basis.size, bk.int_dtype), code(Method.NORMAL, bk)
+    solution = Solution(
+        scaling, coef, whitener, rss, tss, moments.n_obs, rank, all_ok(bk), method, pending
     )
-
-
-def fit_normal(task: Task, scaling: Scaling) -> Solution:
-    """Fit a slab by the normal equations."""
-    rows, basis, goal, bk = task.rows, task.basis, task.goal, task.bk
-    moments = sum_moments(rows, scaling, basis)
-    # A thorough goal leaves room for the worst case already.
-    error = RANDOM_ROUNDING if goal.thorough else summation_error(rows, scaling, basis)
-    solution = solve_normal(
-        moments, scaling, task.ridge, task.rounding, error, basis=basis, goal=goal, bk=bk
-    )
-    return mark_unrepresentable(mark_empty(solution, bk) if rows.weighted else solution, basis, bk)
+    if dropped is not None:
+        solution = with_dropped(solution, dropped, own, lambda v: apply(gram, v, xp), bk)
+    if goal.for_factor:
+        upper = finite_or_zero(xp.triu(batch_first(product(whitener, gram, xp), xp)), xp)
+        # How a dropped column depends on the others is known only as well as the inverse is.
+        sizes = (
+            None if dropped is None else xp.where(dropped, xp.sqrt(own) * entry_error * trace, 0.0)
+        )
+        factor = Factor(scaling, batch_last(upper, xp), coef, rss, moments.n_obs, sizes)
+        solution = solution._replace(factor=factor)
+    return solution

@@ -2,45 +2,69 @@
 
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
-from gramfit._solvers.solution import (
-    Solution,
-    Stage,
-    code,
-    mark_unrepresentable,
-    penalty_root,
-    recode,
-    solve_with,
-)
+from gramfit._solvers.estimates import lacks_digits
+from gramfit._solvers.solution import Solution, Stage, code, recode, solve_with
 from gramfit._solvers.task import Task
 from gramfit._status import Method
-from gramfit._sums.residuals import Residuals, sum_residuals
+from gramfit._sums.residuals import Residuals, sum_extended_residuals, sum_residuals
+from gramfit._sums.rounding import holds_short_numbers, repeats_whole_rows
+from gramfit._sums.scaling import penalty_root
 from gramfit._types import Array
 from gramfit.kernels._algebra import apply, apply_transposed, dot_over_terms, sum_squares
+
+_EXTENDED_STEPS = 2
+# A correction that moves the fit by more than this share of y shows that an estimate failed.
+_LARGEST_STEP = 1e-4
+# What rounding the scaled coefficients alone leaves in the user's, if extended precision is to pay.
+_WORTH_EXTENDING = 1e-12
 
 
 @compiled
 def _corrected(
     solution: Solution, sums: Residuals, ridge: Array | None, *, basis: Basis, bk: Backend
-) -> tuple[Array, Array]:
-    """Return the coefficients after one Newton step, and their residual sum of squares."""
+) -> tuple[Array, Array, Array]:
+    """Return the coefficients after one Newton step, their RSS, and the step's squared length."""
     xp = bk.xp
     if ridge is None:
-        step, explained = solve_with(solution.whitener, sums.projected, xp)
-        rss = sums.rss - explained
-    else:
-        root = penalty_root(solution.scaling, ridge, basis, bk)
-        pull = apply_transposed(root, apply(root, solution.coef, xp), xp)
-        step, explained = solve_with(solution.whitener, sums.projected - pull, xp)
-        curvature = explained - sum_squares(apply(root, step, xp), xp)
-        rss = sums.rss - 2 * dot_over_terms(step, sums.projected, xp) + curvature
-    return solution.coef + step, xp.where(rss < 0, 0.0, rss)
+        step, moved = solve_with(solution.whitener, sums.projected, xp)
+        return solution.coef + step, sums.rss - moved, moved
+    root = penalty_root(solution.scaling, ridge, basis, bk)
+    pull = apply_transposed(root, apply(root, solution.coef, xp), xp)
+    step, moved = solve_with(solution.whitener, sums.projected - pull, xp)
+    curvature = moved - sum_squares(apply(root, step, xp), xp)
+    return (
+        solution.coef + step,
+        sums.rss - 2 * dot_over_terms(step, sums.projected, xp) + curvature,
+        moved,
+    )
 
 
-def refine(task: Task, solution: Solution, *, extended: bool = False) -> Solution:
+def refine(task: Task, solution: Solution) -> Solution:
     """Correct a slab's coefficients by one step, and take its sums of squares from the rows."""
-    bk, basis = task.bk, task.basis
-    sums = sum_residuals(task.rows, solution.scaling, solution.coef, basis, extended=extended)
-    coef, rss = _corrected(solution, sums, task.ridge, basis=basis, bk=bk)
-    method = recode(solution.method, solution.method == int(Method.NORMAL), Method.REFINED, bk)
-    refined = solution._replace(coef=coef, rss=rss, method=method, pending=code(Stage.DONE, bk))
-    return mark_unrepresentable(refined, basis, bk)
+    bk, xp, basis, scaling = task.bk, task.bk.xp, task.basis, solution.scaling
+    summed = sum_extended_residuals if repeats_whole_rows(task.rows) else sum_residuals
+    sums = summed(task.rows, scaling, solution.coef, basis)
+    coef, rss, moved = _corrected(solution, sums, task.ridge, basis=basis, bk=bk)
+    # The step's own error is that of the inverse, which must not swamp what is left.
+    pending = recode(code(Stage.DONE, bk), ~(rss >= task.goal.inverse * moved), Stage.RECOUNT, bk)
+    if not task.goal.for_factor and task.ridge is None and scaling.shape.mixing is None:
+        # Only on short numbers, such as whole ones, can the scaled coefficients be exact.
+        cancels = lacks_digits(coef, bk.eps * xp.abs(coef), scaling, _WORTH_EXTENDING, basis, bk)
+        pending = recode(pending, cancels & holds_short_numbers(task.rows), Stage.EXTEND, bk)
+    pending = recode(pending, ~(moved <= _LARGEST_STEP**2 * solution.tss), Stage.QR, bk)
+    return solution._replace(coef=coef, rss=rss, method=code(Method.REFINED, bk), pending=pending)
+
+
+def recount(task: Task, solution: Solution) -> Solution:
+    """Take a slab's residual sums of squares straight from the rows."""
+    rss = sum_residuals(task.rows, solution.scaling, solution.coef, task.basis).rss
+    return solution._replace(rss=rss, pending=code(Stage.DONE, task.bk))
+
+
+def extend(task: Task, solution: Solution) -> Solution:
+    """Refine a slab with residuals of about 20 more bits."""
+    for _ in range(_EXTENDED_STEPS):
+        sums = sum_extended_residuals(task.rows, solution.scaling, solution.coef, task.basis)
+        coef, _, _ = _corrected(solution, sums, task.ridge, basis=task.basis, bk=task.bk)
+        solution = solution._replace(coef=coef, rss=sums.rss)
+    return solution._replace(pending=code(Stage.DONE, task.bk))

@@ -1,14 +1,16 @@
-"""What every solver returns, and the accuracy that it aims for."""
+"""What every solver returns."""
 
 import enum
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from gramfit._basis.polynomials import per_term
+from gramfit._basis.polynomials import with_constant
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, Namespace, compiled
-from gramfit._passes.rows import Rows
+from gramfit._solvers.tolerances import IN_RANGE
 from gramfit._status import Status
 from gramfit._sums.factor import Factor
 from gramfit._sums.scaling import Scaling, about_user_origin, unscale
@@ -18,28 +20,35 @@ from gramfit.kernels._algebra import (
     batch_first,
     dot_over_terms,
     finite_or_zero,
+    nonzero,
+    product,
     sum_squares,
-    transposed,
 )
-from gramfit.kernels._cholesky import whitener_of
 from gramfit.kernels.normal_equations import solve_whitened
-
-# A call with so few values in its designs takes about a millisecond by any method.
-_SMALL_CALL = 2**14
 
 
 class Stage(enum.IntEnum):
-    """The work that a problem still needs. The driver takes the lowest first."""
+    """The work that a problem still needs."""
 
     DONE = 0
-    GUESSED = 1
-    CHECK = 2
-    """Its sums are not finite: the input is invalid, or it overflowed."""
-    MEASURED = 3
-    QR = 4
-    DENOISE = 5
-    DECOMPOSE = 6
-    REFINE = 7
+    GUESSED = enum.auto()
+    """The normal equations, in a basis guessed from a sample."""
+    CHECK = enum.auto()
+    """A search of the rows, as the sums are not finite: the input is invalid, or it overflowed."""
+    MEASURED = enum.auto()
+    """The normal equations, in a basis fitted to all the rows."""
+    REFINE = enum.auto()
+    RECOUNT = enum.auto()
+    """The residual sum of squares from the rows, as a formula for it cancelled."""
+    EXTEND = enum.auto()
+    """Refinement in extended precision."""
+    QR = enum.auto()
+    ELIMINATE = enum.auto()
+    """A ruling on which terms are dependent."""
+    DUAL = enum.auto()
+    """The normal equations of the rows, which are fewer than the terms."""
+    LEAST_NORM = enum.auto()
+    """The same problem, if its rows may be dependent."""
 
 
 class Solution(NamedTuple):
@@ -59,33 +68,26 @@ class Solution(NamedTuple):
     method: Array
     pending: Array | None = None
     """The `Stage` that each problem waits for. None once all are done."""
-    aliased: Array = None
-    """(p, B): whether the data leave each coefficient, in the user's units, undetermined."""
-    blind: Array = None
+    dropped: Array | None = None
+    """(p, B): the dependent terms."""
+    fold: Array | None = None
+    """(p, p, B): what `coef` must gain to hold none of the user's dropped terms."""
+    blind: Array | None = None
     """(p, B): a polynomial that is below 1 on rows like the fitted ones, and huge on others."""
+    aliased: Array | None = None
+    """(p, B): coefficients that have a value but no error, as in files of format version 1."""
+    factor: Factor | None = None
 
+    @property
+    def undetermined(self) -> Array | None:
+        """(p, B): the coefficients that have no standard error."""
+        return self.dropped if self.aliased is None else self.aliased
 
-class Goal(NamedTuple):
-    """The largest estimated relative errors that let a problem stop climbing."""
-
-    coef: float
-    rss: float | None
-    refinable: float
-    """Past this error in the inverse Gram matrix, standard errors would suffer too."""
-    thorough: bool
-
-    @classmethod
-    def usual(cls, bk: Backend) -> "Goal":
-        """Aim for the contract."""
-        return cls(max(1e-10, 64 * bk.eps), max(1e-8, 1e3 * bk.eps), 1e-7, thorough=False)
-
-    @classmethod
-    def for_call(cls, rows: Rows, basis: Basis) -> "Goal":
-        """Aim for the contract, or higher where more digits cost no time worth saving."""
-        eps = rows.bk.eps
-        if rows.n_problems * rows.n_rows * basis.size <= _SMALL_CALL:
-            return cls(max(1e-13, 64 * eps), max(1e-10, 1e3 * eps), 0.0, thorough=True)
-        return cls.usual(rows.bk)
+    def folded(self, coef: Array, xp: Namespace) -> Array:
+        """Apply the fold to coefficients (p, [k,] B)."""
+        if self.fold is None:
+            return coef
+        return coef + (apply if coef.ndim == 2 else product)(self.fold, coef, xp)
 
 
 def recode(status: Array, condition: Array, value: int, bk: Backend) -> Array:
@@ -112,16 +114,64 @@ def mark_empty(solution: Solution, bk: Backend) -> Solution:
         rank=recode(solution.rank, empty, 0, bk),
         status=recode(solution.status, empty, Status.NO_DATA, bk),
         pending=None if pending is None else recode(pending, empty, Stage.DONE, bk),
+        dropped=None if solution.dropped is None else solution.dropped & ~empty,
+    )
+
+
+def with_dropped(
+    solution: Solution,
+    dropped: Array,
+    squares: Array,
+    gram_times: Callable[[Array], Array],
+    bk: Backend,
+) -> Solution:
+    """Record the dropped terms, given the columns' squared norms and their Gram matrix."""
+    xp = bk.xp
+    rank = solution.rank - xp.sum(xp.astype(dropped, bk.int_dtype), axis=0, dtype=bk.int_dtype)
+    # A random sum of the dropped terms, less what the others explain, vanishes on the rows.
+    lengths = xp.sqrt(nonzero(squares, xp))
+    random = bk.constant(np.random.default_rng(0).uniform(0.5, 1.5, (dropped.shape[0], 1)))
+    blind = xp.where(dropped, random / lengths, 0.0)
+    for _ in range(2):
+        blind = blind - solve_with(solution.whitener, gram_times(blind), xp)[0]
+    left = xp.abs(dot_over_terms(blind, gram_times(blind), xp))
+    noise = xp.sqrt(left + 16 * bk.eps * sum_squares(blind * lengths, xp))
+    return solution._replace(
+        rank=rank,
+        status=recode(solution.status, xp.any(dropped, axis=0), Status.RANK_DEFICIENT, bk),
+        dropped=dropped,
+        blind=finite_or_zero(blind / noise, xp),
     )
 
 
 @compiled
 def user_coefficients(solution: Solution, *, basis: Basis, bk: Backend) -> Array:
-    """Return the intercept and coefficients in the user's units: (1 + terms, B)."""
+    """Return the intercept and coefficients in the user's units: (1 + terms, B).
+
+    Those of dropped terms are 0.
+    """
     scaling = solution.scaling
-    shifted = about_user_origin(solution.coef, scaling, basis, bk)
-    coef = unscale(shifted, scaling, scaling.y_scale, basis, bk)
+    shifted = about_user_origin(solution.folded(solution.coef, bk.xp), scaling, basis, bk)
+    coef = unscale(shifted, scaling, basis, bk)
+    if solution.dropped is not None:
+        coef = bk.xp.where(with_constant(solution.dropped, basis, bk), 0.0, coef)
     return bk.xp.concat([coef[:1, :] + scaling.y_center, coef[1:, :]])
+
+
+@compiled
+def _may_leave_range(solution: Solution, *, basis: Basis, bk: Backend) -> Array:
+    """Tell whether going to the user's units could move some coefficient by very many bits."""
+    xp, scaling, units = bk.xp, solution.scaling, solution.scaling.units(bk)
+    sizes = [
+        units.x,
+        1 / units.x,
+        scaling.offset,
+        *(part for part in scaling.shape if part is not None),
+    ]
+    bits = sum(xp.log2(2 + xp.max(xp.abs(size))) for size in sizes if math.prod(size.shape))
+    bits = bits * basis.degree + xp.max(xp.abs(xp.log2(units.y)))
+    spoilt = ~xp.all(xp.isfinite(solution.coef), axis=0) & (solution.n_obs > 0)
+    return ~(bits < (1 - IN_RANGE) * bk.limits.maxexp) | xp.any(spoilt)
 
 
 @compiled
@@ -130,6 +180,8 @@ def _out_of_range(solution: Solution, *, narrow: bool, basis: Basis, bk: Backend
     size = xp.abs(user_coefficients(solution, basis=basis, bk=bk))
     scaled = xp.abs(about_user_origin(solution.coef, solution.scaling, basis, bk))
     matters = scaled > 1e3 * bk.eps * xp.max(scaled, axis=0)
+    if solution.dropped is not None:
+        matters = matters & ~with_constant(solution.dropped, basis, bk)
     vanished = xp.any((matters & (size < float(limits.tiny)))[1:, :], axis=0)
     return (vanished | ~xp.all(size <= float(limits.max), axis=0)) & (solution.n_obs > 0)
 
@@ -138,51 +190,12 @@ def mark_unrepresentable(
     solution: Solution, basis: Basis, bk: Backend, *, narrow: bool = False
 ) -> Solution:
     """Flag fits whose coefficients overflow or underflow in the user's units, or in float32."""
-    # Unscaled sums were checked to be well within range.
-    if solution.scaling.scale is None and not narrow:
+    # Unscaled sums of the normal equations were checked to be well within range.
+    unscaled = solution.scaling.scale is None
+    if not narrow and (unscaled or not bk.to_numpy(_may_leave_range(solution, basis=basis, bk=bk))):
         return solution
     lost = _out_of_range(solution, narrow=narrow, basis=basis, bk=bk)
     return solution._replace(status=recode(solution.status, lost, Status.INACCURATE, bk))
-
-
-def penalty_weights(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array:
-    """Return the root of the ridge on each term about the user's origin: (1 + terms, B)."""
-    xp = bk.xp
-    weights = xp.sqrt(ridge)[None, :]
-    if scaling.scale is not None:
-        weights = weights / scaling.w_scale * per_term(1 / scaling.scale, basis, bk)
-    is_term = bk.from_numpy(np.arange(1 + basis.n_terms) > 0)
-    return xp.where(is_term[:, None] & (ridge > 0), weights, 0.0)
-
-
-def penalty_root(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array:
-    """Return P (p, p, B) such that |P coef|^2 is the ridge penalty in scaled units."""
-    shift = about_user_origin(bk.eye(basis.size)[..., None], scaling, basis, bk)
-    root = penalty_weights(scaling, ridge, basis, bk)[:, None, :] * shift
-    return root[int(not basis.intercept) :, ...]
-
-
-def inverse_trace(whitener: Array, squared_norms: Array, bk: Backend) -> Array:
-    """Return the trace of the inverse Gram matrix of unit columns: (B,).
-
-    It bounds the reciprocal of the smallest eigenvalue, and is close to it when that is small.
-    """
-    return dot_over_terms(sum_squares(whitener, bk.xp), squared_norms, bk.xp)
-
-
-def near_rounding(
-    trace: Array, squared_norms: Array, scaling: Scaling, rounding: Array, basis: Basis, bk: Backend
-) -> Array:
-    """Tell which designs might be dependent to within their input's rounding: (B,).
-
-    This errs on the safe side: the decomposition that follows makes the ruling.
-    """
-    xp = bk.xp
-    relative = rounding[: basis.n_features, None] ** 2
-    if basis.intercept:
-        spread = squared_norms[1 : 1 + basis.n_features, :] / squared_norms[0, :]
-        relative = relative * (1 + scaling.offset**2 / spread)
-    return ~(xp.sum(relative, axis=0) * trace * (16.0 * basis.degree**2) < 1)
 
 
 def solve_with(whitener: Array, gradient: Array, xp: Namespace) -> tuple[Array, Array]:
@@ -193,9 +206,11 @@ def solve_with(whitener: Array, gradient: Array, xp: Namespace) -> tuple[Array, 
 
 @compiled
 def factor_of(solution: Solution, *, bk: Backend) -> Factor:
-    """Return the summary that an accurate full-rank fit with no ridge stands for."""
-    factor = finite_or_zero(
-        transposed(whitener_of(transposed(solution.whitener, bk.xp), bk.xp), bk.xp), bk.xp
+    """Return the factor that an accurate fit with no ridge stands for."""
+    assert solution.factor is not None
+    xp, factor = bk.xp, solution.factor
+    return factor._replace(
+        projected=apply(factor.upper, finite_or_zero(solution.coef, xp), xp),
+        rss=finite_or_zero(solution.rss, xp),
+        dependent=solution.dropped,
     )
-    coef, rss = finite_or_zero(solution.coef, bk.xp), finite_or_zero(solution.rss, bk.xp)
-    return Factor(solution.scaling, factor, apply(factor, coef, bk.xp), rss, solution.n_obs)

@@ -8,7 +8,7 @@ from gramfit._devices import Backend
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows
 from gramfit._passes.slabs import map_slabs
-from gramfit._solvers.solution import Goal
+from gramfit._solvers.tolerances import Goal
 from gramfit._sums.factor import Factor
 from gramfit._types import Array, Selection
 
@@ -34,8 +34,12 @@ class Task(NamedTuple):
     @classmethod
     def on_rows(cls, rows: Rows, basis: Basis, ridge: Array | None, rounding: Array) -> "Task":
         """Describe a fit of rows that are at hand."""
-        goal = Goal.for_call(rows, basis)
-        return cls(rows.bk, rows.n_problems, basis, ridge, rounding, goal, rows)
+        used = rounding[: basis.n_features]
+        return cls(rows.bk, rows.n_problems, basis, ridge, used, Goal.usual(rows.bk), rows)
+
+    def on_factor(self, factor: Factor) -> "Task":
+        """Return the same task, with the rows reduced to their factor."""
+        return self._replace(given_rows=None, factor=factor)
 
     @property
     def rows(self) -> Rows:

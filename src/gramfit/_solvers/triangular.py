@@ -1,147 +1,261 @@
-"""Solving a summary: by its triangular factor, or by a decomposition where that is singular."""
+"""Solving a factor: as it is, or by elimination where terms may be dependent."""
 
 import math
 
+import numpy as np
+
 from gramfit._basis.terms import Basis
-from gramfit._devices import Backend, compiled
-from gramfit._solvers.deficient import blind_direction, solve_deficient, without_noise
+from gramfit._devices import Backend, Namespace, compiled
+from gramfit._passes.records import map_fields
+from gramfit._solvers.elimination import Elimination, eliminate, folding
+from gramfit._solvers.estimates import inflation, lacks_digits, relative_change
+from gramfit._solvers.noise import TYPICAL, Noise, fitted_error, noise_of
 from gramfit._solvers.solution import (
     Solution,
     Stage,
     all_ok,
     code,
-    inverse_trace,
     mark_empty,
-    mark_unrepresentable,
-    near_rounding,
-    penalty_root,
     recode,
+    with_dropped,
 )
+from gramfit._solvers.tolerances import DIGITS, FEWEST_WIDE_TERMS, INHERENT, Goal, flagged_past
 from gramfit._status import Method, Status
 from gramfit._sums.factor import Factor, with_columns
-from gramfit._sums.qr import qr_run
+from gramfit._sums.qr import orthonormalize
+from gramfit._sums.scaling import penalty_root
 from gramfit._types import Array
-from gramfit.kernels._algebra import apply, apply_transposed, nonzero, safe_norm, stack_rows
+from gramfit.kernels._algebra import (
+    apply,
+    apply_transposed,
+    product,
+    safe_norm,
+    stack_rows,
+    sum_squares,
+    transposed,
+)
 from gramfit.kernels._cholesky import whitener_of
 
-# Past this error in the inverse, the residual could leak into directions that only the ridge holds.
-_WEAK_RIDGE = 1e-10
-_DROPPED_SHARE = 1e-6
+# Where a fold's own rounding is this small, predictions use the user's terms off the rows too.
+_HARMLESS_FOLD = 1e-11
+# An estimate from bounds is this much above one from a trial, so the trial settles it.
+_WORTH_A_TRIAL = 1e-8
 
 
-def rounding_floor(n_obs: Array, n_merges: int, basis: Basis, bk: Backend) -> Array:
-    """Return the relative error that our own arithmetic leaves in a factor's columns: (B,)."""
-    longest_sum = bk.xp.minimum(bk.floats(n_obs), bk.constant(qr_run(basis.size))) + basis.size
-    return bk.eps * (8 + 2 * math.sqrt(n_merges) + longest_sum / 4)
-
-
-def with_penalty(summary: Factor, ridge: Array, basis: Basis, bk: Backend) -> Factor:
+def with_penalty(factor: Factor, ridge: Array | None, basis: Basis, bk: Backend) -> Factor:
     """Stack the ridge as rows. They go first, as QR is more accurate with heavy rows on top."""
     if ridge is None:
-        return summary
-    root = penalty_root(summary.scaling, ridge, basis, bk)
-    zeros = bk.full((basis.size, 1), 0.0)
-    padded = summary._replace(projected=stack_rows([zeros, summary.projected], bk.xp))
-    return with_columns(padded, stack_rows([root, summary.upper], bk.xp), bk)
+        return factor
+    return stacked_under(penalty_root(factor.scaling, ridge, basis, bk), factor, bk)
+
+
+def stacked_under(root: Array, factor: Factor, bk: Backend) -> Factor:
+    """Return the factor of a penalty's rows (k, p, B), whose target is 0, and these."""
+    projected = stack_rows([bk.full((root.shape[0], 1), 0.0), factor.projected], bk.xp)
+    return with_columns(
+        factor._replace(projected=projected), stack_rows([root, factor.upper], bk.xp), bk
+    )
+
+
+def back_substituted(system: Factor, xp: Namespace) -> tuple[Array, Array]:
+    """Return the coefficients and the whitener of a triangular system."""
+    whitener = whitener_of(system.upper, xp)
+    coef = apply_transposed(whitener, system.projected, xp)
+    # One correction makes a product with the inverse as accurate as back substitution.
+    rest = system.projected - apply(system.upper, coef, xp)
+    return coef + apply_transposed(whitener, rest, xp), whitener
+
+
+def _shift(
+    coef: Array, whitener: Array, rss: Array, n_obs: Array, own: Array, bk: Backend
+) -> Array:
+    """Return how far noise E in the columns moves the fit: |E coef| + |W E'r|, for residuals r."""
+    xp = bk.xp
+    leak = xp.sum(inflation(whitener, own * own, xp), axis=0) * rss / bk.floats(n_obs)
+    return (xp.sqrt(sum_squares(coef * own, xp)) + xp.sqrt(leak)) * TYPICAL
 
 
 def solution_for(
-    summary: Factor,
-    coef: Array,
-    whitener: Array,
-    rank: Array,
-    status: Array,
+    factor: Factor, coef: Array, whitener: Array, basis: Basis, bk: Backend
+) -> Solution:
+    """Complete a full-rank answer to a factor."""
+    rss, tss = factor.error_of(coef, bk.xp), factor.total(basis, bk.xp)
+    rank, codes = (
+        bk.full((1,), basis.size, bk.int_dtype),
+        (code(Method.QR, bk), code(Stage.DONE, bk)),
+    )
+    return Solution(
+        factor.scaling, coef, whitener, rss, tss, factor.n_obs, rank, all_ok(bk), *codes
+    )
+
+
+def _judged(
+    solution: Solution,
+    error: Array,
+    noise: Noise,
+    ridge: Array | None,
+    at_hand: bool,
     basis: Basis,
     bk: Backend,
 ) -> Solution:
-    """Complete the answer to a summary with its sums of squares."""
-    rss, tss = summary.error_of(coef, bk.xp), summary.total(basis, bk.xp)
-    pending = bk.xp.astype(bk.xp.where(status < 0, -status, 0), bk.xp.int8)
-    status = bk.xp.where(status < 0, 0, status)
-    solution = Solution(
-        summary.scaling,
-        coef,
-        whitener,
-        rss,
-        tss,
-        summary.n_obs,
-        rank,
-        status,
-        code(Method.QR, bk),
-        pending,
-    )
-    return mark_unrepresentable(mark_empty(solution, bk), basis, bk)
-
-
-def _solve_full_rank(
-    summary: Factor, ridge: Array, rounding: Array, floor: Array, basis: Basis, bk: Backend
-) -> tuple[Solution, Array]:
-    """Solve by the triangular factor. Also returns the trace that measures its condition."""
-    system = with_penalty(summary, ridge, basis, bk)
-    whitener = whitener_of(system.upper, bk.xp)
-    coef = apply_transposed(whitener, system.projected, bk.xp)
-    # One correction makes a product with the inverse as accurate as back substitution.
-    coef = coef + apply_transposed(
-        whitener, system.projected - apply(system.upper, coef, bk.xp), bk.xp
-    )
-
-    norms = safe_norm(system.upper, bk.xp)
-    trace = inverse_trace(whitener * system.lengths(bk.xp), bk.xp.ones_like(norms), bk)
-    doubtful = near_rounding(
-        trace, nonzero(norms, bk.xp) ** 2, summary.scaling, rounding, basis, bk
-    )
-    if ridge is not None:
-        doubtful = doubtful & (ridge == 0)
-    doubtful = doubtful | ~(trace * floor**2 * basis.size < 1)
-    status = recode(all_ok(bk), doubtful, -Stage.DECOMPOSE, bk)
-    rank = bk.full((1,), basis.size, bk.int_dtype)
-    return solution_for(summary, coef, whitener, rank, status, basis, bk), trace
-
-
-def _flagged(solution: Solution, condition: Array, value: int, bk: Backend) -> Solution:
-    ok = solution.status == int(Status.OK)
-    return solution._replace(status=recode(solution.status, ok & condition, value, bk))
+    """Flag a large error, and note a smaller one that the rows could mend if they are `at_hand`."""
+    xp, scaling, coef = bk.xp, solution.scaling, solution.coef
+    mendable = ~(error <= Goal.usual(bk).coef)
+    if scaling.shape.mixing is None:
+        errors = 16 * bk.eps * inflation(solution.whitener, noise.norms**2, xp) * xp.abs(coef)
+        mendable = mendable | lacks_digits(coef, errors, scaling, DIGITS, basis, bk)
+    pending = recode(solution.pending, mendable, Stage.EXTEND, bk)
+    wrong = ~(error <= flagged_past(bk))
+    if at_hand:
+        # In a basis fitted to even data, the input's own rounding moves the fit as much.
+        inherent = wrong & noise.even & (error <= INHERENT)
+        inherent = inherent if ridge is None else inherent & (ridge == 0)
+        wrong, pending = wrong & ~inherent, recode(pending, inherent, Stage.RECOUNT, bk)
+    status = recode(solution.status, wrong, Status.INACCURATE, bk)
+    if basis.size > FEWEST_WIDE_TERMS:
+        is_wide = solution.n_obs < basis.size
+        pending = recode(
+            pending, is_wide if ridge is None else is_wide & (ridge == 0), Stage.LEAST_NORM, bk
+        )
+    return solution._replace(status=status, pending=pending)
 
 
 @compiled
 def solve_as_given(
-    summary: Factor, ridge: Array, rounding: Array, floor: Array, *, basis: Basis, bk: Backend
+    factor: Factor,
+    ridge: Array | None,
+    rounding: Array,
+    floor: Array,
+    *,
+    at_hand: bool,
+    basis: Basis,
+    bk: Backend,
 ) -> Solution:
-    solution, trace = _solve_full_rank(summary, ridge, rounding, floor, basis, bk)
-    if ridge is None:
-        return solution
-    weak = (ridge > 0) & (bk.eps * trace > _WEAK_RIDGE) & (solution.pending == 0)
-    return solution._replace(
-        pending=recode(solution.pending, weak & (summary.n_obs > 0), Stage.DENOISE, bk)
-    )
-
-
-@compiled
-def solve_denoised(
-    summary: Factor, ridge: Array, rounding: Array, floor: Array, *, basis: Basis, bk: Backend
-) -> Solution:
-    summary, independent = without_noise(summary, floor, basis, bk)
-    solution, trace = _solve_full_rank(summary, ridge, rounding, floor, basis, bk)
-    # What was dropped as noise may have been real, and then this is its share of the fit.
-    return _flagged(
-        solution, ~independent & (floor**2 * trace > _DROPPED_SHARE), Status.INACCURATE, bk
-    )
-
-
-@compiled
-def decompose(
-    summary: Factor, ridge: Array, rounding: Array, floor: Array, *, basis: Basis, bk: Backend
-) -> Solution:
-    """Rule on the rank, and return the minimum-norm answer where it falls short."""
-    system = with_penalty(summary, ridge, basis, bk)
-    rounding = rounding[: basis.n_features, None] * (
-        1.0 if ridge is None else bk.floats(ridge == 0)
-    )
-    coef, whitener, rank, aliased = solve_deficient(system, rounding, floor, basis, bk)
-    status = recode(all_ok(bk), rank < basis.size, Status.RANK_DEFICIENT, bk)
+    """Solve by the triangular factor, and pass on to elimination whatever is in doubt."""
+    xp, system = bk.xp, with_penalty(factor, ridge, basis, bk)
+    coef, whitener = back_substituted(system, xp)
+    noise, own = noise_of(factor, rounding, floor, basis, bk), floor * system.lengths(xp)
+    own = xp.maximum(own, noise.own)
+    shift = _shift(coef, whitener, system.rss, factor.n_obs, own, bk)
+    error = fitted_error(factor, whitener, shift, basis, bk)
+    total = own + (noise.given if ridge is None else xp.where(ridge > 0, 0.0, noise.given))
+    closeness = xp.sum(inflation(whitener, total * total, xp), axis=0)
+    doubtful = ~(4 * closeness < 1)
+    if factor.dependent is not None:
+        doubtful = doubtful | xp.any(factor.dependent, axis=0)
     if ridge is not None:
-        # A ridge has one answer. If rounding hides it, that is no property of the data.
-        status = recode(status, (rank < basis.size) & (ridge > 0), Status.INACCURATE, bk)
-    blind = bk.xp.where(rank < basis.size, blind_direction(system, whitener, bk), 0.0)
-    solution = solution_for(summary, coef, whitener, rank, status, basis, bk)
-    return solution._replace(aliased=aliased, blind=blind)
+        # A ridge's coefficients are promised too, and they move by the condition number more.
+        spoilt = shift * xp.sqrt(closeness) / floor > _WORTH_A_TRIAL * xp.sqrt(
+            factor.total(basis, xp)
+        )
+        doubtful = doubtful | ((ridge > 0) & (spoilt | (error > _WORTH_A_TRIAL)))
+    solution = _judged(
+        solution_for(factor, coef, whitener, basis, bk), error, noise, ridge, at_hand, basis, bk
+    )
+    doubtful = doubtful & (solution.pending != int(Stage.LEAST_NORM))
+    return mark_empty(
+        solution._replace(pending=recode(solution.pending, doubtful, Stage.ELIMINATE, bk)), bk
+    )
+
+
+def _ridge_answer(found: Elimination, root: Array, bk: Backend) -> tuple[Array, Array, Array]:
+    """Solve in the polynomials of an elimination, where dependent terms are exactly so.
+
+    A weak ridge would otherwise fit the residual with the rounding that tells them apart. Returns
+    the coefficients, their part that does not vanish on the rows, and the whitener.
+    """
+    xp, columns = bk.xp, transposed(found.polynomials, bk.xp)
+    identity = bk.eye(columns.shape[0])[..., None]
+    upper = xp.where(found.dropped, 0.0, identity)
+    size = columns.shape[0]
+    # Far from the origin, the penalty's rows differ in size by many orders.
+    system = stack_rows([product(root, columns, xp), upper, identity], xp)
+    units, _ = orthonormalize(system, 2 * size, 0.0, size, bk)
+    whitener = units[:, 2 * size :, :]
+    amounts = apply_transposed(
+        whitener, apply(units[:, size : 2 * size, :], found.projected, xp), xp
+    )
+    coef, seen = (apply(columns, a, xp) for a in (amounts, xp.where(found.dropped, 0.0, amounts)))
+    return coef, seen, product(whitener, found.polynomials, xp)
+
+
+def _with_ridge(
+    factor: Factor, noise: Noise, ridge: Array, basis: Basis, bk: Backend
+) -> tuple[Array, Array, Array]:
+    """Return the coefficients, the whitener, and the error that a second, jostled solve shows."""
+    xp, root = bk.xp, penalty_root(factor.scaling, ridge, basis, bk)
+    # A ridge has one answer on the input as it is, so only our own rounding counts as noise.
+    noise = noise._replace(given=xp.zeros_like(noise.given))
+    found = eliminate(factor, noise, basis, bk)
+    coef, seen, whitener = _ridge_answer(found, root, bk)
+
+    random = np.random.default_rng(0).uniform(-1, 1, (*factor.upper.shape[:2], 1))
+    nudge = bk.constant(random / math.sqrt(len(random))) * noise.own * TYPICAL
+    jostled = factor._replace(upper=factor.upper + nudge)
+    other, _, _ = _ridge_answer(
+        eliminate(jostled._replace(dependent=found.dropped), noise, basis, bk), root, bk
+    )
+    shift = (
+        safe_norm(apply(factor.upper, other - coef, xp), xp)
+        + xp.sqrt(sum_squares(coef * noise.own, xp)) * TYPICAL
+    )
+    error = fitted_error(factor, whitener, shift, basis, bk)
+
+    # A ridge can add huge polynomials that vanish on the rows, but whose rounding does not.
+    predicting = xp.where(error > flagged_past(bk), seen, coef)
+
+    error = xp.maximum(error, relative_change(coef, other, factor.scaling, basis, bk))
+    # What was dropped as noise may have been real, and then this is its share of the fit.
+    leeway = xp.sum(inflation(whitener, noise.own**2, xp), axis=0)
+    error = xp.where(xp.any(found.dropped, axis=0), xp.maximum(error, 10 * leeway), error)
+    return predicting, whitener, error
+
+
+def _in_order(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> tuple[Solution, Array]:
+    """Drop dependent terms, and fit the rest. Also returns the error."""
+    xp, found = bk.xp, eliminate(factor, noise, basis, bk)
+    whitener = xp.where(found.dropped[:, None, :], 0.0, found.polynomials)
+    coef = apply_transposed(whitener, found.projected, xp)
+    shift = _shift(coef, whitener, found.rss, factor.n_obs, noise.own, bk)
+    error = xp.where(found.lost, xp.inf, fitted_error(factor, whitener, shift, basis, bk))
+
+    fold = None
+    if factor.scaling.shape.mixing is not None or (basis.crossed and len(basis.uncrossed)):
+        fold = folding(found.polynomials, found.dropped, factor.scaling, basis, bk)
+        change = apply(fold, coef, xp)
+        harm = safe_norm(apply(factor.upper, change, xp), xp) + safe_norm(change * noise.own, xp)
+        harmless = fitted_error(factor, whitener, harm, basis, bk) <= _HARMLESS_FOLD
+        coef = xp.where(harmless, coef + change, coef)
+        whitener = xp.where(
+            harmless, whitener + product(whitener, transposed(fold, xp), xp), whitener
+        )
+    solution = solution_for(factor, coef, whitener, basis, bk)._replace(fold=fold)
+
+    def gram_times(values: Array) -> Array:
+        return apply_transposed(factor.upper, apply(factor.upper, values, xp), xp)
+
+    return with_dropped(solution, found.dropped, factor.lengths(xp) ** 2, gram_times, bk), error
+
+
+@compiled
+def solve_by_elimination(
+    factor: Factor,
+    ridge: Array | None,
+    rounding: Array,
+    floor: Array,
+    *,
+    at_hand: bool,
+    basis: Basis,
+    bk: Backend,
+) -> Solution:
+    """Solve a factor of any rank."""
+    noise = noise_of(factor, rounding, floor, basis, bk)
+    solution, error = _in_order(factor, noise, basis, bk)
+    if ridge is not None:
+        coef, whitener, ridge_error = _with_ridge(factor, noise, ridge, basis, bk)
+        ridged = solution_for(factor, coef, whitener, basis, bk)
+        solution = map_fields(lambda a, b: bk.xp.where(ridge > 0, a, b), ridged, solution)._replace(
+            scaling=factor.scaling
+        )
+        error = bk.xp.where(ridge > 0, ridge_error, error)
+    return mark_empty(_judged(solution, error, noise, ridge, at_hand, basis, bk), bk)

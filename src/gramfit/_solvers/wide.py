@@ -1,27 +1,32 @@
-"""Problems with more terms than rows, solved through rows x rows matrices."""
+"""Problems with more terms than rows, solved through matrices of rows by rows.
 
+The order of the terms means nothing there, so with no ridge the answer is the one of least norm.
+That norm is of the terms of the centred features, each centred and scaled to unit length.
+"""
+
+from gramfit._basis.origin import shift_coefficients, shift_terms
 from gramfit._basis.polynomials import per_term
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
 from gramfit._passes.rows import Tile, count_rows
-from gramfit._solvers.deficient import UserTerms, blind_direction, with_intercept, without_noise
-from gramfit._solvers.solution import (
-    Solution,
-    Stage,
-    all_ok,
-    code,
-    inverse_trace,
-    near_rounding,
-    recode,
-    solve_with,
-)
+from gramfit._solvers.estimates import inflation
+from gramfit._solvers.noise import TYPICAL, Noise, noise_of
+from gramfit._solvers.solution import Solution, Stage, all_ok, code, mark_empty, recode, solve_with
 from gramfit._solvers.task import Task
-from gramfit._solvers.triangular import decompose, rounding_floor, solution_for
+from gramfit._solvers.tolerances import (
+    CLEAR_OF_NOISE,
+    COEFFICIENTS,
+    FEWEST_WIDE_TERMS,
+    Goal,
+    flagged_past,
+)
+from gramfit._solvers.triangular import back_substituted, solution_for, stacked_under
 from gramfit._status import Method, Status
-from gramfit._sums.centering import measure_scaling
+from gramfit._sums.centering import measure_units
 from gramfit._sums.design import design_of
 from gramfit._sums.factor import Factor
-from gramfit._sums.qr import padded, upper_factor
+from gramfit._sums.qr import orthonormalize, padded
+from gramfit._sums.resolution import resolution_of
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array
 from gramfit.kernels._algebra import (
@@ -32,31 +37,31 @@ from gramfit.kernels._algebra import (
     diagonal,
     dot_over_rows,
     dot_over_terms,
+    finite_or_zero,
     nonzero,
     outer_over_rows,
-    stack_rows,
+    product,
+    safe_norm,
     sum_squares,
     transposed,
 )
-from gramfit.kernels._cholesky import invert_cholesky, whitener_of
+from gramfit.kernels._cholesky import invert_cholesky
 
-# Up to this many coefficients a terms x terms matrix is small, and its solvers are more exact.
-_NEVER_WIDE = 256
+# Up to this many coefficients a ridge's terms x terms matrix is small, and its solvers more exact.
+_FEWEST_WIDE_RIDGE_TERMS = 256
 _CORRECTIONS = 3
 
 
-def is_wide(n_rows: int, basis: Basis) -> bool:
+def is_wide(n_rows: int, basis: Basis, *, ridged: bool) -> bool:
     """Tell whether a problem is solved through its rows."""
-    return basis.size > max(n_rows, _NEVER_WIDE)
+    return basis.size > max(n_rows, _FEWEST_WIDE_RIDGE_TERMS if ridged else FEWEST_WIDE_TERMS)
 
 
 @compiled
-def _rows_as_summary(
-    tile: Tile, scaling: Scaling, *, height: int, basis: Basis, bk: Backend
-) -> Factor:
-    """Keep the rows as their own summary, with the constant reflected into the first."""
-    xp = bk.xp
-    terms, y, _ = design_of(tile, scaling, basis, bk)
+def _as_factor(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) -> Factor:
+    """Keep the rows as their own factor, with the constant reflected into the first."""
+    xp, design = bk.xp, design_of(tile, scaling, basis, bk)
+    terms, y = design.columns, design.y
     if basis.intercept:
         ones = (
             terms[0, ...] / nonzero(xp.sqrt(xp.vecdot(terms[0, ...], terms[0, ...])), xp)[:, None]
@@ -65,107 +70,131 @@ def _rows_as_summary(
         along = mirror / mirror[:, :1]
         terms = terms - dot_over_rows(terms, mirror, xp)[..., None] * along
         y = y - xp.vecdot(y, mirror)[:, None] * along
-    factor, projected = padded(terms, height, -1, bk), padded(y, height, -1, bk).T
-    rss = xp.zeros_like(projected[0, :])
-    return Factor(scaling, xp.permute_dims(factor, (2, 0, 1)), projected, rss, count_rows(tile, bk))
+    height = max(2, terms.shape[-1])
+    upper, projected = batch_first(padded(terms, height, -1, bk), xp), padded(y, height, -1, bk).T
+    return Factor(scaling, upper, projected, xp.zeros_like(projected[0, :]), count_rows(tile, bk))
+
+
+def rows_as_factor(task: Task) -> Factor:
+    """Read a slab's rows whole."""
+    rows, basis = task.rows, task.basis
+    tile = rows.read(range(rows.n_problems), range(rows.n_rows))
+    factor = _as_factor(tile, measure_units(rows, basis), basis=basis, bk=task.bk)
+    return factor._replace(resolution=resolution_of(rows, task.rounding))
+
+
+class _Dual:
+    """The system `design @ amounts = target`, whose `amounts` have the norm to keep low."""
+
+    def __init__(
+        self, factor: Factor, ridge: Array, noise: Noise, basis: Basis, bk: Backend
+    ) -> None:
+        xp, first, scaling = bk.xp, int(basis.intercept), factor.scaling
+        self._factor, self._basis, self._bk = factor, basis, bk
+        self.target, terms = factor.projected[first:, :], transposed(factor.upper[first:, ...], xp)
+        self._offset = None
+        if basis.intercept and basis.crossed:
+            # A ridge is on the user's terms. Otherwise the centre must be the mean itself.
+            means = factor.upper[0, 1 : 1 + basis.n_features, :] / nonzero(
+                factor.upper[0, 0, :], xp
+            )
+            self._offset = xp.where(ridge > 0, scaling.offset, -means)
+            terms = shift_terms(terms, self._offset, basis=basis, bk=bk)
+        terms, units = terms[first:, ...], scaling.units(bk)
+        norms = safe_norm(transposed(terms, xp), xp)
+        unit = xp.where(norms > 4 * (noise.own + noise.given)[first:, :], 1 / norms, 0.0)
+        self.weights = xp.where(ridge > 0, per_term(units.x, basis, bk)[1:, :] * units.w, unit)
+        self.design = terms * self.weights[:, None, :]
+        """(terms, r, B)"""
+
+    def solution(self, amounts: Array, rank: Array, ridge: Array) -> Solution:
+        """Return the solution for amounts (terms, B). It has no standard errors."""
+        factor, basis, bk, xp = self._factor, self._basis, self._bk, self._bk.xp
+        coef = amounts * self.weights
+        if basis.intercept:
+            coef = xp.concat([xp.zeros_like(coef[:1, :]), coef])
+            if self._offset is not None:
+                coef = shift_coefficients(coef, self._offset, basis=basis, bk=bk)
+            rest = factor.projected[0, :] - dot_over_terms(factor.upper[0, 1:, :], coef[1:, :], xp)
+            coef = bk.put(coef, (0, ...), rest / factor.upper[0, 0, :])
+        unknown = bk.full((1, basis.size, 1), float("nan"))
+        return solution_for(factor, coef, unknown, basis, bk)._replace(
+            rank=recode(rank + int(basis.intercept), ridge > 0, basis.size, bk),
+            status=recode(all_ok(bk), ridge == 0, Status.RANK_DEFICIENT, bk),
+            method=code(Method.WIDE, bk),
+        )
 
 
 @compiled
-def _solve_dual(
-    summary: Factor,
-    ridge: Array,
+def solve_dual(
+    factor: Factor, ridge: Array | None, rounding: Array, floor: Array, *, basis: Basis, bk: Backend
+) -> Solution:
+    """Write the coefficients as a combination of the rows, if those are clearly independent."""
+    xp, noise = bk.xp, noise_of(factor, rounding, floor, basis, bk)
+    ridge = bk.full((1,), 0.0) if ridge is None else ridge
+    dual = _Dual(factor, ridge, noise, basis, bk)
+    rows, height = batch_last(dual.design, xp), dual.design.shape[1]
+    products = outer_over_rows(rows, rows, xp) + bk.eye(height)[..., None] * ridge
+    whitener = batch_last(invert_cholesky(batch_first(products, xp), xp), xp)
+    amounts, gap = 0.0, dual.target
+    for _ in range(_CORRECTIONS):
+        multipliers, _ = solve_with(whitener, gap, xp)
+        step = apply(dual.design, multipliers, xp)
+        amounts, gap = (
+            amounts + step,
+            gap - apply_transposed(dual.design, step, xp) - ridge * multipliers,
+        )
+
+    largest = xp.max(diagonal(products, xp), axis=0)
+    trace = xp.sum(inflation(whitener, largest, xp), axis=0)
+    given = xp.max(noise.given[int(basis.intercept) :, :] * dual.weights, axis=0)
+    # With nearly dependent rows, the gap cannot show an error along their difference.
+    sound = (bk.eps * trace < 10 * COEFFICIENTS) & ((ridge > 0) | (16 * given**2 * trace < 1))
+    solved = sum_squares(gap, xp) <= Goal.usual(bk).coef ** 2 * sum_squares(dual.target, xp)
+    solution = dual.solution(amounts, bk.full((1,), height, bk.int_dtype), ridge)
+    pending = recode(solution.pending, ~(sound & solved), Stage.LEAST_NORM, bk)
+    return mark_empty(solution._replace(pending=pending), bk)
+
+
+@compiled
+def solve_least_norm(
+    factor: Factor,
+    ridge: Array | None,
     rounding: Array,
     floor: Array,
     *,
-    by_qr: bool,
-    all_ridged: bool,
+    most_rows: int,
     basis: Basis,
     bk: Backend,
 ) -> Solution:
-    """Write the coefficients as a combination of the rows, and check that it solves the system."""
-    xp = bk.xp
-    first, scaling = int(basis.intercept), summary.scaling
+    """Solve within the span of the rows, which may be dependent. None has over `most_rows`."""
+    xp, first = bk.xp, int(basis.intercept)
+    noise = noise_of(factor, rounding, floor, basis, bk)
     ridge = bk.full((1,), 0.0) if ridge is None else ridge
-    if by_qr:
-        summary, _ = without_noise(summary, floor, basis, bk)
-    user = UserTerms(summary, floor, basis, bk)
-    terms = user.terms(user.centred)
-    user_units = per_term(scaling.scale, basis, bk)[1:, :] * scaling.w_scale
-    weights = (
-        user_units if all_ridged else xp.where(ridge > 0, user_units, user.unit_weights(terms))
+    dual = _Dual(factor, ridge, noise, basis, bk)
+    sizes = safe_norm(transposed(dual.design, xp), xp)
+    own = safe_norm(xp.maximum(noise.own[first:, :] * dual.weights, floor * sizes), xp)
+    given = xp.where(ridge > 0, 0.0, safe_norm(noise.given[first:, :] * dual.weights, xp))
+    least = finite_or_zero(noise.expected[first:, :] * dual.weights, xp)
+    least = xp.min(xp.where(least > 0, least, xp.inf), axis=0)
+    given = xp.where(given * CLEAR_OF_NOISE < least, given, least / CLEAR_OF_NOISE)
+    n_steps = max(1, min(most_rows - first, dual.design.shape[1]))
+    span, lengths = orthonormalize(dual.design, dual.design.shape[0], own + given, n_steps, bk)
+
+    # Directions that were not needed get a row of their own, which keeps them at zero.
+    penalty = xp.where(lengths > 0, xp.sqrt(ridge), 1.0) * bk.eye(n_steps)[..., None]
+    columns = transposed(product(span, dual.design, xp), xp)
+    reduced = factor._replace(upper=columns, projected=dual.target, sizes=None)
+    amounts, whitener = back_substituted(stacked_under(penalty, reduced, bk), xp)
+    rank = xp.sum(xp.astype(lengths > 0, bk.int_dtype), axis=0, dtype=bk.int_dtype)
+    solution = dual.solution(apply_transposed(span, amounts, xp), rank, ridge)
+
+    condition = own * xp.sqrt(xp.sum(xp.where(lengths > 0, sum_squares(whitener, xp), 0.0), axis=0))
+    # Rows that were set aside as noise may have been real.
+    hidden = xp.where(
+        ridge > 0, own**2 * TYPICAL / ridge > flagged_past(bk), own * CLEAR_OF_NOISE > least
     )
-    design = terms * weights[:, None, :]
-    identity = bk.eye(design.shape[1])[..., None]
-    if by_qr:
-        stacked = stack_rows([design, identity * xp.sqrt(ridge)], xp)
-        whitener = whitener_of(upper_factor(bk.xp.permute_dims(stacked, (1, 2, 0)), bk), xp)
-        norms = sum_squares(stacked, xp)
-    else:
-        rows = xp.permute_dims(design, (1, 2, 0))
-        products = outer_over_rows(rows, rows, xp) + identity * ridge
-        whitener, norms = (
-            batch_last(invert_cholesky(batch_first(products, xp), xp), xp),
-            diagonal(products, xp),
-        )
-
-    target = summary.projected[first:, :]
-    coef, gap = 0.0, target
-    for _ in range(_CORRECTIONS):
-        dual, _ = solve_with(whitener, gap, bk.xp)
-        step = user.scaled_coefficients(apply(design, dual, xp) * weights)
-        coef = coef + step
-        gap = gap - apply_transposed(user.centred, step, xp) - ridge * dual
-    solved = sum_squares(gap, xp) <= max(1e-10, 64 * bk.eps) ** 2 * sum_squares(target, xp)
-
-    # With no ridge, the rows must also be independent beyond doubt.
-    trace = inverse_trace(whitener, xp.max(norms, axis=0) + xp.zeros_like(norms), bk)
-    lengths = sum_squares(summary.upper, xp)
-    doubtful = near_rounding(trace / basis.size, lengths, scaling, rounding, basis, bk)
-    status = recode(all_ok(bk), ridge == 0, Status.RANK_DEFICIENT, bk)
-    if not by_qr:
-        # With nearly dependent rows, the check above cannot see an error along their difference.
-        solved = solved & (bk.eps * trace < 1e-9)
-    status = recode(status, ~solved, Status.INACCURATE if by_qr else -Stage.QR, bk)
-    status = recode(status, (ridge == 0) & (~solved | doubtful), -Stage.DECOMPOSE, bk)
-
-    if basis.intercept:
-        rest = summary.projected[0, :] - dot_over_terms(summary.upper[0, 1:, :], coef, xp)
-        coef = xp.concat([(rest / summary.upper[0, 0, :])[None, :], coef])
-    rank = recode(bk.full((1,), basis.size, bk.int_dtype), ridge == 0, summary.upper.shape[0], bk)
-    if all_ridged:
-        # A ridge has no standard errors, which are most of the work.
-        unknown = bk.full((1, basis.size, 1), float("nan"))
-        return solution_for(summary, coef, unknown, rank, status, basis, bk)
-
-    row_space = batch_first(whitener, xp) @ xp.permute_dims(design, (2, 1, 0))
-    inverse = xp.permute_dims(batch_first(whitener, xp).mT @ row_space, (2, 1, 0))
-    inverse = transposed(user.scaled_coefficients(inverse * weights[:, None, :]), xp)
-    inverse = with_intercept(summary, inverse, basis, bk)
-    solution = solution_for(summary, coef, inverse, rank, status, basis, bk)
-    aliased = ~user.determined(batch_last(row_space, xp), weights)
-    return solution._replace(aliased=aliased, blind=blind_direction(summary, inverse, bk))
-
-
-def fit_wide(
-    task: Task, _: Solution | None, *, stage: Stage, height: int, all_ridged: bool
-) -> Solution:
-    """Fit a slab at one stage. No problem has over `height` rows."""
-    rows, basis, bk = task.rows, task.basis, task.bk
-    scaling = measure_scaling(rows, basis)
-    tile = rows.read(range(rows.n_problems), range(rows.n_rows))
-    summary = _rows_as_summary(tile, scaling, height=max(height, 2), basis=basis, bk=bk)
-    floor = rounding_floor(summary.n_obs, 0, basis, bk)
-    if stage is Stage.DECOMPOSE:
-        solution = decompose(summary, None, task.rounding, floor, basis=basis, bk=bk)
-    else:
-        solution = _solve_dual(
-            summary,
-            task.ridge,
-            task.rounding,
-            floor,
-            by_qr=stage is Stage.QR,
-            all_ridged=all_ridged,
-            basis=basis,
-            bk=bk,
-        )
-    return solution._replace(method=code(Method.WIDE, bk))
+    wrong = ~(condition <= flagged_past(bk)) | (hidden & (rank + first < factor.n_obs))
+    return mark_empty(
+        solution._replace(status=recode(solution.status, wrong, Status.INACCURATE, bk)), bk
+    )

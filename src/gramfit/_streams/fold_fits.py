@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,22 @@ import numpy as np
 from gramfit._basis.polynomials import with_constant
 from gramfit._basis.terms import Basis, basis_for
 from gramfit._inputs.splits import Folds
-from gramfit._passes.records import join, pick
+from gramfit._passes.records import copied, join, patch, pick
+from gramfit._passes.rows import Rows, Subsets
 from gramfit._passes.slabs import map_slabs
+from gramfit._solvers.driver import Step, escalate, solve
 from gramfit._solvers.normal import solve_normal
-from gramfit._solvers.solution import Goal, Solution
+from gramfit._solvers.solution import Solution, Stage, code, recode
+from gramfit._solvers.task import Task
+from gramfit._solvers.tolerances import Goal
+from gramfit._status import Status
 from gramfit._streams.partial import Partial
+from gramfit._sums.centering import Choice, sample_means
 from gramfit._sums.factor import Factor, restrict
 from gramfit._sums.merging import merge, rescaled
 from gramfit._sums.moments import Moments
-from gramfit._sums.scaling import Scaling
+from gramfit._sums.residuals import sum_residuals
+from gramfit._sums.rounding import SummationError
 from gramfit._types import Array, Indices, Selection
 from gramfit.kernels._algebra import apply_transposed, outer_over_rows, sum_squares
 
@@ -51,13 +59,13 @@ def _unions(pieces: Partial, basis: Basis, sets: Sequence[Indices]) -> Factor:
 class FoldFitter:
     """Make and use one inside the backend's scope."""
 
-    def __init__(self, pieces: Partial, folds: Folds, scaling: Scaling) -> None:
-        """`scaling` is a guess that should suit all the rows."""
-        self._pieces, self._folds, self._scaling = pieces, folds, scaling
+    def __init__(self, pieces: Partial, folds: Folds, rows: Rows) -> None:
+        self._pieces, self._folds, self._rows = pieces, folds, rows
+        self._scaling = sample_means(rows, pieces.basis)
         self._bk, self._basis = pieces.bk, pieces.basis
         self._test = _unions(pieces, self._basis, folds.test)
         mean = _unions(pieces, basis_for(0, 0), [folds.everything])
-        self.y_scale = mean.scaling.with_scales(self._bk).y_scale
+        self.y_scale = mean.scaling.units(self._bk).y
         """A unit in which the squares of y neither overflow nor vanish."""
         self.variance = mean.rss / mean.upper[0, 0, :] ** 2
         """That of y, in this unit."""
@@ -99,26 +107,30 @@ class FoldFitter:
             xp.astype(summed(pieces.n_obs), bk.int_dtype),
         )
 
-    def _solve_quickly(self, basis: Basis, ridge: Any, folds: Indices) -> Solution | None:
-        """Solve by the normal equations, or return None if any fit needs more than they give."""
-        bk = self._bk
-        gram, cross, yy, n_obs = self._train_moments
+    def _solve_moments(self, folds: Indices, task: Task, _: None) -> Solution:
+        """Solve by the normal equations. If any fit needs more, all take the factors."""
+        bk, basis, moments = self._bk, task.basis, self._train_moments
         kept = slice(int(not basis.intercept), 1 + basis.n_terms)
-        moments = Moments(gram[kept, kept, :], cross[kept, :], yy, n_obs)
+        moments = moments._replace(gram=moments.gram[kept, kept, :], cross=moments.cross[kept, :])
         scaling = self._scaling._replace(center=self._scaling.center[: basis.n_features, :])
-        rounding = self._pieces.schema.rounding(self._pieces.precision, bk)
-        strength = None if ridge is None else bk.constant(ridge)
-        # The training RSS is of no interest, so it need not be accurate.
-        goal = Goal(max(1e-10, 64 * bk.eps), None, 0.0, thorough=False)
 
         def slab(ids: Selection) -> Solution:
-            part, alpha = pick(moments, folds[ids], bk), pick(strength, ids, bk)
+            part, ridge = pick(moments, folds[ids], bk), pick(task.ridge, ids, bk)
             return solve_normal(
-                part, scaling, alpha, rounding, basis=basis, goal=goal, bk=bk
+                part,
+                Choice(scaling),
+                ridge,
+                task.rounding,
+                SummationError(),
+                guessed=True,
+                basis=basis,
+                goal=task.goal,
+                bk=bk,
             )._replace(whitener=None)
 
         solution = map_slabs(slab, [range(len(folds))], basis.size**2, bk)
-        return None if bk.to_numpy(solution.pending).any() else solution._replace(scaling=scaling)
+        pending = recode(code(Stage.DONE, bk), bk.xp.any(solution.pending != 0), Stage.QR, bk)
+        return solution._replace(scaling=scaling, pending=pending)
 
     def errors(self, basis: Basis, ridges: Any) -> tuple[Array, Array]:
         """Fit `basis` for each ridge and fold.
@@ -129,15 +141,62 @@ class FoldFitter:
         batch = (len(ridges) if ridges.any() else 1, n_folds)
         ridge = np.repeat(ridges, n_folds) if ridges.any() else None
         folds = np.arange(math.prod(batch)) % n_folds
-        solution = self._solve_quickly(basis, ridge, folds) or self._train.solve(
-            basis, ridge, batch
-        )
+        rounding = self._pieces.schema.rounding(self._pieces.precision, bk)[: basis.n_features]
+        # The training RSS is of no interest, and there are no rows to refine against.
+        goal = Goal.usual(bk)._replace(rss=None)
+        strength = None if ridge is None else bk.constant(ridge)
+        steps: dict[Stage, Step] = {
+            Stage.GUESSED: partial(self._solve_moments, folds),
+            Stage.QR: lambda *_: self._train.solve(basis, ridge, batch),
+        }
+        task = Task(bk, len(folds), basis, strength, rounding, goal)
+        solution = escalate(task, steps)
+        status = bk.xp.broadcast_to(solution.status, (len(folds),))
+        if solution.scaling.shape.is_plain:
+            mse = self._errors_by_factors(solution, basis, len(folds))
+            failed = np.flatnonzero(bk.to_numpy(status) == Status.INACCURATE)
+        else:
+            mse, failed = bk.empty((len(folds),)), np.arange(len(folds))
+        if len(failed):
+            again = self._errors_by_rows(task.select(failed), folds[failed])
+            mse, status = patch((mse, copied(status, bk)), failed, again, len(folds), bk)
+        return bk.xp.broadcast_to(bk.xp.reshape(mse, batch), (len(ridges), n_folds)), status
 
+    def _rows_of(self, sets: Sequence[Indices], folds: Indices) -> Rows:
+        """Return one problem for each entry of `folds`, with the rows of that fold's set."""
+        order, starts, lengths = self._folds.pieces
+        wanted, places = np.unique(folds, return_inverse=True)
+        rows = [
+            np.concatenate([order[starts[k] : starts[k] + lengths[k]] for k in sets[fold]])
+            for fold in wanted
+        ]
+        counts = np.array([*map(len, rows)])
+        subsets = Subsets(
+            np.concatenate(rows), (np.cumsum(counts) - counts)[places], counts[places]
+        )
+        return self._rows._replace(n_problems=len(folds)).in_subsets(subsets)
+
+    def _errors_by_rows(self, task: Task, folds: Indices) -> tuple[Array, Array]:
+        """Fit and test on the rows, where a basis can be fitted to each training set."""
+        bk, test = self._bk, self._rows_of(self._folds.test, folds)
+        solution = solve(
+            Task.on_rows(
+                self._rows_of(self._folds.train, folds), task.basis, task.ridge, task.rounding
+            )
+        )
+        tested = pick(self._test, folds, bk)
+        scaling = solution.scaling._replace(w_scale=tested.scaling.w_scale)
+        rss = sum_residuals(test, scaling, solution.coef, task.basis).rss
+        return rss * (
+            scaling.units(bk).y / self.y_scale / tested.upper[0, 0, :]
+        ) ** 2, solution.status
+
+    def _errors_by_factors(self, solution: Solution, basis: Basis, count: int) -> Array:
+        bk, n_folds = self._bk, len(self._folds.train)
         full = basis.with_constant
         scaling = pick(solution.scaling, range(n_folds), bk)
         test = rescaled(restrict(self._test, full, bk), scaling, basis=full, bk=bk)
-        unit = (scaling.with_scales(bk).y_scale / self.y_scale / test.upper[0, 0, :]) ** 2
+        unit = (scaling.units(bk).y / self.y_scale / test.upper[0, 0, :]) ** 2
         coef = with_constant(solution.coef, basis, bk)
-        runs = [range(start, start + n_folds) for start in range(0, len(folds), n_folds)]
-        mse = bk.xp.stack([test.error_of(pick(coef, run, bk), bk.xp) * unit for run in runs])
-        return bk.xp.broadcast_to(mse, (len(ridges), n_folds)), solution.status
+        runs = [range(start, start + n_folds) for start in range(0, count, n_folds)]
+        return bk.xp.concat([test.error_of(pick(coef, run, bk), bk.xp) * unit for run in runs])

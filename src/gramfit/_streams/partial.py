@@ -17,12 +17,14 @@ from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.records import moved, pick
 from gramfit._passes.slabs import map_slabs
 from gramfit._solvers.driver import reduce_to_factor, solve
-from gramfit._solvers.solution import Goal, Solution
+from gramfit._solvers.solution import Solution
 from gramfit._solvers.task import Task
+from gramfit._solvers.tolerances import Goal
+from gramfit._sums.columns import Range
 from gramfit._sums.factor import Factor, restrict, with_columns
 from gramfit._sums.merging import merge, rescaled
 from gramfit._sums.scaling import Scaling
-from gramfit._types import Indices
+from gramfit._types import Array, Indices
 from gramfit.kernels._algebra import batch_first, batch_last
 
 
@@ -64,7 +66,8 @@ class Partial(NamedTuple):
         summary = run_within_memory(
             rows.bk,
             lambda bk: reduce_to_factor(
-                Task.on_rows(rows._replace(bk=bk), basis, None, problem.rounding(bk))
+                Task.on_rows(rows._replace(bk=bk), basis, None, problem.rounding(bk)),
+                for_merging=True,
             ),
             basis.size,
             refuse_gradient="a stream, the estimator or `cross_validate`",
@@ -113,20 +116,28 @@ class Partial(NamedTuple):
             if was.levels is None:
                 keeps[before[0]], source[after[0]] = True, before[0]
 
+        def spread(values: Array, of_indicators: float, features: Indices = source) -> Array:
+            extra = bk.full((1, values.shape[1]), of_indicators)
+            return bk.take(bk.xp.concat([values, extra]), features)
+
         def units(features: Indices) -> Scaling:
-            scaling = self.summary.scaling.with_scales(bk)
-            center, scale = (
-                bk.take(bk.xp.concat([values, bk.full((1, values.shape[1]), plain)]), features)
-                for values, plain in ((scaling.center, 0.0), (scaling.scale, 1.0))
+            scaling, (scale, y_scale, w_scale) = (
+                self.summary.scaling,
+                self.summary.scaling.units(bk),
             )
-            return scaling._replace(center=center, scale=scale)
+            center, scale = spread(scaling.center, 0.0, features), spread(scale, 1.0, features)
+            return Scaling(center, scaling.y_center, scale, y_scale, w_scale)
 
         plain = units(np.where(keeps, np.arange(old.n_features), old.n_features))
         summary = rescaled(self.summary, plain, basis=old, bk=bk)
         factor = batch_last(batch_first(summary.upper, bk.xp) @ bk.constant(mapping), bk.xp)
         sizes = bk.constant(np.abs(mapping).T) @ summary.lengths(bk.xp)
         summary = with_columns(summary, factor, bk)._replace(scaling=units(source), sizes=sizes)
-        return wider._replace(summary=summary)
+        fine = summary.resolution
+        assert fine is not None
+        extent = Range(spread(fine.x.low, 0.0), spread(fine.x.high, 1.0))
+        fine = fine._replace(x=extent, detail=spread(fine.detail, 1.0))
+        return wider._replace(summary=summary._replace(resolution=fine))
 
     def with_groups(self, groups: Any) -> "Partial":
         """Return the summary for more groups, of which the new ones have no rows."""
@@ -138,11 +149,8 @@ class Partial(NamedTuple):
         places = places_among(groups, self.groups)
         ids = (np.arange(math.prod(lead))[:, None] * len(self.groups) + places.clip(0)).ravel()
         seen = bk.from_numpy(np.tile(places >= 0, math.prod(lead)))
-        scaling, *sums = pick(self.summary, ids, bk)
-        sums = [a if a is None else bk.xp.where(seen, a, bk.xp.zeros_like(a)) for a in sums]
-        return self._replace(
-            summary=Factor(scaling, *sums), groups=groups, batch=(*lead, len(groups))
-        )
+        summary = pick(self.summary, ids, bk).where_seen(seen, bk.xp)
+        return self._replace(summary=summary, groups=groups, batch=(*lead, len(groups)))
 
     def _check_agrees(self, other: "Partial") -> None:
         named = self.schema.columns is not None and other.schema.columns is not None
@@ -156,6 +164,7 @@ class Partial(NamedTuple):
                 "degree and intercept": (part.options.degree, part.options.intercept),
                 "`linear` features": set(part.options.linear),
                 "columns": columns,
+                "boolean columns": part.schema.flags if part.options.degree > 1 else (),
                 "targets": part.targets if self.targets and other.targets else None,
                 "leading axes": part.batch if part.groups is None else part.batch[:-1],
                 "groups": "none" if part.groups is None else kind_of(part.groups),
@@ -174,7 +183,7 @@ class Partial(NamedTuple):
         bk, schema = self.bk, self.schema
         if schema.has_categories:
             united = map(Column.united, schema.spelled_out(), other.schema.spelled_out())
-            schema = Schema(schema.n_columns, tuple(united))
+            schema = schema._replace(columns=tuple(united))
             other_schema = schema
         else:
             other_schema = other.schema
@@ -206,7 +215,7 @@ class Partial(NamedTuple):
             summary = restrict(self.summary, basis, bk)
             summary = pick(summary, broadcast_ids(self.batch, batch), bk)
             strength = None if ridge is None else bk.constant(ridge)
-            rounding = self.schema.rounding(self.precision, bk)
+            rounding = self.schema.rounding(self.precision, bk)[: basis.n_features]
             return solve(
                 Task(
                     bk,

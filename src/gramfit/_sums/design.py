@@ -2,14 +2,15 @@
 
 from typing import NamedTuple
 
-from gramfit._basis.polynomials import fill_products
+from gramfit._basis.fitted import Shape
+from gramfit._basis.polynomials import fill_products, with_crossed
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, Namespace, is_row_major
 from gramfit._passes.records import copied
 from gramfit._passes.rows import Tile
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array
-from gramfit.kernels._algebra import dot_over_rows, stack_rows, sum_over_terms
+from gramfit.kernels._algebra import apply_to_rows, dot_over_rows, stack_rows, sum_over_terms
 
 
 class Design(NamedTuple):
@@ -40,7 +41,7 @@ def _standardized(
     values: Array, center: Array, scale: Array | None, purpose: str, bk: Backend
 ) -> Array:
     """Return (values - center) / scale, laid out as `values` are: (..., B, m)."""
-    count = max(values.shape[-2], center.shape[-1])
+    count = max(values.shape[-2], center.shape[-1], 1 if scale is None else scale.shape[-1])
     out = bk.scratch_like(values, (*values.shape[:-2], count, values.shape[-1]), purpose)
     if scale is not None:
         # Scaling first keeps the difference from overflowing.
@@ -62,6 +63,14 @@ def scaled_features(tile: Tile, scaling: Scaling, bk: Backend) -> Array:
     return x if tile.w is None else bk.keep_where(tile.w != 0, x)
 
 
+def mixed_features(features: Array, shape: Shape, basis: Basis, bk: Backend) -> Array:
+    """Return the crossed ones among scaled features, whitened if the basis says so: (c, B, m)."""
+    crossed = bk.take(features, basis.crossed_index)
+    if shape.mixing is not None:
+        return apply_to_rows(shape.whitening(len(basis.crossed), bk), crossed, bk.xp)
+    return copied(crossed, bk) if is_row_major(crossed) else crossed
+
+
 def root_weights(tile: Tile, scaling: Scaling, bk: Backend) -> Array | None:
     """Return the scaled roots of a tile's weights (B, m), or None if all are 1."""
     if tile.w is None:
@@ -73,23 +82,32 @@ def root_weights(tile: Tile, scaling: Scaling, bk: Backend) -> Array | None:
 def _expanded(tile: Tile, root: Array | None, scaling: Scaling, basis: Basis, bk: Backend) -> Array:
     """Build the constant and the terms, each times `root`: (1 + terms, B, m)."""
     x = tile.x
-    count = max(x.shape[1], scaling.center.shape[1], 1 if root is None else root.shape[0])
+    own = [part.shape[-1] for part in (scaling.center, *scaling.shape) if part is not None]
+    count = max(x.shape[1], *own, 1 if root is None else root.shape[0])
     terms = bk.scratch((1 + basis.n_terms, count, x.shape[2]), "terms")
     terms = bk.put(terms, (0, ...), 1.0 if root is None else root)
     if not basis.n_features:
         return terms
     features = (slice(1, 1 + basis.n_features), ...)
-    if root is not None:
-        # Products inherit the weight from the terms of degree 1, which saves a sweep of them all.
-        u = scaled_features(tile, scaling, bk)
-        u = copied(u, bk) if is_row_major(u) and basis.crossed else u
-        return fill_products(bk.compute_into(terms, features, "multiply", u, root), basis, bk, u)
-    if scaling.scale is None and (basis.crossed or not is_row_major(x)):
-        terms = bk.compute_into(terms, features, "subtract", x, scaling.center[..., None])
-    else:
-        # A large block is quicker to read in its own order, and then turn in cache.
-        terms = bk.put(terms, features, scaled_features(tile, scaling, bk))
-    return fill_products(terms, basis, bk)
+    if root is None and scaling.shape.is_plain:
+        if scaling.scale is None and (basis.crossed or not is_row_major(x)):
+            terms = bk.compute_into(terms, features, "subtract", x, scaling.center[..., None])
+        else:
+            # A large block is quicker to read in its own order, and then turn in cache.
+            terms = bk.put(terms, features, scaled_features(tile, scaling, bk))
+        return fill_products(terms, basis, bk)
+
+    first = scaled_features(tile, scaling, bk)
+    if basis.crossed:
+        mixed = mixed_features(first, scaling.shape, basis, bk)
+        first = with_crossed(first, scaling.shape.factor(0, mixed), basis, bk)
+    # Products inherit the weight from the terms of degree 1, which saves a sweep of them all.
+    terms = (
+        bk.put(terms, features, first)
+        if root is None
+        else bk.compute_into(terms, features, "multiply", first, root)
+    )
+    return fill_products(terms, basis, bk, lambda k: scaling.shape.factor(k, mixed))
 
 
 def design_of(

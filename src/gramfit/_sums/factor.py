@@ -6,16 +6,31 @@ back. A factor keeps them, and two factors merge by QR.
 
 from typing import NamedTuple
 
+import numpy as np
+
+from gramfit._basis.fitted import Shape, in_monomials, nodes_through_origin
+from gramfit._basis.origin import shift_terms
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, Namespace, compiled
-from gramfit._passes.records import pick
+from gramfit._passes.records import map_fields, pick
 from gramfit._passes.rows import Rows, Tile, count_rows
 from gramfit._passes.tiling import reduce_tiles, tile_grid
 from gramfit._sums.design import design_of
 from gramfit._sums.qr import triangularize
+from gramfit._sums.resolution import Resolution
 from gramfit._sums.scaling import Scaling
+from gramfit._sums.whitening import unmixing
 from gramfit._types import Array
-from gramfit.kernels._algebra import apply, batch_last, safe_norm, stack_rows, sum_squares
+from gramfit.kernels._algebra import (
+    apply,
+    apply_transposed,
+    batch_last,
+    product,
+    safe_norm,
+    stack_rows,
+    sum_squares,
+    transposed,
+)
 
 # QR sweeps a tile many times, so its tiles are smaller than those of a product.
 _QR_SHRINK = 4
@@ -33,11 +48,21 @@ class Factor(NamedTuple):
     n_obs: Array
     sizes: Array | None = None
     """(p, B): how large each column was before a change of origin cancelled some of it."""
+    resolution: Resolution | None = None
+    dependent: Array | None = None
+    """(p, B): the terms that are already known to be."""
 
     def lengths(self, xp: Namespace) -> Array:
         """Return the length (p, B) that each column's rounding is relative to."""
         norms = safe_norm(self.upper, xp)
         return norms if self.sizes is None else xp.maximum(norms, self.sizes)
+
+    def where_seen(self, seen: Array, xp: Namespace) -> "Factor":
+        """Return the factor with no rows in the problems that are not `seen` (B,)."""
+        sums = self._replace(scaling=None, resolution=None)  # type: ignore[arg-type]
+        sums = map_fields(lambda a: xp.where(seen, a, xp.zeros_like(a)), sums)
+        resolution = self.resolution and self.resolution.where_seen(seen, xp)
+        return sums._replace(scaling=self.scaling, resolution=resolution)
 
     def error_of(self, coef: Array, xp: Namespace) -> Array:
         """Return the residual sum of squares (B,) for scaled coefficients (p, B)."""
@@ -83,9 +108,46 @@ def with_columns(factor: Factor, columns: Array, bk: Backend) -> Factor:
     return factor._replace(upper=upper, projected=projected, rss=factor.rss + rss)
 
 
+@compiled
+def in_monomial_columns(factor: Factor, *, basis: Basis, bk: Backend) -> Factor:
+    """Undo the mixing of the features. The factor stays triangular."""
+    xp, kept = bk.xp, slice(int(not basis.intercept), None)
+    backwards = unmixing(factor.scaling.shape, basis, bk) - bk.eye(len(basis.crossed))[..., None]
+    columns = in_monomials(Shape(backwards), basis, bk)[kept, kept, :]
+    return factor._replace(
+        scaling=factor.scaling._replace(shape=Shape()),
+        upper=product(factor.upper, columns, xp),
+        sizes=None if factor.sizes is None else apply_transposed(xp.abs(columns), factor.sizes, xp),
+    )
+
+
+@compiled
+def _through_origin(factor: Factor, *, basis: Basis, bk: Backend) -> Factor:
+    """Keep the polynomials that vanish at the origin, in terms that are still mostly centred."""
+    xp, scaling, offset = bk.xp, factor.scaling, factor.scaling.offset
+    # A feature is its centred self plus a multiple of the constant.
+    linear = shift_terms(bk.eye(1 + basis.n_terms)[:, :, None], offset, basis=basis, bk=bk)
+    columns, shape = transposed(linear, xp), Shape()
+    if basis.crossed:
+        centers = bk.take(offset, basis.crossed_index)
+        shape = Shape(nodes=nodes_through_origin(centers, basis, bk))
+        is_product = bk.from_numpy(np.arange(1 + basis.n_terms) > basis.n_features)[:, None]
+        products = in_monomials(Shape(nodes=shape.nodes - centers), basis, bk)
+        columns = xp.where(is_product, products, columns)
+    whole = factor._replace(
+        scaling=scaling._replace(
+            center=xp.zeros_like(offset), y_center=bk.full((1,), 0.0), shape=shape
+        ),
+        projected=factor.projected
+        + factor.upper[:, 0, :] * (scaling.y_center / scaling.units(bk).y),
+        sizes=apply_transposed(xp.abs(columns[:, 1:, :]), factor.lengths(xp), xp),
+    )
+    return with_columns(whole, product(factor.upper, columns[:, 1:, :], xp), bk)
+
+
 def restrict(factor: Factor, wanted: Basis, bk: Backend) -> Factor:
     """Cut a factor that has a constant down to a lower degree, or to no intercept."""
-    size, first = 1 + wanted.n_terms, int(not wanted.intercept)
+    size = 1 + wanted.n_terms
     if size < factor.upper.shape[1]:
         scaling, kept = factor.scaling, slice(0, wanted.n_features)
         scale = None if scaling.scale is None else scaling.scale[kept, :]
@@ -95,6 +157,5 @@ def restrict(factor: Factor, wanted: Basis, bk: Backend) -> Factor:
             projected=factor.projected[:size, :],
             rss=factor.rss + sum_squares(factor.projected[size:, :], bk.xp),
         )
-    if not wanted.intercept:
-        factor = with_columns(factor, factor.upper[:, 1:, :], bk)
-    return factor._replace(sizes=None if factor.sizes is None else factor.sizes[first:size, :])
+    factor = factor._replace(sizes=None if factor.sizes is None else factor.sizes[:size, :])
+    return factor if wanted.intercept else _through_origin(factor, basis=wanted, bk=bk)

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from gramfit._basis.polynomials import per_term, shift_terms
+from gramfit._basis.fitted import is_far
+from gramfit._basis.origin import shift_terms
+from gramfit._basis.polynomials import per_term
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
 from gramfit._sums.factor import Factor, stacked
-from gramfit._sums.powers_of_two import power_of_two_above
 from gramfit._sums.scaling import Scaling, scale_for
 from gramfit._types import Array
 from gramfit.kernels._algebra import nonzero, safe_norm, sum_squares, transposed
@@ -16,17 +17,17 @@ from gramfit.kernels._algebra import nonzero, safe_norm, sum_squares, transposed
 def rescaled(factor: Factor, new: Scaling, *, basis: Basis, bk: Backend) -> Factor:
     """Express a factor that has an intercept in other units. It stays triangular."""
     xp = bk.xp
-    old, to = factor.scaling.with_scales(bk), new.with_scales(bk)
+    old, to = factor.scaling.units(bk), new.units(bk)
     features = slice(1, 1 + basis.n_features)
     # The old units of a zero column mean nothing, and their ratio to the new could overflow.
     has_rows = factor.n_obs > 0
     varies = xp.any(factor.upper[:, features, :] != 0, axis=0)
     y_varies = xp.any(factor.projected != 0, axis=0) | (factor.rss != 0)
-    weight = xp.where(has_rows, old.w_scale / to.w_scale, 0.0)
-    stretch = xp.where(varies, old.scale / to.scale, 0.0)
-    y_stretch = xp.where(y_varies, old.y_scale / to.y_scale, 0.0) * weight
-    shift = xp.where(has_rows, old.center / to.scale - to.offset, 0.0)
-    y_shift = xp.where(has_rows, old.y_center / to.y_scale - to.y_center / to.y_scale, 0.0)
+    weight = xp.where(has_rows, old.w / to.w, 0.0)
+    stretch = xp.where(varies, old.x / to.x, 0.0)
+    y_stretch = xp.where(y_varies, old.y / to.y, 0.0) * weight
+    shift = xp.where(has_rows, factor.scaling.center / to.x - new.offset, 0.0)
+    y_shift = xp.where(has_rows, factor.scaling.y_center / to.y - new.y_center / to.y, 0.0)
 
     units = per_term(stretch, basis, bk) * weight
     columns = shift_terms(
@@ -37,7 +38,9 @@ def rescaled(factor: Factor, new: Scaling, *, basis: Basis, bk: Backend) -> Fact
         sizes = xp.maximum(sizes, factor.sizes * units)
     projected = factor.projected * y_stretch + columns[0, ...] * y_shift
     rss = factor.rss * y_stretch**2
-    return Factor(new, transposed(columns, xp), projected, rss, factor.n_obs, sizes)
+    return Factor(
+        new, transposed(columns, xp), projected, rss, factor.n_obs, sizes, factor.resolution
+    )
 
 
 class _Spread(NamedTuple):
@@ -49,15 +52,15 @@ class _Spread(NamedTuple):
 def _spreads(factor: Factor, basis: Basis, bk: Backend) -> tuple[Array, _Spread, _Spread]:
     """Return the root of the total weight, and where x and y lie in the user's units."""
     xp = bk.xp
-    scaling = factor.scaling.with_scales(bk)
+    scaling, units = factor.scaling, factor.scaling.units(bk)
     root = nonzero(factor.upper[0, 0, :], xp)
     x = factor.upper[:, 1 : 1 + basis.n_features, :] / root
-    x_mean = scaling.center + x[0, ...] * scaling.scale
-    y_mean = scaling.y_center + factor.projected[0, :] / root * scaling.y_scale
-    y_deviation = xp.sqrt(factor.total(basis, bk.xp)) / xp.abs(root) * scaling.y_scale
+    x_mean = scaling.center + x[0, ...] * units.x
+    y_mean = scaling.y_center + factor.projected[0, :] / root * units.y
+    y_deviation = xp.sqrt(factor.total(basis, bk.xp)) / xp.abs(root) * units.y
     return (
-        xp.abs(factor.upper[0, 0, :]) * scaling.w_scale,
-        _Spread(scaling.center, x_mean, xp.sqrt(sum_squares(x[1:, ...], xp)) * scaling.scale),
+        xp.abs(factor.upper[0, 0, :]) * units.w,
+        _Spread(scaling.center, x_mean, xp.sqrt(sum_squares(x[1:, ...], xp)) * units.x),
         _Spread(scaling.y_center, y_mean, y_deviation),
     )
 
@@ -72,10 +75,10 @@ def _covering(
     mean = mean_a + share_b**2 * gap
     within = xp.hypot(share_a * a.deviation, share_b * b.deviation)
     deviation = xp.hypot(within, share_a * share_b * gap)
-    if not basis.centred:
-        return xp.zeros_like(mean), power_of_two_above(xp.hypot(mean, deviation), bk)
     # Each change of centre rounds the factor, so a long stream keeps one while it serves.
     center = xp.where(xp.abs(mean - a.center) <= deviation / 8, a.center, mean)
+    if not basis.centred:
+        center = xp.where(is_far(mean, deviation, xp), center, 0.0)
     return center, scale_for(deviation, center, bk)
 
 
@@ -89,4 +92,7 @@ def merge(a: Factor, b: Factor, *, basis: Basis, bk: Backend) -> Factor:
     y_center, y_scale = _covering(y_a, y_b, *shares, basis, bk)
     scaling = Scaling(center, y_center, scale, y_scale, scale_for(root, root, bk))
     a, b = (rescaled(part, scaling, basis=basis, bk=bk) for part in (a, b))
-    return stacked(a, b, bk=bk)._replace(sizes=bk.xp.hypot(a.sizes, b.sizes))
+    assert a.resolution is not None
+    assert b.resolution is not None
+    resolution = a.resolution.united(b.resolution, bk.xp)
+    return stacked(a, b, bk=bk)._replace(sizes=bk.xp.hypot(a.sizes, b.sizes), resolution=resolution)

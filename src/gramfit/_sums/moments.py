@@ -10,7 +10,6 @@ from gramfit._devices import Backend, compiled
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile, count_rows, used_by_any
 from gramfit._passes.tiling import reduce_tiles, tile_grid
-from gramfit._sums.centering import pools_targets
 from gramfit._sums.design import Design, design_of, scaled_target
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array, Indices
@@ -68,9 +67,11 @@ def _planned_moments(
 
 
 @compiled
-def _pooled_moments(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) -> Moments:
+def _pooled_moments(
+    tile: Tile, scaling: Scaling, *, basis: Basis, repeats: bool, bk: Backend
+) -> Moments:
     """Each problem's moments are its weights times one table of products of terms."""
-    xp, pairs = bk.xp, moment_pairs(basis)
+    xp, pairs = bk.xp, moment_pairs(basis, repeats=repeats)
     shared = Tile(tile.x, None, bk.floats(used_by_any(tile.w, bk)))
     terms = design_of(shared, scaling, basis, bk).columns
     y = scaled_target(tile, scaling, bk)
@@ -83,9 +84,12 @@ def _pooled_moments(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) 
     )
 
 
-def sum_moments(rows: Rows, scaling: Scaling, basis: Basis) -> Moments:
-    """Read the rows once."""
-    bk, size, complete = rows.bk, basis.size, basis.with_constant
+def sum_moments(rows: Rows, scaling: Scaling, basis: Basis, *, pooled: bool = False) -> Moments:
+    """Read the rows once. Targets on one X can be `pooled` if they share its scaling too."""
+    bk, size, (complete, kept) = rows.bk, basis.size, basis.complete
+    # The moments of all powers repeat themselves, which pays unless most terms are flags'.
+    if basis.flags and complete.size > 1.5 * size:
+        complete, kept = basis.with_constant, slice(int(not basis.intercept), None)
 
     def summed(function: Callable[..., Any], width: int, shared: bool, min_rows: int = 1) -> Any:
         grid = tile_grid(rows, width, shared=shared, min_rows=min_rows)
@@ -93,12 +97,18 @@ def sum_moments(rows: Rows, scaling: Scaling, basis: Basis) -> Moments:
 
     # Each tile writes a Gram matrix, which must cost little beside its products.
     min_rows = min(8 * size, 8192, max(size, -(-rows.n_rows // bk.thread_count())))
-    shape = (size + 1, rows.shares_design, min_rows)
+    shape = (complete.size + 1, rows.shares_design, min_rows)
     layout: Indices | None
-    if pools_targets(rows) and scaling.scale is None:
-        pairs = moment_pairs(complete)
+    # Only in a complete basis of monomials is each product of terms one of a few moments.
+    repeats = scaling.shape.nodes is None and not complete.flags
+    if pooled:
+        pairs = moment_pairs(complete, repeats=repeats)
         layout = pairs.layout
-        sums = summed(partial(_pooled_moments, basis=complete), size + 3 * len(pairs.left), True)
+        sums = summed(
+            partial(_pooled_moments, basis=complete, repeats=repeats),
+            size + 3 * len(pairs.left),
+            True,
+        )
     elif basis.is_linear:
         sums, first = summed(partial(_linear_moments, basis=basis), *shape)
         gram = sums.gram if first is None else _bordered(sums.gram, first, bk=bk)
@@ -106,10 +116,12 @@ def sum_moments(rows: Rows, scaling: Scaling, basis: Basis) -> Moments:
     else:
         # Planning costs about as much as these rows do. XLA is slow on the plan's thin slices.
         planned = bk.mutable and rows.n_problems * rows.n_rows > 1000 + size * (1 + size // 250)
+        planned = planned and repeats
         layout = gram_plan(complete, planned=planned).layout
         sums = summed(partial(_planned_moments, basis=complete, planned=planned), *shape)
 
     entries = sums.gram if layout is None else bk.take(sums.gram, layout)
     gram = bk.xp.reshape(entries, (complete.size, complete.size, entries.shape[-1]))
-    kept = slice(complete.size - size, None)
-    return Moments(gram[kept, kept, :], sums.cross[kept, :], sums.yy, sums.n_obs)
+    return Moments(
+        bk.take(bk.take(gram, kept), kept, 1), bk.take(sums.cross, kept), sums.yy, sums.n_obs
+    )

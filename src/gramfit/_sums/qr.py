@@ -1,8 +1,20 @@
 """QR factorizations of many matrices at once. None raises, or waits for the device."""
 
+import numpy as np
+
 from gramfit._devices import Backend, compiled
 from gramfit._types import Array
-from gramfit.kernels._algebra import batch_first, batch_last, dot_over_rows, nonzero, transposed
+from gramfit.kernels._algebra import (
+    apply,
+    apply_transposed,
+    batch_first,
+    batch_last,
+    dot_over_rows,
+    nonzero,
+    safe_norm,
+    sum_squares,
+    transposed,
+)
 from gramfit.kernels._cholesky import MANY_MATRICES, invert_upper
 
 _SWEPT_COLUMNS = 8
@@ -124,3 +136,32 @@ def triangularize(columns: Array, targets: Array, *, bk: Backend) -> tuple[Array
         rss = rss + xp.sum(outside, axis=-1)
         if n_runs == 1:
             return batch_first(columns, xp), targets.T, rss
+
+
+def orthonormalize(
+    columns: Array, height: int, floor: Array, n_steps: int, bk: Backend
+) -> tuple[Array, Array]:
+    """Orthonormalize columns (r, c, B), the longest first, until what is left is below `floor`.
+
+    That order keeps light rows accurate beside heavy ones. Rows past `height` take no part, but
+    undergo the same steps. Returns the vectors (steps, r, B) and their lengths (steps, B), which
+    are 0 once the columns have run out.
+    """
+    xp, (size, _, count), top = bk.xp, columns.shape, (slice(0, height), ...)
+    units, lengths = bk.full((n_steps, size, count), 0.0), []
+    for k in range(n_steps):
+        at = xp.broadcast_to(xp.argmax(sum_squares(columns[top], xp), axis=0), (size, 1, count))
+        longest, earlier = xp.take_along_axis(columns, at, axis=1)[:, 0, :], units[: k + 1, ...]
+        longest = longest - apply_transposed(
+            earlier, apply(earlier[:, :height, :], longest[top], xp), xp
+        )
+        length = safe_norm(longest[top], xp)
+        lengths.append(xp.where(length > floor, length, 0.0))
+        unit = xp.where(length > floor, longest / length, 0.0)
+        units = bk.put(units, (k, ...), unit)
+        columns = columns - unit[:, None, :] * apply_transposed(columns[top], unit[top], xp)
+        # What is left of the chosen column is rounding, which may still outweigh the others.
+        columns = xp.where(
+            bk.from_numpy(np.arange(columns.shape[1]))[:, None] == at[0, ...], 0.0, columns
+        )
+    return units, xp.stack(lengths)

@@ -1,18 +1,22 @@
 """Residuals taken from the rows."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile
-from gramfit._passes.tiling import reduce_tiles, tile_grid
+from gramfit._passes.tiling import add_records, reduce_tiles, tile_grid
 from gramfit._sums.design import design_of
 from gramfit._sums.powers_of_two import split_high
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array
 from gramfit.kernels._algebra import dot_over_rows, sum_over_terms
+
+# Shorter sums leave their terms more exact bits.
+_SHORTER_TILES = 16
 
 
 class Residuals(NamedTuple):
@@ -35,8 +39,11 @@ def _tile_residuals(
 @compiled
 def _extended_residuals(
     tile: Tile, scaling: Scaling, coef: Array, *, basis: Basis, bk: Backend
-) -> Residuals:
-    """Products of the leading parts are exact, so cancellation leaves about 20 more bits."""
+) -> tuple[Residuals, Array]:
+    """Products of the leading parts are exact, so cancellation leaves about 20 more bits.
+
+    Also returns what `projected` lacks.
+    """
     xp, design = bk.xp, design_of(tile, scaling, basis, bk)
     terms = design.columns
     length = max(terms.shape[0], terms.shape[2])
@@ -50,24 +57,46 @@ def _extended_residuals(
     high = split_high(residual, 1, length, bk)
     low = (leading - high) - trailing
     rest = dot_over_rows(terms_low, high, xp) + dot_over_rows(terms, low, xp)
-    return Residuals(dot_over_rows(terms_high, high, xp) + rest, xp.vecdot(residual, residual))
+    return Residuals(dot_over_rows(terms_high, high, xp), xp.vecdot(residual, residual)), rest
 
 
-def sum_residuals(
+def _add_exactly(a: tuple[Residuals, Array], b: tuple[Residuals, Array]) -> tuple[Residuals, Array]:
+    """Add the sums of two tiles, and keep what the addition rounds away."""
+    (ours, our_rest), (theirs, their_rest) = a, b
+    total = add_records(ours, theirs)
+    taken = total.projected - ours.projected
+    lost = (ours.projected - (total.projected - taken)) + (theirs.projected - taken)
+    return total, our_rest + their_rest + lost
+
+
+def _summed(
     rows: Rows,
     scaling: Scaling,
     coef: Array,
-    basis: Basis,
-    *,
-    extended: bool = False,
-    with_y: bool = True,
-) -> Residuals:
-    """Read the rows once. Without `with_y` the target is zero, which gives -gram @ coef."""
-    bk = rows.bk
-    function = _extended_residuals if extended else partial(_tile_residuals, with_y=with_y)
+    width: int,
+    function: Callable[..., Any],
+    combine: Any = add_records,
+) -> Any:
     shared = rows.shares_design and scaling.center.shape[-1] == 1
     return reduce_tiles(
         rows,
-        tile_grid(rows, basis.size + 2, shared=shared),
-        lambda tile, ids: function(tile, *pick((scaling, coef), ids, bk), basis=basis, bk=bk),
+        tile_grid(rows, width, shared=shared),
+        lambda tile, ids: function(tile, *pick((scaling, coef), ids, rows.bk), bk=rows.bk),
+        combine,
     )
+
+
+def sum_residuals(
+    rows: Rows, scaling: Scaling, coef: Array, basis: Basis, *, with_y: bool = True
+) -> Residuals:
+    """Read the rows once. Without `with_y` the target is zero, which gives -gram @ coef."""
+    function = partial(_tile_residuals, with_y=with_y, basis=basis)
+    sums: Residuals = _summed(rows, scaling, coef, basis.size + 2, function)
+    return sums
+
+
+def sum_extended_residuals(rows: Rows, scaling: Scaling, coef: Array, basis: Basis) -> Residuals:
+    """Read the rows once, with about 20 more bits."""
+    function, width = partial(_extended_residuals, basis=basis), _SHORTER_TILES * (basis.size + 2)
+    sums, rest = _summed(rows, scaling, coef, width, function, _add_exactly)
+    return Residuals(sums.projected + rest, sums.rss)

@@ -4,11 +4,17 @@ On varied values the roundings cancel. On a few values repeated, each addition r
 way, and the error grows in line with the length of the sum.
 """
 
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gramfit._basis.polynomials import with_crossed
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
 from gramfit._passes.records import pick
-from gramfit._passes.rows import Rows
+from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import reduce_tiles, tile_grid
+from gramfit._sums.design import mixed_features, scaled_features
 from gramfit._sums.powers_of_two import power_of_two_above
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array
@@ -19,46 +25,93 @@ RANDOM_ROUNDING = 2.0
 _SHORT_SUM = 2048
 _ROWS_PER_EPS_IN_SHORT_SUM = 32
 _ROWS_PER_EPS = 128
-_SAMPLE = 64
+_SAMPLE = 256
+_SHORT_X, _SHORT_Y = 12, 40
+
+
+class SummationError(NamedTuple):
+    """A moment's error (B,), in units of eps times the norms of its two columns."""
+
+    bound: Array = RANDOM_ROUNDING
+    likely: Array = RANDOM_ROUNDING
+
+
+def _are_short(values: Array, bits: int, bk: Backend) -> Array:
+    """Tell where all values (..., m) are multiples of a step that is `bits` below the largest."""
+    xp = bk.xp
+    steps = (
+        values * (2.0**bits / power_of_two_above(xp.max(xp.abs(values), axis=-1), bk))[..., None]
+    )
+    return xp.all(steps == xp.round(steps), axis=-1)
+
+
+def _over_sample(rows: Rows, function: Callable[[Tile, range], Array]) -> Array:
+    sample = rows.sample(_SAMPLE)
+    problems = tile_grid(sample, rows.x.operand.n_features + 1, shared=rows.shares_x)[0]
+    return reduce_tiles(sample, (problems, [range(sample.n_rows)]), function)
+
+
+def holds_short_numbers(rows: Rows) -> Array:
+    """Tell which problems (B,) have an x and a y of few bits, as whole numbers are."""
+    bk = rows.bk
+
+    def is_short(tile: Tile, _: range) -> Array:
+        x, y = (
+            bk.floats(a) if tile.w is None else bk.keep_where(tile.w != 0, a)
+            for a in (tile.x, tile.y)
+        )
+        return bk.xp.all(_are_short(x, _SHORT_X, bk), axis=0) & _are_short(y, _SHORT_Y, bk)
+
+    return _over_sample(rows, is_short)
+
+
+def repeats_whole_rows(rows: Rows) -> bool:
+    """Tell whether one problem has few distinct rows, so that its residuals round alike too."""
+    bk, xp = rows.bk, rows.bk.xp
+    if rows.n_problems > 1 or rows.n_rows <= _SHORT_SUM:
+        return False
+
+    def share(tile: Tile, _: range) -> Array:
+        ordered = xp.sort(
+            xp.sum(bk.floats(tile.x), axis=0) + math.pi * bk.floats(tile.y), axis=-1, stable=False
+        )
+        return xp.mean(bk.floats(ordered[:, 1:] == ordered[:, :-1]), axis=-1)
+
+    return bool(bk.to_numpy(_over_sample(rows, share))[0] > 0.5)
 
 
 @compiled
-def _share_repeated(x: Array, center: Array, *, bits: int, bk: Backend) -> Array:
-    """Return the largest share of a feature's values that repeat: (features, B, m) -> (B,).
+def _share_repeated(tile: Tile, scaling: Scaling, *, bits: int, basis: Basis, bk: Backend) -> Array:
+    """Return the largest share (B,) of a factor's values that repeat.
 
-    Centred values of at most `bits` bits, as those of indicators are, sum with no rounding.
+    Those of at most `bits` bits, as centred indicators are, sum with no rounding.
     """
-    xp = bk.xp
-    ordered = xp.sort(x, axis=-1, stable=False) - center[..., None]
+    xp, x = bk.xp, scaled_features(tile._replace(w=None), scaling, bk)
+    if scaling.shape.mixing is not None:
+        x = with_crossed(x, mixed_features(x, scaling.shape, basis, bk), basis, bk)
+    ordered = xp.sort(x, axis=-1, stable=False)
     repeats = xp.mean(bk.floats(ordered[..., 1:] == ordered[..., :-1]), axis=-1)
-    steps = (
-        ordered * (2.0**bits / power_of_two_above(xp.max(xp.abs(ordered), axis=-1), bk))[..., None]
-    )
-    return xp.max(xp.where(xp.all(steps == xp.round(steps), axis=-1), 0.0, repeats), axis=0)
+    return xp.max(xp.where(_are_short(ordered, bits, bk), 0.0, repeats), axis=0)
 
 
-def summation_error(rows: Rows, scaling: Scaling, basis: Basis) -> Array:
-    """Return the error to expect of each problem's moments: (B,), or one number."""
+def summation_error(rows: Rows, scaling: Scaling, basis: Basis) -> SummationError:
+    """Return the error of each problem's moments."""
     bk = rows.bk
     short = RANDOM_ROUNDING + min(rows.n_rows, _SHORT_SUM) / _ROWS_PER_EPS_IN_SHORT_SUM
     if not basis.n_features:
-        return RANDOM_ROUNDING
+        return SummationError()
     if rows.n_rows <= _SHORT_SUM:
-        # Allowing for the worst costs less here than looking.
-        return short
-    sample = rows.sample(_SAMPLE)
-    if rows.shares_x:
-        sample = sample.select(range(1))
+        # Allowing for the worst costs less here than looking. A batch will seldom all meet it.
+        return SummationError(short, short if rows.n_problems == 1 else RANDOM_ROUNDING)
     longest = min(rows.n_rows, bk.tile_elements // (basis.size + 1))
-    spare = 0 if rows.w else bk.limits.nmant - longest.bit_length()
-    share = reduce_tiles(
-        sample,
-        (tile_grid(sample, basis.n_features)[0], [range(sample.n_rows)]),
+    bits = (0 if rows.w else bk.limits.nmant - longest.bit_length()) // (2 * basis.degree)
+    # Products of factors with different nodes are not known to be short.
+    bits = bits if scaling.shape.nodes is None else 0
+    share = _over_sample(
+        rows.select(range(1)) if rows.shares_x else rows,
         lambda tile, ids: _share_repeated(
-            bk.floats(tile.x),
-            pick(scaling.center, ids, bk),
-            bits=spare // (2 * basis.degree),
-            bk=bk,
+            tile, pick(scaling, ids, bk), bits=bits, basis=basis, bk=bk
         ),
     )
-    return bk.xp.where(share < 0.5, bk.constant(RANDOM_ROUNDING), short + longest / _ROWS_PER_EPS)
+    error = bk.xp.where(share < 0.5, bk.constant(RANDOM_ROUNDING), short + longest / _ROWS_PER_EPS)
+    return SummationError(error, error)

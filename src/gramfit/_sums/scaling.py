@@ -1,4 +1,4 @@
-"""The centres and scales in which a problem is worked, and the way back to the user's units.
+"""The units and the basis in which a problem is worked, and the way back to the user's.
 
 Scales are powers of two, so they change no rounding and only guard against overflow. The fast
 path therefore goes without them, and checks afterwards that it stayed in range.
@@ -6,11 +6,16 @@ path therefore goes without them, and checks afterwards that it stayed in range.
 
 from typing import NamedTuple
 
-from gramfit._basis.polynomials import per_term, shift_coefficients, with_constant
+import numpy as np
+
+from gramfit._basis.fitted import Shape, by_horner, in_monomials
+from gramfit._basis.origin import shift_coefficients
+from gramfit._basis.polynomials import per_term, with_constant
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
 from gramfit._sums.powers_of_two import power_of_two, power_of_two_above
 from gramfit._types import Array
+from gramfit.kernels._algebra import apply, product
 
 
 class Scaling(NamedTuple):
@@ -20,26 +25,38 @@ class Scaling(NamedTuple):
     """(features, B)"""
     y_center: Array
     """(B,)"""
-    scale: Array = None
-    y_scale: Array = None
-    w_scale: Array = None
+    scale: Array | None = None
+    y_scale: Array | None = None
+    w_scale: Array | None = None
+    shape: Shape = Shape()
+    """How the scaled features become terms."""
 
     @property
-    def absent_value(self) -> int:
-        """What a scale of None stands for."""
-        return 1
+    def ones_if_absent(self) -> tuple[str, ...]:
+        """The fields for which None stands for 1."""
+        return ("scale", "y_scale", "w_scale")
 
     @property
     def offset(self) -> Array:
         """What the scaled features lack of the user's origin: (features, B)."""
         return self.center if self.scale is None else self.center / self.scale
 
-    def with_scales(self, bk: Backend) -> "Scaling":
-        """Spell out scales of one."""
-        if self.scale is not None:
-            return self
+    def units(self, bk: Backend) -> "Units":
+        """Return the scales, with those that are absent spelled out."""
         one = bk.full((1,), 1.0)
-        return self._replace(scale=bk.xp.ones_like(self.center), y_scale=one, w_scale=one)
+        return Units(
+            bk.xp.ones_like(self.center) if self.scale is None else self.scale,
+            one if self.y_scale is None else self.y_scale,
+            one if self.w_scale is None else self.w_scale,
+        )
+
+
+class Units(NamedTuple):
+    """The scales of the features (features, B), of y (B,) and of the weights' roots (B,)."""
+
+    x: Array
+    y: Array
+    w: Array
 
 
 def no_scaling(basis: Basis, bk: Backend) -> Scaling:
@@ -54,19 +71,42 @@ def scale_for(spread: Array, center: Array, bk: Backend) -> Array:
 
 
 def about_user_origin(coef: Array, scaling: Scaling, basis: Basis, bk: Backend) -> Array:
-    """Undo the centring of the features: (coefficients, ..., B) -> (1 + terms, ..., B)."""
+    """Express polynomials by monomials of x / scale: (p, [k,] B) -> (1 + terms, [k,] B)."""
     coef = with_constant(coef, basis, bk)
+    if len(basis.crossed) == 1 and not scaling.shape.is_plain:
+        coef = by_horner(coef, scaling.shape, basis, bk)
+    elif not scaling.shape.is_plain:
+        conversion = in_monomials(scaling.shape, basis, bk)
+        coef = (apply if coef.ndim == 2 else product)(conversion, coef, bk.xp)
     if not (basis.intercept and basis.n_features):
         return coef
     return shift_coefficients(coef, -scaling.offset, basis=basis, bk=bk)
 
 
-def unscale(values: Array, scaling: Scaling, top: Array, basis: Basis, bk: Backend) -> Array:
-    """Multiply values (1 + terms, B) by the power of two `top`, over each term's scale."""
+def unscale(values: Array, scaling: Scaling, basis: Basis, bk: Backend) -> Array:
+    """Put coefficients (1 + terms, B) of the monomials of x / scale in the user's units."""
     if scaling.scale is None:
         return values
-    xp = bk.xp
-    exponent = xp.round(xp.log2(top) - per_term(xp.log2(scaling.scale), basis, bk, "add"))
+    xp, units = bk.xp, scaling.units(bk)
+    exponent = xp.round(xp.log2(units.y) - per_term(xp.log2(units.x), basis, bk, "add"))
     # The factor may overflow where the product does not, so it is applied in halves.
     half = xp.floor(exponent / 2)
     return values * power_of_two(half, bk) * power_of_two(exponent - half, bk)
+
+
+def penalty_weights(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array:
+    """Return the root of the ridge on each term about the user's origin: (1 + terms, B)."""
+    xp = bk.xp
+    weights = xp.sqrt(ridge)[None, :]
+    if scaling.scale is not None:
+        units = scaling.units(bk)
+        weights = weights / units.w * per_term(1 / units.x, basis, bk)
+    is_term = bk.from_numpy(np.arange(1 + basis.n_terms) > 0)
+    return xp.where(is_term[:, None] & (ridge > 0), weights, 0.0)
+
+
+def penalty_root(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array:
+    """Return P (p, p, B) such that |P coef|^2 is the ridge penalty in scaled units."""
+    shift = about_user_origin(bk.eye(basis.size)[..., None], scaling, basis, bk)
+    root = penalty_weights(scaling, ridge, basis, bk)[:, None, :] * shift
+    return root[int(not basis.intercept) :, ...]

@@ -52,6 +52,13 @@ def product(a: Array, b: Array, xp: Namespace) -> Array:
     return outer_over_rows(xp.permute_dims(a, (0, 2, 1)), batch_last(b, xp), xp)
 
 
+def apply_to_rows(matrices: Array, block: Array, xp: Namespace) -> Array:
+    """Multiply each row of data: (r, k, B), (k, B, m) -> (r, B, m)."""
+    if matrices.shape[-1] == block.shape[1] == 1:
+        return xp.matmul(matrices[..., 0], block[:, 0, :])[:, None, :]
+    return transposed(batch_first(matrices, xp) @ transposed(block, xp), xp)
+
+
 def dot_over_terms(a: Array, b: Array, xp: Namespace) -> Array:
     """Sum `a * b` along the first axis."""
     return xp.vecdot(a, b, axis=-a.ndim)

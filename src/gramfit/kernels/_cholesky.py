@@ -4,15 +4,9 @@ from array_api_compat import device
 
 from gramfit._devices import Namespace
 from gramfit._types import Array
-from gramfit.kernels._algebra import (
-    apply_transposed,
-    batch_first,
-    batch_last,
-    diagonal,
-    sum_squares,
-)
+from gramfit.kernels._algebra import apply_transposed, batch_first, batch_last, diagonal
 
-SMALL_MATRIX = 24
+SMALL_MATRIX = 32
 """Libraries loop over a stack, so many matrices up to this size are worked by whole-array steps."""
 MANY_MATRICES = 48
 _INVERSE_BLOCK = 48
@@ -34,10 +28,9 @@ def invert_upper(upper: Array, xp: Namespace) -> Array:
     return xp.written(inverse, (..., head, tail), -(top @ upper[:, head, tail]) @ bottom)
 
 
-def whitener_of(upper: Array, xp: Namespace, usable: Array | None = None) -> Array:
+def whitener_of(upper: Array, xp: Namespace) -> Array:
     """Return the inverse transposes of upper factors (p, p, B), or NaN for a singular one."""
-    if usable is None:
-        usable = xp.all(diagonal(upper, xp) != 0, axis=0) & xp.all(xp.isfinite(upper), axis=(0, 1))
+    usable = xp.all(diagonal(upper, xp) != 0, axis=0) & xp.all(xp.isfinite(upper), axis=(0, 1))
     identity = xp.eye(upper.shape[0], dtype=upper.dtype, device=device(upper))
     inverse = invert_upper(batch_first(xp.where(usable, upper, identity[..., None]), xp), xp)
     return xp.where(usable, xp.permute_dims(inverse, (2, 1, 0)), float("nan"))
@@ -45,10 +38,7 @@ def whitener_of(upper: Array, xp: Namespace, usable: Array | None = None) -> Arr
 
 def _by_library(gram: Array, xp: Namespace) -> Array:
     upper = xp.permute_dims(xp.linalg.cholesky(batch_first(gram, xp)), (2, 1, 0))
-    # A library that gives up part way leaves numbers that do not rebuild the diagonal.
-    wanted, slack = diagonal(gram, xp), 8 * gram.shape[0] * float(xp.finfo(gram.dtype).eps)
-    rebuilt = xp.abs(sum_squares(upper, xp) - wanted) <= slack * wanted
-    return whitener_of(upper, xp, xp.all(rebuilt & (diagonal(upper, xp) > 0), axis=0))
+    return whitener_of(upper, xp)
 
 
 def _by_whole_arrays(gram: Array, xp: Namespace) -> Array:

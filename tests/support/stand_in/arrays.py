@@ -181,7 +181,7 @@ _UFUNCS = """abs add bitwise_and bitwise_or ceil divide equal exp expm1 floor gr
     hypot invert isfinite isinf isnan less less_equal log log1p log2 maximum minimum multiply
     negative not_equal sign sqrt square subtract""".split()  # noqa: SIM905
 _REDUCTIONS = ["all", "any", "argmax", "max", "mean", "min", "sum"]
-_KERNELS = """arange concatenate copy cumsum eye full ones ones_like round sort stack take
+_KERNELS = """arange concatenate copy cumsum eye full full_like ones ones_like round sort stack take
     take_along_axis tile tril triu where zeros zeros_like""".split()  # noqa: SIM905
 _VIEWS = ["broadcast_to", "diagonal", "expand_dims", "flip", "moveaxis", "reshape", "transpose"]
 CONSTANTS = """bool_ complex64 complex128 complexfloating dtype finfo float16 float32 float64

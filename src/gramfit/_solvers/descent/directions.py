@@ -25,7 +25,9 @@ from gramfit.kernels._algebra import (
 
 _POWER_STEPS = 8
 _ROOM_AT_ONCE = 16
-# Taking out the earlier directions twice leaves only this share of them in a new one.
+# The earlier directions are taken out of a new one this many times. If the last time still takes
+# out more than the share below, nothing but their rounding was left.
+_PASSES = 3
 _LEFT_OVER = 1e-2
 
 
@@ -127,7 +129,7 @@ class Steps:
             if self._objective.whitener is None:
                 self._bend(direction)
             return direction
-        for _ in range(2):
+        for _ in range(_PASSES):
             overlaps = apply(self._bent, direction, xp)
             direction = direction - apply_transposed(self._earlier, overlaps, xp)
         bent, steepness = self._bend(direction)

@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from gramfit._basis.polynomials import shift_terms
+from gramfit._basis.origin import shift_terms
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
 from gramfit._passes.finite import check_finite
@@ -13,23 +13,16 @@ from gramfit._passes.records import pick
 from gramfit._passes.rows import Tile, count_rows
 from gramfit._passes.tiling import reduce_tiles, tile_grid
 from gramfit._solvers.driver import reduce_to_factor, solve
-from gramfit._solvers.solution import (
-    Solution,
-    all_ok,
-    code,
-    inverse_trace,
-    penalty_root,
-    penalty_weights,
-    recode,
-    solve_with,
-)
+from gramfit._solvers.estimates import inflation, relative_change
+from gramfit._solvers.solution import Solution, all_ok, code, recode
 from gramfit._solvers.task import Task
+from gramfit._solvers.tolerances import flagged_past
 from gramfit._solvers.triangular import with_penalty
 from gramfit._status import Method, Status
-from gramfit._sums.centering import measure_scaling
+from gramfit._sums.centering import measure_units
 from gramfit._sums.design import design_of
 from gramfit._sums.residuals import sum_residuals
-from gramfit._sums.scaling import Scaling, about_user_origin
+from gramfit._sums.scaling import Scaling, about_user_origin, penalty_root, penalty_weights
 from gramfit._types import Array
 from gramfit.kernels._algebra import (
     apply,
@@ -40,9 +33,6 @@ from gramfit.kernels._algebra import (
     nonzero,
     sum_squares,
 )
-
-# Further from the origin than this many ranges, uncentred powers are too alike for descent.
-_NEAR_ORIGIN = 4.0
 
 
 class Slope(NamedTuple):
@@ -99,18 +89,18 @@ class Objective(ABC):
         """Return half the Hessian times `direction`."""
 
     @abstractmethod
-    def solution(self, coef: Array) -> Solution:
-        """Return the solution that has these coefficients."""
+    def solution(self, coef: Array, tol: float) -> Solution:
+        """Return the solution that has these coefficients, which were sought to `tol`."""
 
 
 class FactorObjective(Objective):
     """Reads the rows once. The factor R gives the gradient, as R'R is the Gram matrix."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, *, monomials: bool) -> None:
         super().__init__(task)
         bk, xp, basis = task.bk, task.bk.xp, task.basis
-        self._factor = factor = reduce_to_factor(task)
-        self._direct = solve(task._replace(given_rows=None, factor=factor))
+        self._factor = factor = reduce_to_factor(task, for_merging=monomials)
+        self._direct = solve(task.on_factor(factor))._replace(pending=None)
         self.scaling, self.n_obs, self.tss = factor.scaling, factor.n_obs, self._direct.tss
         self.whitener, self.memory = finite_or_zero(self._direct.whitener, xp), basis.size
         self._system = with_penalty(factor, task.ridge, basis, bk)
@@ -118,8 +108,12 @@ class FactorObjective(Objective):
         lengths = squares = sum_squares(upper, xp)
         if basis.intercept:
             squares = xp.concat([lengths[:1, :], sum_squares(upper[1:, 1:, :], xp)])
+        if self._direct.dropped is not None:
+            squares = xp.where(self._direct.dropped, 0.0, squares)
         self._set_standard(upper[0, 1:, :] / nonzero(upper[0, 0, :], xp), squares, lengths)
-        self.attainable = 16 * bk.eps * xp.sqrt(inverse_trace(self.whitener, lengths, bk))
+        self.attainable = (
+            16 * bk.eps * xp.sqrt(xp.sum(inflation(self.whitener, lengths, xp), axis=0))
+        )
 
     @functools.cached_property
     def _penalty_root(self) -> Array:
@@ -141,12 +135,21 @@ class FactorObjective(Objective):
         xp, upper = self.bk.xp, self._system.upper
         return apply_transposed(upper, apply(upper, direction, xp), xp)
 
-    def solution(self, coef: Array) -> Solution:
-        xp, direct = self.bk.xp, self._direct
-        # Of the coefficients that fit equally well, the contract asks for the least.
-        least, _ = solve_with(self.whitener, self.curvature(coef), xp)
-        coef = xp.where(direct.status == int(Status.RANK_DEFICIENT), least, coef)
-        return direct._replace(coef=coef, rss=self._factor.error_of(coef, xp))
+    def solution(self, coef: Array, tol: float) -> Solution:
+        bk, xp, direct = self.bk, self.bk.xp, self._direct
+        if direct.fold is not None:
+            # Use the user's terms off the rows too, wherever the direct solver found that harmless.
+            coef = xp.where(
+                xp.any(direct.dropped & (direct.coef != 0), axis=0), direct.folded(coef, xp), coef
+            )
+        status = direct.status
+        if self.ridge is not None:
+            # A weak ridge lets descent fit the rounding that tells dependent terms apart.
+            change = relative_change(direct.coef, coef, self.scaling, self.basis, bk)
+            status = recode(
+                status, change > max(flagged_past(bk), 100 * tol), Status.INACCURATE, bk
+            )
+        return direct._replace(coef=coef, rss=self._factor.error_of(coef, xp), status=status)
 
 
 class _ColumnSums(NamedTuple):
@@ -172,11 +175,7 @@ class RowsObjective(Objective):
         super().__init__(task)
         rows, basis, bk, xp = task.rows, task.basis, task.bk, task.bk.xp
         check_finite(rows)
-        scaling = measure_scaling(rows, basis)
-        if rows.n_rows < basis.size and basis.crossed:
-            # Descent finds the least norm in the terms that it works on, so use the user's.
-            near = xp.abs(scaling.offset) < _NEAR_ORIGIN
-            scaling = scaling._replace(center=xp.where(near, 0.0, scaling.center))
+        scaling = measure_units(rows, basis, exact_means=True)
         sums = reduce_tiles(
             rows,
             tile_grid(rows, 2 * basis.size, shared=rows.shares_design),
@@ -214,7 +213,7 @@ class RowsObjective(Objective):
         sums = sum_residuals(self.rows, self.scaling, direction, self.basis, with_y=False)
         return self.penalty(direction).gradient - sums.projected
 
-    def solution(self, coef: Array) -> Solution:
+    def solution(self, coef: Array, tol: float) -> Solution:
         bk, xp, size = self.bk, self.bk.xp, self.basis.size
         # Without a factor, the rank is known only to be at most this.
         varying = xp.sum(xp.astype(self.norms > 0, bk.int_dtype), axis=0, dtype=bk.int_dtype)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gramfit._passes.records import join_classes
+from gramfit._passes.records import as_index, join_classes
+from gramfit._passes.tiling import count_present
 from gramfit._solvers.descent.directions import Epochs, Steps
 from gramfit._solvers.descent.objectives import FactorObjective, Objective, RowsObjective, Slope
 from gramfit._solvers.descent.steps import STEPS_PER_CHECK
@@ -20,15 +21,15 @@ from gramfit._solvers.solution import (
     solve_with,
 )
 from gramfit._solvers.task import Task
+from gramfit._solvers.tolerances import COEFFICIENTS, FEWEST_WIDE_TERMS, Goal
 from gramfit._status import Method, Status
-from gramfit._types import Array
+from gramfit._types import Array, Selection
 from gramfit.kernels._algebra import finite_or_zero, sum_squares
 from gramfit.kernels.gradient_descent import iterate
 
 LARGEST_FACTOR = 2048
 """With more coefficients than this, descent works on the rows alone."""
 
-_DEFAULT_TOL = 1e-10
 _EPOCHS_PER_CHECK = 4
 _PROBE_SHRINKS_TO = 1e-6
 # The flattest direction seen so far is steeper than the flattest there is.
@@ -91,7 +92,7 @@ def _has_converged(
         error = objective.standardized(gradient) * (_UNSEEN_FLATNESS / flattest)
     else:
         error, _ = solve_with(objective.whitener, gradient, xp)
-    bound = tol or max(_DEFAULT_TOL, 64 * bk.eps) + objective.attainable
+    bound = tol or Goal.usual(bk).coef + objective.attainable
     size = sum_squares(coef * objective.norms, xp)
     # Coefficients of zero have no relative error, so the rounding of y is allowed too.
     allowed = bound**2 * size + (32 * bk.eps) ** 2 * objective.tss
@@ -153,25 +154,40 @@ def _minimize(objective: Objective, settings: GradientDescent) -> tuple[Solution
             break
 
     n_steps = len(costs) * STEPS_PER_CHECK // period
-    solution = _probed(objective, objective.solution(coef), done, n_steps)
+    solution = _probed(
+        objective, objective.solution(coef, settings.tol or COEFFICIENTS), done, n_steps
+    )
     solution = mark_unrepresentable(solution, objective.basis, bk)
     status = recode(solution.status, ~done, Status.NOT_CONVERGED, bk)
     solution = mark_empty(solution._replace(status=status, method=code(Method.DESCENT, bk)), bk)
-    scaling = solution.scaling.with_scales(bk)
-    unit = (scaling.y_scale * scaling.w_scale) ** 2 / (2 * bk.floats(solution.n_obs))
+    units = solution.scaling.units(bk)
+    unit = (units.y * units.w) ** 2 / (2 * bk.floats(solution.n_obs))
     return solution, [cost * unit for cost in costs]
 
 
 def solve_by_descent(task: Task, settings: GradientDescent) -> tuple[Solution, Array]:
     """Fit every problem, and return the cost after each step or epoch too: (steps, B)."""
-    bk, classes = task.bk, task.rows.classes()
-    results = []
-    for part in map(task.select, classes):
-        has_room = task.basis.size <= LARGEST_FACTOR
-        results.append(
-            _minimize(FactorObjective(part) if has_room else RowsObjective(part, 1), settings)
+    bk, size, classes = task.bk, task.basis.size, task.rows.classes()
+    # With more terms than rows, descent from zero finds the least norm with no factor's help.
+    on_rows = np.full(task.n_problems, size > LARGEST_FACTOR)
+    if FEWEST_WIDE_TERMS < size <= LARGEST_FACTOR:
+        for ids in classes:
+            on_rows[as_index(ids)] = bk.to_numpy(count_present(task.rows.select(ids))) < size
+        on_rows &= True if task.ridge is None else bk.to_numpy(task.ridge) == 0
+    if on_rows.any() != on_rows.all():
+        parts = (
+            np.asarray(ids)[on_rows[as_index(ids)] == kind]
+            for ids in classes
+            for kind in (False, True)
         )
+        classes = [ids for ids in parts if len(ids)]
 
+    def objective(ids: Selection) -> Objective:
+        if on_rows[ids[0]]:
+            return RowsObjective(task.select(ids), size if size <= LARGEST_FACTOR else 1)
+        return FactorObjective(task.select(ids), monomials=settings.learning_rate is not None)
+
+    results = [_minimize(objective(ids), settings) for ids in classes]
     n_steps = max(len(costs) for _, costs in results)
     whole = [(s, bk.xp.stack(costs + costs[-1:] * (n_steps - len(costs)))) for s, costs in results]
     return join_classes(whole, classes, bk)

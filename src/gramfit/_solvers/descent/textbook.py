@@ -20,6 +20,7 @@ from gramfit._sums.residuals import sum_residuals
 from gramfit._sums.scaling import no_scaling
 from gramfit._types import Array
 from gramfit.kernels._algebra import (
+    apply,
     apply_transposed,
     batch_first,
     dot_over_rows,
@@ -75,23 +76,21 @@ def _on_the_gram_matrix(
     factor: Factor, beta: Array, rate: Array, n_steps: int, bk: Backend
 ) -> _Path:
     """Take the costs from the factor. From the Gram matrix they would cancel near an exact fit."""
-    xp, scaling = bk.xp, factor.scaling.with_scales(bk)
-    upper = factor.upper * (scaling.scale * scaling.w_scale)
-    y_unit = scaling.y_scale * scaling.w_scale
+    xp, units = bk.xp, factor.scaling.units(bk)
+    upper = factor.upper * (units.x * units.w)
+    y_unit = units.y * units.w
     projected = factor.projected * y_unit
     gram = batch_first(copied(product(transposed(upper, xp), upper, xp), bk), xp)
-    cross = apply_transposed(upper, projected, xp).T
-
-    def rss_of(betas: Array) -> Array:
-        residuals = product(upper, betas, xp) - projected[:, None, :]
-        return sum_squares(residuals, xp) + factor.rss * y_unit * y_unit
-
-    rss = [rss_of(beta[:, None, :])]
+    outside, start = factor.rss * y_unit * y_unit, xp.zeros_like(beta.T)
+    residual = projected - apply(upper, beta, xp)
+    rss = [(sum_squares(residual, xp) + outside)[None, :]]
     for done in range(0, n_steps, _STEPS_AT_ONCE):
-        count = min(_STEPS_AT_ONCE, n_steps - done)
-        betas = _some_steps(gram, cross, rate[:, None], beta.T, n_steps=count, bk=bk)
-        beta = betas[:, -1, :]
-        rss.append(rss_of(betas))
+        # Descent runs on the move from here, whose rounding shrinks as the steps do.
+        cross, count = apply_transposed(upper, residual, xp).T, min(_STEPS_AT_ONCE, n_steps - done)
+        moves = _some_steps(gram, cross, rate[:, None], start, n_steps=count, bk=bk)
+        rss.append(sum_squares(product(upper, moves, xp) - residual[:, None, :], xp) + outside)
+        beta = beta + moves[:, -1, :]
+        residual = projected - apply(upper, beta, xp)
     return _Path(beta, xp.concat(rss))
 
 
@@ -161,7 +160,7 @@ def run_textbook(
     if batch_size is not None or size > rows.n_rows or gram_cost > _COLUMNS_PER_PASS * n_steps:
         path = _on_the_rows(task, beta, rate, n_steps, batch_size, seed)
     else:
-        everything = (reduce_to_factor(task), beta, rate)
+        everything = (reduce_to_factor(task, for_merging=True), beta, rate)
         path = map_slabs(
             lambda ids: _on_the_gram_matrix(*pick(everything, ids, bk), n_steps, bk),
             [range(task.n_problems)],

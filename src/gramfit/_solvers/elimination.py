@@ -1,0 +1,114 @@
+"""Dependent terms, found in order.
+
+Each column of the factor loses what the kept columns before it explain. What is left is a
+polynomial q: the term, less earlier ones. If q is no larger on the rows than its own rounding, the
+term is dropped. All problems take each step together, so nothing waits for the device.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gramfit._basis.terms import Basis
+from gramfit._devices import Backend
+from gramfit._solvers.noise import Noise
+from gramfit._solvers.tolerances import CLEAR_OF_NOISE
+from gramfit._sums.factor import Factor
+from gramfit._sums.scaling import Scaling, about_user_origin
+from gramfit._types import Array
+from gramfit.kernels._algebra import (
+    apply,
+    apply_transposed,
+    finite_or_zero,
+    product,
+    safe_norm,
+    sum_squares,
+    transposed,
+)
+from gramfit.kernels._cholesky import whitener_of
+
+# A relation whose part in the features that enter once is below this does not hold them.
+_NEGLIGIBLE = 1e-6
+
+
+class Elimination(NamedTuple):
+    """A change of basis, to polynomials that are orthonormal on the rows or vanish there."""
+
+    polynomials: Array
+    """(p, p, B): row k has the coefficients of term k less what earlier terms explain."""
+    projected: Array
+    """(p, B): y along each polynomial, or 0 for one that vanishes."""
+    rss: Array
+    dropped: Array
+    """(p, B)"""
+    lost: Array
+    """(B,): whether a term was dropped that may well be real."""
+
+
+def eliminate(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> Elimination:
+    """Orthogonalize the columns in order."""
+    xp, first, known = bk.xp, int(not basis.intercept), factor.dependent
+    height, size, count = factor.upper.shape
+    count = max(
+        count,
+        noise.given.shape[-1],
+        noise.expected.shape[-1],
+        1 if known is None else known.shape[-1],
+    )
+    units, polynomials = bk.full((size, height, count), 0.0), bk.full((size, size, count), 0.0)
+    identity, no = bk.eye(size)[..., None], bk.full((count,), False, xp.bool)
+    centred = safe_norm(factor.upper[1 - first :, ...], xp) if height > 1 else noise.own
+    enters_once = bk.constant(np.isin(np.arange(size) + first - 1, basis.uncrossed))[:, None]
+    # By term number, with the constant as 0.
+    pivots, spreads = [bk.full((1,), xp.inf)] * first, [no] * first
+    dropped, lost = [], no
+
+    for k in range(size):
+        rest, q = factor.upper[:, k, :], identity[:, k, :]
+        for _ in range(2 if k else 0):
+            overlaps = apply(units[:k, ...], rest, xp)
+            rest = rest - apply_transposed(units[:k, ...], overlaps, xp)
+            q = q - apply_transposed(polynomials[:k, ...], overlaps, xp)
+        pivot, parts = safe_norm(rest, xp), (q * noise.own) ** 2
+        own, given = xp.sqrt(xp.sum(parts, axis=0)), xp.sqrt(sum_squares(q * noise.given, xp))
+
+        # A multiple of a dependent term is dependent, and that of a nearly dependent one is small.
+        inherited, expected = no, noise.expected[k, :]
+        for feature, divisor in basis.divisors(k + first):
+            inherited = inherited | spreads[divisor]
+            share = pivots[1 + feature] / centred[1 + feature - first, :]
+            least = pivots[divisor] * noise.detail[feature, :] * xp.where(share < 1, share, 1.0)
+            expected = xp.where(least < expected, least, expected)
+        # Rounding that is as large as a real term says nothing, so the input is taken as exact.
+        given = xp.where(given * CLEAR_OF_NOISE < expected, given, expected / CLEAR_OF_NOISE)
+        certain = inherited if known is None else inherited | known[k, :]
+        drop = certain | ~(pivot > own + given)
+        lost = lost | (drop & ~certain & (own * CLEAR_OF_NOISE > expected))
+
+        # A relation with a feature that enters once cannot be multiplied within the basis.
+        closed = xp.sum(parts * enters_once, axis=0) <= _NEGLIGIBLE * own**2
+        spreads.append(drop & (closed | inherited))
+        pivots.append(xp.where(drop, centred[k, :], pivot))
+        dropped.append(drop)
+        units = bk.put(units, (k, ...), xp.where(drop, 0.0, rest / pivot))
+        polynomials = bk.put(polynomials, (k, ...), xp.where(drop, q, q / pivot))
+
+    projected = apply(units, factor.projected, xp)
+    outside = factor.projected - apply_transposed(units, projected, xp)
+    rss = factor.rss + sum_squares(outside, xp)
+    return Elimination(polynomials, projected, rss, xp.stack(dropped), lost)
+
+
+def folding(relations: Array, dropped: Array, scaling: Scaling, basis: Basis, bk: Backend) -> Array:
+    """Return F (p, p, B) such that coef + F coef has none of the user's dropped terms.
+
+    A kept term of a fitted basis can hold a dropped monomial. Adding the relations, which vanish
+    on the rows, takes it out again.
+    """
+    xp, identity = bk.xp, bk.eye(basis.size)[..., None]
+    to_user = about_user_origin(identity, scaling, basis, bk)[int(not basis.intercept) :, ...]
+    columns = xp.where(dropped, transposed(relations, xp), 0.0)
+    among_dropped = xp.where(dropped[:, None, :] & dropped, product(to_user, columns, xp), identity)
+    inverse = transposed(whitener_of(among_dropped, xp), xp)
+    amounts = product(inverse, xp.where(dropped[:, None, :], to_user, 0.0), xp)
+    return finite_or_zero(-product(columns, amounts, xp), xp)

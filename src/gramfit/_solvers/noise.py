@@ -1,0 +1,97 @@
+"""How well a factor's columns are known, and what that leaves of an answer."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gramfit._basis.polynomials import per_term
+from gramfit._basis.terms import Basis
+from gramfit._devices import Backend
+from gramfit._solvers.estimates import feature_noise
+from gramfit._sums.columns import Range
+from gramfit._sums.factor import Factor
+from gramfit._sums.qr import qr_run
+from gramfit._types import Array
+from gramfit.kernels._algebra import dot_over_terms, finite_or_zero, safe_norm, sum_squares
+
+TYPICAL = 1 / 8
+"""The share of its bound that rounding usually reaches."""
+# The bound on a light row has all the noise fall on it, though that stays mostly with heavy rows.
+_REACHED = 1e-2
+_EVEN = 16
+
+
+class Noise(NamedTuple):
+    """Norms for each column, (p, B), in the factor's units."""
+
+    norms: Array
+    own: Array
+    """The error from our arithmetic."""
+    given: Array
+    """The error from the input's rounding."""
+    expected: Array
+    """The least that a real term would add to the earlier ones, if features were unrelated."""
+    detail: Array
+    """(features, B): what each power of a feature multiplies that by."""
+    even: Array
+    """(B,): whether no feature has wild values or tight clusters, and no row is far heavier."""
+
+
+def rounding_floor(n_obs: Array, n_merges: int, basis: Basis, bk: Backend) -> Array:
+    """Return the relative error that our own arithmetic leaves in a factor's columns: (B,)."""
+    longest_sum = bk.xp.minimum(bk.floats(n_obs), bk.constant(qr_run(basis.size))) + basis.size
+    return bk.eps * (8 + 2 * math.sqrt(n_merges) + longest_sum / 4)
+
+
+def noise_of(factor: Factor, rounding: Array, floor: Array, basis: Basis, bk: Backend) -> Noise:
+    """Estimate the noise of a factor, given its input's precision and its `rounding_floor`."""
+    xp, scaling, kept = bk.xp, factor.scaling, slice(int(not basis.intercept), None)
+    assert factor.resolution is not None
+    norms, units = safe_norm(factor.upper, xp), scaling.units(bk)
+    # Each power of a uniform feature is a quarter of its range beyond the lower ones.
+    detail = factor.resolution.detail[: basis.n_features, :] / units.x / 4
+
+    def carried(precision: Array, floor: Array) -> Array:
+        relative = feature_noise(scaling, norms**2, precision, basis, bk, floor)
+        return norms * per_term(relative, basis, bk, "add")[kept, :]
+
+    own = floor * factor.lengths(xp)
+    if scaling.shape.mixing is not None:
+        # Mixing rounds relative to the features, which it mostly cancels.
+        own = own + carried(xp.full_like(rounding, 2 * bk.eps), xp.inf)
+    expected = factor.resolution.lightest / units.w * per_term(detail, basis, bk)[kept, :]
+    if scaling.shape.stretch is not None:
+        # A Newton basis has no small terms. Counting values has found those that are zero.
+        is_newton = xp.any(scaling.shape.stretch != 1, axis=(0, 1))
+        is_power = bk.from_numpy(np.isin(basis.factors[kept, 0], basis.crossed))[:, None]
+        expected = xp.where(is_newton & is_power, norms / 4, expected)
+    low, high = pick_features(factor.resolution.x, basis)
+    even = xp.all(_EVEN * 4 * detail * units.x >= high - low, axis=0)
+    even = even & (_EVEN * (factor.resolution.lightest / units.w) ** 2 >= 1)
+    return Noise(norms, own, carried(rounding, finite_or_zero(detail, xp)), expected, detail, even)
+
+
+def fitted_error(factor: Factor, whitener: Array, shift: Array, basis: Basis, bk: Backend) -> Array:
+    """Return the relative error (B,) of fitted values that move by `shift` in the weighted norm.
+
+    That norm hides light rows. One of them moves by at most shift / sqrt(w), and by at most shift
+    times its leverage, which is largest at the edge of the data.
+    """
+    xp, scaling, units = bk.xp, factor.scaling, factor.scaling.units(bk)
+    assert factor.resolution is not None
+    (low, high), y = pick_features(factor.resolution.x, basis), factor.resolution.y
+    reach = xp.maximum(high - scaling.center, scaling.center - low) / units.x
+    edge = per_term(finite_or_zero(reach, xp), basis, bk)[int(not basis.intercept) :, :]
+    leverage = xp.sqrt(dot_over_terms(sum_squares(whitener, xp), edge * edge, xp))
+    gain = units.w / factor.resolution.lightest
+    gain = xp.where(leverage < gain, leverage, gain)
+    spread = (y.high - y.low if basis.intercept else xp.maximum(y.high, -y.low)) / units.y
+    weighted = shift / xp.sqrt(factor.total(basis, xp))
+    pointwise = xp.where(spread > 0, shift * gain / spread, 0.0)
+    return xp.where(shift == 0, 0.0, xp.maximum(weighted, pointwise * _REACHED))
+
+
+def pick_features(extent: Range, basis: Basis) -> Range:
+    """Return the ranges of the features that a basis uses."""
+    return Range(extent.low[: basis.n_features, :], extent.high[: basis.n_features, :])

@@ -1,0 +1,49 @@
+"""Every tolerance by which a solver judges an answer. All are relative errors, as estimated."""
+
+from typing import NamedTuple
+
+from gramfit._devices import Backend
+
+COEFFICIENTS = 1e-10
+"""The scaled coefficients, as a whole. This is the contract of `Status.OK`."""
+RSS = 1e-8
+INVERSE = 1e-7
+"""The inverse Gram matrix, and so the standard errors. Refinement cannot mend it."""
+DIGITS = 2e-12
+"""One coefficient in the user's units, where a pass over the rows can bring it closer."""
+INACCURATE = 1e-5
+"""Fitted values, and a ridge's coefficients, once no method is left. Past it a fit is flagged."""
+INHERENT = 1e-3
+"""The same for fitted values, where rounding the input differently would move them as far."""
+
+OFF_CENTRE = 1e3
+"""Past this ratio of a sum of squares to its centred one, the centre was a poor guess."""
+CLEAR_OF_NOISE = 1e3
+"""How far below what a real term would add the noise must lie, for a term to count as dependent."""
+IN_RANGE = 0.6
+"""Unscaled sums of squares must lie within this power of the largest float."""
+FEWEST_WIDE_TERMS = 32
+"""With more coefficients than this and than rows, their order means nothing."""
+
+
+class Goal(NamedTuple):
+    """The largest estimated errors that let a problem stop."""
+
+    coef: float
+    rss: float | None
+    inverse: float
+    for_factor: bool = False
+    """Whether the triangular factor is wanted, rather than the coefficients."""
+    for_merging: bool = False
+    """Whether that factor must be one of monomials."""
+
+    @classmethod
+    def usual(cls, bk: Backend) -> "Goal":
+        """Aim for the contract, as far as the device's floats allow."""
+        coef = max(COEFFICIENTS, 64 * bk.eps)
+        return cls(coef, max(RSS, 1e3 * bk.eps), max(INVERSE, coef))
+
+
+def flagged_past(bk: Backend) -> float:
+    """Return the error past which a fit is `INACCURATE`. A float32 device is allowed more."""
+    return max(INACCURATE, 1e5 * bk.eps)

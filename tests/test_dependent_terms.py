@@ -1,0 +1,168 @@
+"""Dependent terms are dropped in order, and booleans have no powers."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from support.oracle import (
+    answer,
+    assert_close,
+    assert_same_fit,
+    exact_fit,
+    least_norm,
+    sample,
+    terms,
+    without,
+)
+
+import gramfit as gf
+from gramfit.sklearn import PolynomialRegression
+
+pytestmark = pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+
+X, y = sample(120, 3)
+FLAG = X[:, 2] > 0.5
+
+
+def streamed(X, y, degree, **options):
+    return gf.Accumulator(degree, **options).update(X[:50], y[:50]).update(X[50:], y[50:]).fit()
+
+
+WAYS = {
+    "fit": gf.fit,
+    "stream": streamed,
+    "descent": lambda *data, **options: gf.fit(*data, solver=gf.GradientDescent(), **options),
+    "folds": lambda X, y, degree, **options: gf.cross_validate(X, y, [degree], **options).model,
+}
+CLOSE = X[:, :1] + X[:, 1:2] / 100
+CASES = {
+    "a flag": (np.c_[FLAG, X[:, 0]], 2, (), [2]),
+    "a flag among correlated features": (np.c_[FLAG, X[:, 0], CLOSE], 2, (), [3]),
+    "exclusive flags": (1.0 * np.c_[FLAG, X[:, 2] < 0], 2, (), [2, 3, 4]),
+    "a sum": (np.c_[X[:, :2].round(), X[:, :2].round().sum(1)], 2, (), [2, 5, 7, 8]),
+    "a square": (np.c_[(k := (9 * X[:, 0]).round()), k * k], 2, (), [2]),
+    "a constant": (np.c_[X[:, 0], np.full(120, 0.1)], 2, (), [1, 3, 4]),
+    "a linear copy, whose square is new": (np.c_[X[:, 0], X[:, 0]] + 3, 2, (0,), [1]),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("case", CASES)
+def test_the_rest_is_an_ordinary_fit(either_path, case, way):
+    X, degree, linear, dropped = CASES[case]
+    model, exact = (
+        WAYS[way](X, y, degree, linear=linear),
+        without(dropped, X, y, degree, linear=linear),
+    )
+    assert (np.flatnonzero(model.dropped).tolist(), model.status) == (
+        dropped,
+        gf.Status.RANK_DEFICIENT,
+    )
+    assert_close(answer(model), exact.coef, 1e-9)
+    assert_close(model.stderr, exact.stderr[1:], 1e-8)
+    assert_close(model.r2, exact.r2)
+    elsewhere = X[:9] + 0.3
+    assert_close(
+        model.predict(elsewhere), terms(elsewhere, degree, linear) @ np.nan_to_num(exact.coef), 1e-8
+    )
+
+
+@pytest.mark.many_shapes
+@pytest.mark.parametrize("case", CASES)
+def test_on_every_backend_in_a_batch(xp, case):
+    X, degree, linear, dropped = CASES[case]
+    both = np.stack([X, sample(120, X.shape[1])[0]])
+    model = gf.fit(xp.asarray(both), xp.asarray(y), degree, linear=linear)
+    exact = [
+        without(dropped, X, y, degree, linear=linear),
+        exact_fit(both[1], y, degree, linear=linear),
+    ]
+    assert_close(answer(model), [fit.coef for fit in exact], 1e-9)
+    assert_close(model.predict(xp.asarray(both)), [fit.fitted for fit in exact], 1e-9)
+
+
+def test_a_flag_keeps_its_effect_and_the_dropped_term_is_named():
+    table = pd.DataFrame({"flag": 1.0 * FLAG, "x": X[:, 0]})
+    with pytest.warns(gf.FitWarning, match=r"RANK_DEFICIENT.*dropped.*: flag\^2\.$"):
+        model = gf.fit(table, 10 * table.flag + table.x, 2)
+    assert_close(model.coef, [10, 1, np.nan, 0, 0])
+    assert "dropped, and are NaN in `coef`: flag^2" in " ".join(model.summary().split())
+    assert "nan" not in repr(model)
+
+
+def test_plain_coefficients_hold_zero():
+    twins, slope = X[:, [0, 0]], exact_fit(X[:, 0], y, intercept=False).coef[1]
+    assert_close(gf.normal_equation(twins, y), [slope, 0])
+    assert_close(PolynomialRegression(1, intercept=False).fit(twins, y).coef_, [slope, 0])
+
+
+def test_a_group_of_one_row_has_no_slope():
+    model = gf.fit([1, 2, 3], [1, 3, 7], groups=[0, 0, 1])
+    assert_close(model.coef, [[2], [np.nan]])
+    assert_close(model.predict([9, 9], groups=[0, 1]), [17, 7])
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+def test_booleans_have_products_but_no_powers(frame, way):
+    columns = {"a": FLAG, "x": X[:, 0], "b": X[:, 1] > 0}
+    model = WAYS[way](frame(columns), y, 3)
+    assert model.terms == [
+        "a",
+        "x",
+        "b",
+        "a x",
+        "a b",
+        "x^2",
+        "x b",
+        "a x^2",
+        "a x b",
+        "x^3",
+        "x^2 b",
+    ]
+    design = np.prod(np.stack(list(columns.values()), 1)[:, None] ** model.powers, axis=-1)
+    assert_same_fit(model, gf.fit(design, y))
+
+
+@pytest.mark.parametrize("n_flags", [1, 6])
+def test_booleans_in_a_large_fit(xp, n_flags):
+    X, y = sample(4000, 7)
+    flags = X[:, :n_flags] > 0.5
+    table = pd.DataFrame({"x": X[:, 6]} | dict(zip("abcdef", flags.T, strict=False)))
+    model = gf.fit(table, y, 3, backend=xp.backend)
+    design = np.prod(table.to_numpy(float)[:, None] ** model.powers, axis=-1)
+    assert_same_fit(model, gf.fit(design, y))
+    assert gf.fit(xp.asarray(X[:, :2] > 0), y, 5).terms == ["x0", "x1", "x0 x1"]
+
+
+@pytest.mark.parametrize("ridge", [0.0, 1e-3])
+@pytest.mark.parametrize("degree", [1, 2])
+def test_large_tables_need_no_qr(degree, ridge):
+    rng = np.random.default_rng(0)
+    level, x = rng.integers(0, 4, 400_000), rng.normal(size=400_000)
+    X, y = np.c_[np.eye(4)[level], x], level + x * x + rng.normal(size=400_000)
+    model, reduced = gf.fit(X, y, degree, ridge=ridge), gf.fit(X[:, 1:], y, degree)
+    assert model.method in (gf.Method.NORMAL, gf.Method.REFINED)
+    assert_close(model.predict(X[:99]), reduced.predict(X[:99, 1:]), 1e-7 if ridge else 1e-10)
+
+
+def test_columns_that_only_look_dependent_in_the_gram_matrix_are_kept():
+    a, b = np.random.default_rng(0).normal(size=(2, 800_000))
+    model = gf.fit(np.c_[a, a + 1e-10 * b], 1 + b)
+    assert model.status == gf.Status.OK
+    assert_close(model.coef, [-1e10, 1e10], 1e-5)
+
+
+@pytest.mark.parametrize("way", ["fit", "gaps", "groups", "stream", "descent"])
+def test_more_terms_than_rows_keep_least_norm_on_every_route(way):
+    X, y = sample(160, 8)
+    few, new = slice(0, 20), X[100:]
+    if way == "gaps":
+        found = gf.fit(X, np.where(np.arange(160) < 20, y, np.nan), 2, missing="omit").predict(new)
+    elif way == "groups":
+        found = gf.fit(X, y, 2, groups=np.arange(160) >= 20).predict(new, groups=[False] * 60)
+    elif way == "stream":
+        found = gf.Accumulator(2).update(X[:7], y[:7]).update(X[7:20], y[7:20]).fit().predict(new)
+    else:
+        found = WAYS[way](X[few], y[few], 2).predict(new)
+    assert_close(found, least_norm(X[few], y[few], 2)(new), 1e-8)
