@@ -191,6 +191,7 @@ def test_correlated_features_keep_to_the_normal_equations(n_values):
     with warnings.catch_warnings(action="ignore"):
         model = gf.fit(X, y, 3)
     assert model.method == gf.Method.NORMAL
-    white = np.c_[X[:, 0], X[:, [1, 3, 4]] - X[:, :1], X[:, 2]]
+    white = X - X[:, :1] * [0, 1, not n_values, 1, 1]
     design = terms((white - white.mean(0)) / white.std(0), 3)
-    assert_close(model.predict(X), design @ np.linalg.lstsq(design, y, rcond=1e-10)[0])
+    expected = design @ np.linalg.lstsq(design, y, rcond=1e-10)[0]
+    assert_close(model.predict(X), expected)

@@ -183,32 +183,36 @@ def judge(problem):
         status = gf.Status.INACCURATE
 
     first, y = int(not problem.intercept), problem.y
-    inputs, rows = (_exact(problem.X), _rounded_otherwise(problem.X)), np.arange(len(y))
-    kept, errors = ~np.r_[False, model.dropped[at]][first:], []
+    inputs = _exact(problem.X), _rounded_otherwise(problem.X), _before_rounding(problem)
+    kept, rows, errors = ~np.r_[False, model.dropped[at]][first:], np.arange(len(y)), []
 
-    def excess(found, exact, moved, size):
-        return (np.abs(found - exact).max() - 10 * np.abs(moved - exact).max()) / size
+    def compare(found, exact_for, size):
+        exact, moved = exact_for(inputs[0]), exact_for(inputs[1])
+        miss = np.abs(found - exact).max() - 10 * np.abs(moved - exact).max()
+        if miss > 1e-6 * size(exact):
+            # On few distinct rows, rounding alone can make terms independent however it falls.
+            miss = min(miss, np.abs(found - exact_for(inputs[2])).max())
+        errors.append(miss / size(exact))
 
     # The fit must be that of its own terms, and dropping must have lost nothing.
-    size, every = np.ptp(y) if problem.intercept else np.abs(y).max(), [True] * len(kept)
+    spread, every = np.ptp(y) if problem.intercept else np.abs(y).max(), [True] * len(kept)
     for allowed in (kept,) if kept.all() else (kept, every):
-        (exact, coef), (moved, other) = (exact_values(X, problem, rows, allowed) for X in inputs)
-        errors.append(excess(values, exact, moved, size))
-    if not kept.all() and errors[-1] > 1e-6:
-        # On few distinct rows, rounding alone can make terms independent however it falls.
-        exact, _ = exact_values(_before_rounding(problem), problem, rows, every)
-        errors[-1] = min(errors[-1], excess(values, exact, exact, size))
+        compare(values, lambda X, a=allowed: exact_values(X, problem, rows, a)[0], lambda _: spread)
     if kept.all():
         norms = np.linalg.norm(terms(problem.X.astype(float), problem.degree), axis=0)[first:]
-        found = np.r_[model.intercept[at], model.coef[at]][first:]
-        errors.append(
-            excess(found * norms, coef * norms, other * norms, np.abs(coef * norms).max())
+        compare(
+            np.r_[model.intercept[at], model.coef[at]][first:] * norms,
+            lambda X: exact_values(X, problem, rows, every)[1] * norms,
+            lambda exact: np.abs(exact).max(),
         )
     if fold_mse is not None:
         test, w = rows % 5 == 0, np.ones(len(y)) if problem.w is None else problem.w
-        fits = (exact_values(X, problem, ~test, every)[0] for X in inputs)
-        exact, moved = (np.sqrt(np.average((f - y)[test] ** 2, weights=w[test])) for f in fits)
-        errors.append(excess(np.sqrt(fold_mse), exact, moved, max(exact, np.ptp(y))))
+
+        def fold_error(X):
+            misses = exact_values(X, problem, ~test, every)[0] - y
+            return np.sqrt(np.average(misses[test] ** 2, weights=w[test]))
+
+        compare(np.sqrt(fold_mse), fold_error, lambda exact: max(exact, np.ptp(y)))
 
     r2 = model.r2[at]
     if not problem.intercept:

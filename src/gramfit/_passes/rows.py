@@ -75,6 +75,8 @@ class Rows(NamedTuple):
     origin: tuple[int, ...] = (0,)
     """Where these problems and rows start, if they are a partition of larger arrays."""
     progress: Progress | None = None
+    evenly: bool = False
+    """Whether every row that counts has a weight of 1."""
 
     @property
     def weighted(self) -> bool:
@@ -187,4 +189,4 @@ class Rows(NamedTuple):
             for other in absent[1:]:
                 present = present & ~other
             w = bk.floats(present) if w is None else bk.keep_where(present, w)
-        return Tile(x, y, w)
+        return Tile(x, y, bk.floats(w != 0) if self.evenly else w)

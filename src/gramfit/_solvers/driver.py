@@ -139,6 +139,10 @@ def _with_resolution(task: Task, factor: Factor) -> Factor:
     return factor._replace(resolution=task.in_slabs(lambda t: resolution_of(t.rows, t.rounding)))
 
 
+def _qr_factor(task: Task) -> Factor:
+    return _with_resolution(task, task.in_slabs(_factored))
+
+
 def _by_factor(task: Task, factor: Factor, method: Method) -> Solution:
     solution = escalate(task.on_factor(factor), _on_triangle(at_hand=True))
     # Refinement needs a well-determined factor, and a ridge's has been checked by a trial.
@@ -154,7 +158,18 @@ def _by_qr(task: Task, _: Solution) -> Solution:
     if task.ridge is not None:
         # The ridge may be all that spoilt the normal equations, and then they still give a factor.
         return _by_factor(task, reduce_to_factor(task), Method.QR)
-    return _by_factor(task, _with_resolution(task, task.in_slabs(_factored)), Method.QR)
+    solution = _by_factor(task, _qr_factor(task), Method.QR)
+    obscured = (solution.status == int(Status.INACCURATE)) & (task.rows.w is not None)
+    return solution._replace(pending=recode(solution.pending, obscured, Stage.UNWEIGHTED, task.bk))
+
+
+def _ruled_unweighted(task: Task, _: Solution) -> Solution:
+    even, factor = task._replace(given_rows=task.rows._replace(evenly=True)), _qr_factor(task)
+    ruling = _by_factor(even, _qr_factor(even), Method.QR)
+    if ruling.dropped is not None:
+        sure = ruling.status != int(Status.INACCURATE)
+        factor = factor._replace(dependent=task.bk.xp.where(sure, ruling.dropped, factor.dependent))
+    return _by_factor(task, factor, Method.QR)
 
 
 def _extended(task: Task, so_far: Solution) -> Solution:
@@ -186,7 +201,7 @@ def _least_norm(task: Task, so_far: Solution) -> Solution:
     most_rows = int(bk.to_numpy(so_far.n_obs).max())
     if task.factor is None and task.rows.n_rows >= basis.size:
         monomials = task._replace(goal=task.goal._replace(for_merging=True))
-        task = task.on_factor(_with_resolution(task, monomials.in_slabs(_factored)))
+        task = task.on_factor(_qr_factor(monomials))
     return task.in_slabs(partial(_on_factor, partial(solve_least_norm, most_rows=most_rows)), None)
 
 
@@ -196,6 +211,7 @@ ON_ROWS: dict[Stage, Step] = {
     Stage.MEASURED: _measured,
     Stage.REFINE: _slabbed(refine),
     Stage.QR: _by_qr,
+    Stage.UNWEIGHTED: _ruled_unweighted,
     Stage.LEAST_NORM: _least_norm,
     Stage.RECOUNT: _slabbed(recount),
     Stage.EXTEND: _extended,
@@ -230,7 +246,7 @@ def reduce_to_factor(task: Task, *, for_merging: bool = False) -> Factor:
     task = task._replace(ridge=None, goal=goal)
     if task.rows.n_rows <= basis.size or basis.n_features < task.rows.x.operand.n_features:
         check_finite(task.rows)
-        return _with_resolution(task, task.in_slabs(_factored))
+        return _qr_factor(task)
     solution = escalate(task, {stage: step for stage, step in ON_ROWS.items() if stage != Stage.QR})
     factor = factor_of(solution, bk=bk)
     if for_merging and factor.scaling.shape.mixing is not None:

@@ -12,7 +12,7 @@ import numpy as np
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
 from gramfit._solvers.noise import Noise
-from gramfit._solvers.tolerances import CLEAR_OF_NOISE
+from gramfit._solvers.tolerances import CLEAR_OF_LOSS, CLEAR_OF_NOISE
 from gramfit._sums.factor import Factor
 from gramfit._sums.scaling import Scaling, about_user_origin
 from gramfit._types import Array
@@ -38,7 +38,6 @@ class Elimination(NamedTuple):
     """(p, p, B): row k has the coefficients of term k less what earlier terms explain."""
     projected: Array
     """(p, B): y along each polynomial, or 0 for one that vanishes."""
-    rss: Array
     dropped: Array
     """(p, B)"""
     lost: Array
@@ -61,11 +60,13 @@ def eliminate(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> Elimin
     enters_once = bk.constant(np.isin(np.arange(size) + first - 1, basis.uncrossed))[:, None]
     # By term number, with the constant as 0.
     pivots, spreads = [bk.full((1,), xp.inf)] * first, [no] * first
-    dropped, lost = [], no
+    dropped, lost, by_noise, fits_rounding = [], no, no, no
 
     for k in range(size):
         rest, q = factor.upper[:, k, :], identity[:, k, :]
-        for _ in range(2 if k else 0):
+        for again in (False, True) if k else ():
+            # The second round also mends what the first one's rounding did to q.
+            rest = apply(factor.upper, q, xp) if again else rest
             overlaps = apply(units[:k, ...], rest, xp)
             rest = rest - apply_transposed(units[:k, ...], overlaps, xp)
             q = q - apply_transposed(polynomials[:k, ...], overlaps, xp)
@@ -80,10 +81,13 @@ def eliminate(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> Elimin
             least = pivots[divisor] * noise.detail[feature, :] * xp.where(share < 1, share, 1.0)
             expected = xp.where(least < expected, least, expected)
         # Rounding that is as large as a real term says nothing, so the input is taken as exact.
+        within_rounding = ~(pivot > given)
         given = xp.where(given * CLEAR_OF_NOISE < expected, given, expected / CLEAR_OF_NOISE)
         certain = inherited if known is None else inherited | known[k, :]
         drop = certain | ~(pivot > own + given)
-        lost = lost | (drop & ~certain & (own * CLEAR_OF_NOISE > expected))
+        lost = lost | (drop & ~certain & (fits_rounding | (own * CLEAR_OF_LOSS > expected)))
+        by_noise = by_noise | (drop & ~certain)
+        fits_rounding = fits_rounding | (within_rounding & ~drop)
 
         # A relation with a feature that enters once cannot be multiplied within the basis.
         closed = xp.sum(parts * enters_once, axis=0) <= _NEGLIGIBLE * own**2
@@ -93,10 +97,10 @@ def eliminate(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> Elimin
         units = bk.put(units, (k, ...), xp.where(drop, 0.0, rest / pivot))
         polynomials = bk.put(polynomials, (k, ...), xp.where(drop, q, q / pivot))
 
-    projected = apply(units, factor.projected, xp)
-    outside = factor.projected - apply_transposed(units, projected, xp)
-    rss = factor.rss + sum_squares(outside, xp)
-    return Elimination(polynomials, projected, rss, xp.stack(dropped), lost)
+    if factor.scaling.shape.mixing is None:
+        # Later monomials still hold a dropped one, and its rounding then hides their own part.
+        lost = lost | (by_noise & fits_rounding)
+    return Elimination(polynomials, apply(units, factor.projected, xp), xp.stack(dropped), lost)
 
 
 def folding(relations: Array, dropped: Array, scaling: Scaling, basis: Basis, bk: Backend) -> Array:

@@ -20,6 +20,7 @@ TYPICAL = 1 / 8
 # The bound on a light row has all the noise fall on it, though that stays mostly with heavy rows.
 _REACHED = 1e-2
 _EVEN = 16
+_COARSE = 1e4
 
 
 class Noise(NamedTuple):
@@ -34,8 +35,8 @@ class Noise(NamedTuple):
     """The least that a real term would add to the earlier ones, if features were unrelated."""
     detail: Array
     """(features, B): what each power of a feature multiplies that by."""
-    even: Array
-    """(B,): whether no feature has wild values or tight clusters, and no row is far heavier."""
+    inherent: Array
+    """(B,): whether the input's rounding surely moves a fit as far as our own does."""
 
 
 def rounding_floor(n_obs: Array, n_merges: int, basis: Basis, bk: Backend) -> Array:
@@ -67,9 +68,12 @@ def noise_of(factor: Factor, rounding: Array, floor: Array, basis: Basis, bk: Ba
         is_power = bk.from_numpy(np.isin(basis.factors[kept, 0], basis.crossed))[:, None]
         expected = xp.where(is_newton & is_power, norms / 4, expected)
     low, high = pick_features(factor.resolution.x, basis)
+    # Column norms are a fair guide with no wild values, tight clusters or far heavier rows.
     even = xp.all(_EVEN * 4 * detail * units.x >= high - low, axis=0)
     even = even & (_EVEN * (factor.resolution.lightest / units.w) ** 2 >= 1)
-    return Noise(norms, own, carried(rounding, finite_or_zero(detail, xp)), expected, detail, even)
+    given = carried(rounding, finite_or_zero(detail, xp))
+    is_coarse = xp.all((given >= _COARSE * own)[int(basis.intercept) :, :], axis=0)
+    return Noise(norms, own, given, expected, detail, even | is_coarse)
 
 
 def fitted_error(factor: Factor, whitener: Array, shift: Array, basis: Basis, bk: Backend) -> Array:

@@ -62,9 +62,16 @@ def recount(task: Task, solution: Solution) -> Solution:
 
 
 def extend(task: Task, solution: Solution) -> Solution:
-    """Refine a slab with residuals of about 20 more bits."""
+    """Refine a slab with residuals of about 20 more bits, where the steps shrink."""
+    xp, coef, steps = task.bk.xp, solution.coef, []
     for _ in range(_EXTENDED_STEPS):
-        sums = sum_extended_residuals(task.rows, solution.scaling, solution.coef, task.basis)
-        coef, _, _ = _corrected(solution, sums, task.ridge, basis=task.basis, bk=task.bk)
-        solution = solution._replace(coef=coef, rss=sums.rss)
+        sums = sum_extended_residuals(task.rows, solution.scaling, coef, task.basis)
+        so_far = solution._replace(coef=coef)
+        coef, _, moved = _corrected(so_far, sums, task.ridge, basis=task.basis, bk=task.bk)
+        steps.append((moved, sums.rss))
+    (first, rss_before), (last, rss) = steps[0], steps[-1]
+    diverges = (last > first) & (last > task.goal.coef**2 * solution.tss)
+    solution = solution._replace(
+        coef=xp.where(diverges, solution.coef, coef), rss=xp.where(diverges, rss_before, rss)
+    )
     return solution._replace(pending=code(Stage.DONE, task.bk))

@@ -45,6 +45,8 @@ class Stage(enum.IntEnum):
     QR = enum.auto()
     ELIMINATE = enum.auto()
     """A ruling on which terms are dependent."""
+    UNWEIGHTED = enum.auto()
+    """The same ruling without the weights, which cannot change it but can obscure it."""
     DUAL = enum.auto()
     """The normal equations of the rows, which are fewer than the terms."""
     LEAST_NORM = enum.auto()

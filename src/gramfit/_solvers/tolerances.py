@@ -19,7 +19,9 @@ INHERENT = 1e-3
 OFF_CENTRE = 1e3
 """Past this ratio of a sum of squares to its centred one, the centre was a poor guess."""
 CLEAR_OF_NOISE = 1e3
-"""How far below what a real term would add the noise must lie, for a term to count as dependent."""
+"""How far below what a real term would add the input's rounding must lie, to count as noise."""
+CLEAR_OF_LOSS = 10
+"""The same for the bound on our own rounding, if a dropped term is to be called dependent."""
 IN_RANGE = 0.6
 """Unscaled sums of squares must lie within this power of the largest float."""
 FEWEST_WIDE_TERMS = 32

@@ -22,12 +22,13 @@ from gramfit._solvers.solution import (
 from gramfit._solvers.tolerances import DIGITS, FEWEST_WIDE_TERMS, INHERENT, Goal, flagged_past
 from gramfit._status import Method, Status
 from gramfit._sums.factor import Factor, with_columns
-from gramfit._sums.qr import orthonormalize
+from gramfit._sums.qr import orthonormalize, upper_factor
 from gramfit._sums.scaling import penalty_root
 from gramfit._types import Array
 from gramfit.kernels._algebra import (
     apply,
     apply_transposed,
+    batch_last,
     product,
     safe_norm,
     stack_rows,
@@ -40,6 +41,7 @@ from gramfit.kernels._cholesky import whitener_of
 _HARMLESS_FOLD = 1e-11
 # An estimate from bounds is this much above one from a trial, so the trial settles it.
 _WORTH_A_TRIAL = 1e-8
+_CORRECTIONS = 3
 
 
 def with_penalty(factor: Factor, ridge: Array | None, basis: Basis, bk: Backend) -> Factor:
@@ -107,8 +109,7 @@ def _judged(
     pending = recode(solution.pending, mendable, Stage.EXTEND, bk)
     wrong = ~(error <= flagged_past(bk))
     if at_hand:
-        # In a basis fitted to even data, the input's own rounding moves the fit as much.
-        inherent = wrong & noise.even & (error <= INHERENT)
+        inherent = wrong & noise.inherent & (error <= INHERENT)
         inherent = inherent if ridge is None else inherent & (ridge == 0)
         wrong, pending = wrong & ~inherent, recode(pending, inherent, Stage.RECOUNT, bk)
     status = recode(solution.status, wrong, Status.INACCURATE, bk)
@@ -137,10 +138,11 @@ def solve_as_given(
     noise, own = noise_of(factor, rounding, floor, basis, bk), floor * system.lengths(xp)
     own = xp.maximum(own, noise.own)
     shift = _shift(coef, whitener, system.rss, factor.n_obs, own, bk)
-    error = fitted_error(factor, whitener, shift, basis, bk)
+    unsolved = safe_norm(system.projected - apply(system.upper, coef, xp), xp)
+    error = fitted_error(factor, whitener, xp.maximum(shift, unsolved), basis, bk)
     total = own + (noise.given if ridge is None else xp.where(ridge > 0, 0.0, noise.given))
     closeness = xp.sum(inflation(whitener, total * total, xp), axis=0)
-    doubtful = ~(4 * closeness < 1)
+    doubtful = ~(4 * closeness < 1) | ((unsolved > shift) & (error > Goal.usual(bk).coef))
     if factor.dependent is not None:
         doubtful = doubtful | xp.any(factor.dependent, axis=0)
     if ridge is not None:
@@ -211,24 +213,44 @@ def _with_ridge(
     return predicting, whitener, error
 
 
+def _fit_of(
+    polynomials: Array, factor: Factor, noise: Noise, basis: Basis, bk: Backend
+) -> tuple[Array, Array]:
+    """Fit polynomials (p, p, B) that are orthonormal on the rows. Also returns the error."""
+    xp, rest, coef = bk.xp, factor.projected, 0.0
+    units = product(polynomials, transposed(factor.upper, xp), xp)
+    # The polynomials may be far larger than their sum, which then needs correcting.
+    for _ in range(_CORRECTIONS):
+        coef = coef + apply_transposed(polynomials, apply(units, rest, xp), xp)
+        rest = factor.projected - apply(factor.upper, coef, xp)
+    rss = factor.rss + sum_squares(rest, xp)
+    shift = _shift(coef, polynomials, rss, factor.n_obs, noise.own, bk)
+    shift = xp.maximum(shift, safe_norm(apply(units, rest, xp), xp))
+    return coef, fitted_error(factor, polynomials, shift, basis, bk)
+
+
 def _in_order(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> tuple[Solution, Array]:
     """Drop dependent terms, and fit the rest. Also returns the error."""
     xp, found = bk.xp, eliminate(factor, noise, basis, bk)
     whitener = xp.where(found.dropped[:, None, :], 0.0, found.polynomials)
-    coef = apply_transposed(whitener, found.projected, xp)
-    shift = _shift(coef, whitener, found.rss, factor.n_obs, noise.own, bk)
-    error = xp.where(found.lost, xp.inf, fitted_error(factor, whitener, shift, basis, bk))
+    coef, error = _fit_of(whitener, factor, noise, basis, bk)
 
     fold = None
     if factor.scaling.shape.mixing is not None or (basis.crossed and len(basis.uncrossed)):
+        # The user's kept terms give another fit only as far as the relations are inexact.
         fold = folding(found.polynomials, found.dropped, factor.scaling, basis, bk)
-        change = apply(fold, coef, xp)
-        harm = safe_norm(apply(factor.upper, change, xp), xp) + safe_norm(change * noise.own, xp)
-        harmless = fitted_error(factor, whitener, harm, basis, bk) <= _HARMLESS_FOLD
-        coef = xp.where(harmless, coef + change, coef)
-        whitener = xp.where(
-            harmless, whitener + product(whitener, transposed(fold, xp), xp), whitener
-        )
+        folded = whitener + product(whitener, transposed(fold, xp), xp)
+        spare = xp.where(found.dropped, bk.eye(basis.size)[..., None], 0.0)
+        columns = stack_rows([product(factor.upper, transposed(folded, xp), xp), spare], xp)
+        folded = product(whitener_of(upper_factor(batch_last(columns, xp), bk), xp), folded, xp)
+        other, other_error = _fit_of(folded, factor, noise, basis, bk)
+        gap = safe_norm(apply(factor.upper, other - coef, xp), xp)
+        is_real = fitted_error(factor, whitener, gap, basis, bk) > 10 * other_error
+        closer = factor.error_of(other, xp) < factor.error_of(coef, xp)
+        better = (other_error <= _HARMLESS_FOLD) | (is_real & closer)
+        coef, whitener = xp.where(better, other, coef), xp.where(better, folded, whitener)
+        error = xp.where(better, other_error, error)
+    error = xp.where(found.lost, xp.inf, error)
     solution = solution_for(factor, coef, whitener, basis, bk)._replace(fold=fold)
 
     def gram_times(values: Array) -> Array:

@@ -115,6 +115,16 @@ class FactorObjective(Objective):
             16 * bk.eps * xp.sqrt(xp.sum(inflation(self.whitener, lengths, xp), axis=0))
         )
 
+    def standardized(self, gradient: Array) -> Array:
+        xp, direct = self.bk.xp, self._direct
+        if direct.fold is None:
+            return super().standardized(gradient)
+        # Move among the same terms as the direct fit, which judges the iterates.
+        is_folded = xp.any(direct.dropped & (direct.coef != 0), axis=0)
+        pulled = gradient + apply_transposed(direct.fold, gradient, xp)
+        step = super().standardized(xp.where(is_folded, pulled, gradient))
+        return xp.where(is_folded, direct.folded(step, xp), step)
+
     @functools.cached_property
     def _penalty_root(self) -> Array:
         return penalty_root(self.scaling, self.ridge, self.basis, self.bk)
@@ -137,11 +147,6 @@ class FactorObjective(Objective):
 
     def solution(self, coef: Array, tol: float) -> Solution:
         bk, xp, direct = self.bk, self.bk.xp, self._direct
-        if direct.fold is not None:
-            # Use the user's terms off the rows too, wherever the direct solver found that harmless.
-            coef = xp.where(
-                xp.any(direct.dropped & (direct.coef != 0), axis=0), direct.folded(coef, xp), coef
-            )
         status = direct.status
         if self.ridge is not None:
             # A weak ridge lets descent fit the rounding that tells dependent terms apart.
