@@ -67,8 +67,13 @@ def two_targets(X, y):
 )
 @pytest.mark.parametrize(
     "job",
-    [gf.fit, lambda X, y: gf.Accumulator().update(X, y).update(X, y).fit()],
-    ids=["fit", "stream"],
+    [
+        gf.fit,
+        lambda X, y: gf.Accumulator().update(X, y).update(X, y).fit(),
+        lambda X, y: gf.fit(X, y, solver=gf.GradientDescent()),
+        lambda X, y: gf.fit(X[..., [0, 0, 1, 2, 3, 4], :], y[..., :6], 2),
+    ],
+    ids=["fit", "stream", "descent", "wide"],
 )
 def test_the_library_is_not_asked_for_one_factorization_after_another(counted, data, job):
     assert counted(job, *data(1)).keys().isdisjoint({"qr", "svd"})

@@ -9,16 +9,17 @@ class Status(IntEnum):
     Attributes
     ----------
     OK
-        The scaled coefficients are good to about 1e-10, or as good as QR gives.
+        The fitted values are right. The scaled coefficients are good to about 1e-10, or as good
+        as QR gives.
     RANK_DEFICIENT
-        Terms are dependent to within the input's rounding. Fitted values are right, and
-        the coefficients have minimum norm once each centred term has unit norm.
+        Terms are dependent to within the input's rounding. The later ones are dropped, and
+        the fitted values are right.
     NO_DATA
         No rows were left. The coefficients are NaN.
     NOT_CONVERGED
         Descent missed its tolerance.
     INACCURATE
-        The error target was missed for another reason.
+        Rounding may have spoilt the fitted values, or a ridge's coefficients.
     """
 
     OK = 0

@@ -136,7 +136,7 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         earlier = None if afresh else self._rows_so_far
         if earlier is None and not afresh:
             raise ValueError(
-                "`fit` had more terms than rows, so it kept no summary to add to. "
+                "`fit` had more terms than rows, so it kept no factor to add to. "
                 "Use `partial_fit` for the first rows too."
             )
         options = ModelOptions.checked(

@@ -157,6 +157,6 @@ class Accumulator:
 
     def __repr__(self) -> str:
         part = self._part
-        n_rows = 0 if part is None else int(part.bk.to_numpy(part.summary.n_obs).max())
+        n_rows = 0 if part is None else int(part.bk.to_numpy(part.factor.n_obs).max())
         batch = f"batch {part.batch}, up to " if part is not None and part.batch else ""
         return f"<Accumulator: degree {self._options.degree}, {batch}{n_rows:,} rows>"

@@ -19,7 +19,7 @@ from gramfit._solvers.gradients import with_gradient
 from gramfit._solvers.solution import Solution, mark_unrepresentable
 from gramfit._solvers.task import Task
 from gramfit._streams.partial import Partial
-from gramfit._streams.partitions import summarize_dask
+from gramfit._streams.partitions import factor_dask
 from gramfit._types import Array, Data
 
 
@@ -100,7 +100,7 @@ def fit(
     if any(map(is_dask, (X, y, weights, groups))):
         if solver is not None:
             raise ValueError("Dask arrays are read once and solved directly. Leave `solver` unset.")
-        part = summarize_dask(X, y, weights, groups, axis, options, backend, progress=progress)
+        part = factor_dask(X, y, weights, groups, axis, options, backend, progress=progress)
         return announced(fit_partial(part, options))
     problem = read_problem(
         X,

@@ -23,7 +23,7 @@ from gramfit._model.fitted import Fitted, per_problem
 from gramfit._model.inference import explained_share
 from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.records import pick
-from gramfit._streams.partitions import as_dask, as_dask_features, summarize_dask
+from gramfit._streams.partitions import as_dask, as_dask_features, factor_dask
 from gramfit._types import Array, Data
 
 # Dask sorts the labels of axes, so these are numbers, as those of the batch are.
@@ -94,12 +94,12 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
     residuals = y - predict(fitted._replace(layout=Layout()), exact_x, groups)
     constant = ModelOptions(0, True, None, fitted.omit, ())
     actual, left = (
-        summarize_dask(X, values, weights, groups, -1, constant).on(HOST).with_groups(fitted.groups)
+        factor_dask(X, values, weights, groups, -1, constant).on(HOST).with_groups(fitted.groups)
         for values in (y, residuals)
     )
     with HOST.scope():
-        total = pick(actual.summary, broadcast_ids(actual.batch, left.batch), HOST)
-        ours, theirs = left.summary.scaling.units(HOST), total.scaling.units(HOST)
-        rss = left.summary.error_of(-left.summary.scaling.y_center[None, :] / ours.y, HOST.xp)
+        total = pick(actual.factor, broadcast_ids(actual.batch, left.batch), HOST)
+        ours, theirs = left.factor.scaling.units(HOST), total.scaling.units(HOST)
+        rss = left.factor.error_of(-left.factor.scaling.y_center[None, :] / ours.y, HOST.xp)
         share = explained_share(rss * (ours.y / theirs.y * ours.w / theirs.w) ** 2, total.rss, HOST)
     return per_problem(np.where(total.n_obs > 0, share, np.nan), left.batch, HOST)

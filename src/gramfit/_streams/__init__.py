@@ -1,1 +1,1 @@
-"""Rows that arrive in parts: summaries with their labels, and Dask partitions."""
+"""Rows that arrive in parts: factors with their labels, and Dask partitions."""

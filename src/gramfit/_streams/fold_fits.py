@@ -1,4 +1,4 @@
-"""Fitting and testing every fold from the summaries of pieces of the rows."""
+"""Fitting and testing every fold from the factors of pieces of the rows."""
 
 import functools
 import math
@@ -34,13 +34,13 @@ from gramfit.kernels._algebra import apply_transposed, outer_over_rows, sum_squa
 def _unions(pieces: Partial, basis: Basis, sets: Sequence[Indices]) -> Factor:
     """Merge each set of pieces, for the terms of `basis`, and put the results side by side."""
     bk = pieces.bk
-    summary = restrict(pieces.summary, basis, bk)
+    factor = restrict(pieces.factor, basis, bk)
     # Sets that share a subtree of pieces share its merges.
     subtrees: dict[range, Factor] = {}
 
     def union(members: Indices, span: range) -> Factor:
         if len(span) == 1:
-            return pick(summary, span, bk)
+            return pick(factor, span, bk)
         whole = len(members) == len(span)
         if whole and span in subtrees:
             return subtrees[span]
@@ -71,24 +71,24 @@ class FoldFitter:
         """That of y, in this unit."""
 
     def whole(self, degree: int) -> Partial:
-        """Return the summary of all the rows, for one degree."""
+        """Return the factor of all the rows, for one degree."""
         lower = self._pieces._replace(
             options=self._pieces.options._replace(degree=degree), batch=()
         )
-        return lower._replace(summary=_unions(self._pieces, lower.basis, [self._folds.everything]))
+        return lower._replace(factor=_unions(self._pieces, lower.basis, [self._folds.everything]))
 
     @functools.cached_property
     def _train(self) -> Partial:
         sets = self._folds.train
-        summary = _unions(self._pieces, self._basis, sets)
-        return self._pieces._replace(summary=summary, batch=(len(sets),))
+        factor = _unions(self._pieces, self._basis, sets)
+        return self._pieces._replace(factor=factor, batch=(len(sets),))
 
     @functools.cached_property
     def _train_moments(self) -> Moments:
         """Each training set's moments are a sum of those of its pieces, in one scaling."""
         bk, xp = self._bk, self._bk.xp
         (n_pieces,), sets = self._pieces.batch, self._folds.train
-        pieces = rescaled(self._pieces.summary, self._scaling, basis=self._basis, bk=bk)
+        pieces = rescaled(self._pieces.factor, self._scaling, basis=self._basis, bk=bk)
         columns = xp.permute_dims(pieces.upper, (1, 2, 0))
         members = np.zeros((len(sets), n_pieces))
         for row, numbers in zip(members, sets, strict=True):

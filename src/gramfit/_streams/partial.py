@@ -1,4 +1,4 @@
-"""The summary of part of the rows, with what it takes to merge it with another part's."""
+"""The factor of part of the rows, with what it takes to merge it with another part's."""
 
 import math
 from typing import Any, NamedTuple
@@ -43,10 +43,10 @@ def _feature_map(old: Column, new: Column) -> Any:
 
 
 class Partial(NamedTuple):
-    """A summary and its labels. It has a constant whatever the model, as merging needs one."""
+    """A factor and its labels. It has a constant whatever the model, as merging needs one."""
 
     bk: Backend
-    summary: Factor
+    factor: Factor
     options: ModelOptions
     schema: Schema
     batch: tuple[int, ...]
@@ -63,7 +63,7 @@ class Partial(NamedTuple):
         rows = problem.rows
         basis = options.basis(problem.schema).with_constant
         check_matrices(basis, basis.size, 1 if rows.shares_design else rows.n_problems)
-        summary = run_within_memory(
+        factor = run_within_memory(
             rows.bk,
             lambda bk: reduce_to_factor(
                 Task.on_rows(rows._replace(bk=bk), basis, None, problem.rounding(bk)),
@@ -73,30 +73,28 @@ class Partial(NamedTuple):
             refuse_gradient="a stream, the estimator or `cross_validate`",
         )
         labels = (problem.precision, problem.groups, problem.targets)
-        return cls(
-            rows.bk, summary, options, problem.schema, problem.batch, problem.layout, *labels
-        )
+        return cls(rows.bk, factor, options, problem.schema, problem.batch, problem.layout, *labels)
 
     @property
     def basis(self) -> Basis:
-        """The summary's columns."""
+        """The factor's columns."""
         return self.options.basis(self.schema).with_constant
 
     @property
     def is_empty(self) -> bool:
         """Whether no row has counted yet."""
-        return not self.bk.to_numpy(self.summary.n_obs).any()
+        return not self.bk.to_numpy(self.factor.n_obs).any()
 
     def on(self, bk: Backend) -> "Partial":
-        """Return the same summary on another backend."""
+        """Return the same factor on another backend."""
         with bk.scope():
-            return self._replace(bk=bk, summary=moved(self.summary, self.bk, bk))
+            return self._replace(bk=bk, factor=moved(self.factor, self.bk, bk))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickled_by_host(self)
 
     def _with_levels(self, schema: Schema) -> "Partial":
-        """Return the summary under a schema whose categories have more levels."""
+        """Return the factor under a schema whose categories have more levels."""
         if schema == self.schema:
             return self
         bk, old, wider = self.bk, self.basis, self._replace(schema=schema)
@@ -106,9 +104,9 @@ class Partial(NamedTuple):
         mapping[1 + old.n_features :, 1 + new.n_features :] = np.eye(old.n_terms - old.n_features)
         # Numbers keep their units. Indicators go back to plain 0 and 1, where they can be combined.
         keeps, source = np.full(old.n_features, False), np.full(new.n_features, old.n_features)
-        columns = (self.schema.spelled_out(), schema.spelled_out())
+        schemas = (self.schema.spelled_out(), schema.spelled_out())
         for was, now, before, after in zip(
-            *columns, self.schema.features_of(), schema.features_of(), strict=True
+            *schemas, self.schema.features_of(), schema.features_of(), strict=True
         ):
             mapping[np.ix_([0, *(1 + j for j in before)], [1 + j for j in after])] = _feature_map(
                 was, now
@@ -122,25 +120,25 @@ class Partial(NamedTuple):
 
         def units(features: Indices) -> Scaling:
             scaling, (scale, y_scale, w_scale) = (
-                self.summary.scaling,
-                self.summary.scaling.units(bk),
+                self.factor.scaling,
+                self.factor.scaling.units(bk),
             )
             center, scale = spread(scaling.center, 0.0, features), spread(scale, 1.0, features)
             return Scaling(center, scaling.y_center, scale, y_scale, w_scale)
 
         plain = units(np.where(keeps, np.arange(old.n_features), old.n_features))
-        summary = rescaled(self.summary, plain, basis=old, bk=bk)
-        factor = batch_last(batch_first(summary.upper, bk.xp) @ bk.constant(mapping), bk.xp)
-        sizes = bk.constant(np.abs(mapping).T) @ summary.lengths(bk.xp)
-        summary = with_columns(summary, factor, bk)._replace(scaling=units(source), sizes=sizes)
-        fine = summary.resolution
+        factor = rescaled(self.factor, plain, basis=old, bk=bk)
+        columns = batch_last(batch_first(factor.upper, bk.xp) @ bk.constant(mapping), bk.xp)
+        sizes = bk.constant(np.abs(mapping).T) @ factor.lengths(bk.xp)
+        factor = with_columns(factor, columns, bk)._replace(scaling=units(source), sizes=sizes)
+        fine = factor.resolution
         assert fine is not None
         extent = Range(spread(fine.x.low, 0.0), spread(fine.x.high, 1.0))
         fine = fine._replace(x=extent, detail=spread(fine.detail, 1.0))
-        return wider._replace(summary=summary._replace(resolution=fine))
+        return wider._replace(factor=factor._replace(resolution=fine))
 
     def with_groups(self, groups: Any) -> "Partial":
-        """Return the summary for more groups, of which the new ones have no rows."""
+        """Return the factor for more groups, of which the new ones have no rows."""
         if groups is None or (
             groups.dtype == self.groups.dtype and np.array_equal(groups, self.groups)
         ):
@@ -149,8 +147,8 @@ class Partial(NamedTuple):
         places = places_among(groups, self.groups)
         ids = (np.arange(math.prod(lead))[:, None] * len(self.groups) + places.clip(0)).ravel()
         seen = bk.from_numpy(np.tile(places >= 0, math.prod(lead)))
-        summary = pick(self.summary, ids, bk).where_seen(seen, bk.xp)
-        return self._replace(summary=summary, groups=groups, batch=(*lead, len(groups)))
+        factor = pick(self.factor, ids, bk).where_seen(seen, bk.xp)
+        return self._replace(factor=factor, groups=groups, batch=(*lead, len(groups)))
 
     def _check_agrees(self, other: "Partial") -> None:
         named = self.schema.columns is not None and other.schema.columns is not None
@@ -178,7 +176,7 @@ class Partial(NamedTuple):
                 )
 
     def merged(self, other: "Partial") -> "Partial":
-        """Return the summary of both parts' rows. Neither part changes."""
+        """Return the factor of both parts' rows. Neither part changes."""
         self._check_agrees(other)
         bk, schema = self.bk, self.schema
         if schema.has_categories:
@@ -191,17 +189,17 @@ class Partial(NamedTuple):
         with bk.scope(self.basis.size):
             a = self._with_levels(schema).with_groups(groups)
             b = other.on(bk)._with_levels(other_schema).with_groups(groups)
-            basis, both, count = a.basis, (a.summary, b.summary), math.prod(a.batch)
+            basis, both, count = a.basis, (a.factor, b.factor), math.prod(a.batch)
             check_matrices(basis, basis.size, 1)
-            shared = all(summary.upper.shape[-1] == 1 for summary in both)
-            summary = map_slabs(
+            shared = all(factor.upper.shape[-1] == 1 for factor in both)
+            factor = map_slabs(
                 lambda ids: merge(*pick(both, ids, bk), basis=basis, bk=bk),
                 [range(count)],
                 0 if shared else basis.size**2,
                 bk,
             )
         return a._replace(
-            summary=summary,
+            factor=factor,
             schema=a.schema if a.schema.columns else b.schema,
             targets=a.targets or b.targets,
             precision=np.maximum(a.precision, b.precision),
@@ -209,11 +207,11 @@ class Partial(NamedTuple):
         )
 
     def solve(self, basis: Basis, ridge: Any, batch: tuple[int, ...]) -> Solution:
-        """Fit `basis`, whose terms are among the summary's, with a flat ridge over `batch`."""
+        """Fit `basis`, whose terms are among the factor's, with a flat ridge over `batch`."""
         bk = self.bk
         with bk.scope(basis.size):
-            summary = restrict(self.summary, basis, bk)
-            summary = pick(summary, broadcast_ids(self.batch, batch), bk)
+            factor = restrict(self.factor, basis, bk)
+            factor = pick(factor, broadcast_ids(self.batch, batch), bk)
             strength = None if ridge is None else bk.constant(ridge)
             rounding = self.schema.rounding(self.precision, bk)[: basis.n_features]
             return solve(
@@ -225,7 +223,7 @@ class Partial(NamedTuple):
                     rounding,
                     Goal.usual(bk),
                     None,
-                    summary,
+                    factor,
                     self.n_merges,
                 )
             )

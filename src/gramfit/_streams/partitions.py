@@ -1,4 +1,4 @@
-"""Dask arrays: a summary for each partition, merged as a tree."""
+"""Dask arrays: a factor for each partition, merged as a tree."""
 
 import functools
 import itertools
@@ -60,7 +60,7 @@ def as_dask_features(X: Data) -> Array:
     return X[:, None] if X.ndim == 1 else X.rechunk({X.ndim - 1: -1})
 
 
-def _summarize_partition(
+def _factor_partition(
     arrays: dict[str, Array], options: ModelOptions, backend: str | None, origin: tuple[int, ...]
 ) -> Partial | None:
     try:
@@ -95,7 +95,7 @@ def _compute(roots: Sequence[Any], leaves: Sequence[Any], *, progress: bool) -> 
 
 
 def _joined(parts: Sequence[Partial], places: Sequence[Any], batch: tuple[int, ...]) -> Partial:
-    """Put the summaries of blocks of the batch side by side."""
+    """Put the factors of blocks of the batch side by side."""
     first, bk = parts[0], parts[0].bk
     groups = None
     if first.groups is not None:
@@ -103,12 +103,12 @@ def _joined(parts: Sequence[Partial], places: Sequence[Any], batch: tuple[int, .
         batch = (*batch, len(groups))
     numbers = np.arange(math.prod(batch)).reshape(batch)
     with bk.scope():
-        summaries = [part.on(bk).with_groups(groups).summary for part in parts]
-        summary = join_classes(summaries, [numbers[place].ravel() for place in places], bk)
-    return first._replace(summary=summary, batch=batch, groups=groups)
+        factors = [part.on(bk).with_groups(groups).factor for part in parts]
+        factor = join_classes(factors, [numbers[place].ravel() for place in places], bk)
+    return first._replace(factor=factor, batch=batch, groups=groups)
 
 
-def summarize_dask(
+def factor_dask(
     X: Data,
     y: Data,
     weights: Data,
@@ -119,7 +119,7 @@ def summarize_dask(
     *,
     progress: bool = False,
 ) -> Partial:
-    """Compute the summary of arguments of which at least one is a Dask array."""
+    """Compute the factor of arguments of which at least one is a Dask array."""
     import dask
     import dask.array as da
 
@@ -154,7 +154,7 @@ def summarize_dask(
             for name, grid in blocks.items()
         }
         origin = tuple(edges[key][position[key]] for key in (*range(len(batch)), "rows"))
-        return dask.delayed(_summarize_partition)(parts, settings, backend, origin)
+        return dask.delayed(_factor_partition)(parts, settings, backend, origin)
 
     settings = dask.delayed(options, traverse=False)
     places = list(

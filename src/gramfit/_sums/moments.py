@@ -68,20 +68,22 @@ def _planned_moments(
 
 @compiled
 def _pooled_moments(
-    tile: Tile, scaling: Scaling, *, basis: Basis, repeats: bool, bk: Backend
+    tile: Tile, scaling: Scaling, *, basis: Basis, repeats: bool, only_gaps: bool, bk: Backend
 ) -> Moments:
     """Each problem's moments are its weights times one table of products of terms."""
     xp, pairs = bk.xp, moment_pairs(basis, repeats=repeats)
     shared = Tile(tile.x, None, bk.floats(used_by_any(tile.w, bk)))
     terms = design_of(shared, scaling, basis, bk).columns
     y = scaled_target(tile, scaling, bk)
-    weighted = y * tile.w
-    return Moments(
-        dot_over_rows(bk.take(terms, pairs.left) * bk.take(terms, pairs.right), tile.w, xp),
-        dot_over_rows(terms, weighted, xp),
-        xp.vecdot(weighted, y),
-        count_rows(tile, bk),
+    gram = dot_over_rows(bk.take(terms, pairs.left) * bk.take(terms, pairs.right), tile.w, xp)
+    # Weights of 0 and 1 leave y as it is, and the constant's moment counts them.
+    weighted = y if only_gaps else y * tile.w
+    n_obs = (
+        xp.astype(gram[int(pairs.layout[0]), :], bk.int_dtype)
+        if only_gaps
+        else count_rows(tile, bk)
     )
+    return Moments(gram, dot_over_rows(terms, weighted, xp), xp.vecdot(weighted, y), n_obs)
 
 
 def sum_moments(rows: Rows, scaling: Scaling, basis: Basis, *, pooled: bool = False) -> Moments:
@@ -105,8 +107,8 @@ def sum_moments(rows: Rows, scaling: Scaling, basis: Basis, *, pooled: bool = Fa
         pairs = moment_pairs(complete, repeats=repeats)
         layout = pairs.layout
         sums = summed(
-            partial(_pooled_moments, basis=complete, repeats=repeats),
-            size + 3 * len(pairs.left),
+            partial(_pooled_moments, basis=complete, repeats=repeats, only_gaps=rows.w is None),
+            size + 2 * len(pairs.left),
             True,
         )
     elif basis.is_linear:

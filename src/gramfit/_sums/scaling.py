@@ -75,6 +75,9 @@ def about_user_origin(coef: Array, scaling: Scaling, basis: Basis, bk: Backend) 
     coef = with_constant(coef, basis, bk)
     if len(basis.crossed) == 1 and not scaling.shape.is_plain:
         coef = by_horner(coef, scaling.shape, basis, bk)
+        # A Newton basis has no centre, and on the host it costs nothing to look.
+        if bk.on_host and bk.mutable and not bk.xp.any(scaling.center != 0):
+            return coef
     elif not scaling.shape.is_plain:
         conversion = in_monomials(scaling.shape, basis, bk)
         coef = (apply if coef.ndim == 2 else product)(conversion, coef, bk.xp)
