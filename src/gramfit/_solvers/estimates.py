@@ -6,8 +6,8 @@ from gramfit._basis.polynomials import per_term, with_crossed
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, Namespace
 from gramfit._passes.records import copied, pick
-from gramfit._solvers.tolerances import DIGITS
-from gramfit._sums.rounding import RANDOM_ROUNDING
+from gramfit._solvers.tolerances import COEFFICIENTS, DIGITS
+from gramfit._sums.rounding import RANDOM_ROUNDING, SummationError
 from gramfit._sums.scaling import Scaling, about_user_origin
 from gramfit._sums.whitening import unmixing
 from gramfit._types import Array, Selection
@@ -94,10 +94,15 @@ def lacks_digits(
 
 
 def gains_by_refining(
-    coef: Array, inflated: Array, entry_error: Array, scaling: Scaling, basis: Basis, bk: Backend
+    coef: Array,
+    inflated: Array,
+    summation: SummationError,
+    scaling: Scaling,
+    basis: Basis,
+    bk: Backend,
 ) -> Array:
     """Tell where the user's coefficients lack digits that a pass over the rows would give."""
-    xp = bk.xp
+    xp, entry_error = bk.xp, summation.likely
     costly = entry_error * xp.sum(inflated, axis=0) > _WORTH_REFINING * basis.size
     if scaling.shape.nodes is not None:
         # A Newton basis is as well conditioned as any, which leaves only the sums to blame.
@@ -105,8 +110,11 @@ def gains_by_refining(
     # Correlated features pass their errors to each other, which this estimate leaves out.
     tolerance = DIGITS / 8 if basis.is_linear else DIGITS
 
+    # On few values the last digits are often exact, and so worth a pass. Elsewhere the contract is.
+    ease = (DIGITS / COEFFICIENTS) ** (1 - summation.may_repeat)
+
     def lacking(ids: Selection) -> Array:
-        own, factors, units = pick((coef, entry_error * bk.eps * inflated, scaling), ids, bk)
+        own, factors, units = pick((coef, entry_error * bk.eps * ease * inflated, scaling), ids, bk)
         return lacks_digits(own, factors * xp.abs(own), units, tolerance, basis, bk)
 
     if not (bk.on_host and bk.mutable):

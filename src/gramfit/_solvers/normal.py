@@ -136,9 +136,7 @@ def solve_normal(
     if goal.rss is not None:
         accurate = accurate & _rss_is_accurate(error, rss, goal.rss)
     if goal.rss is not None and not goal.for_factor and scaling.shape.mixing is None:
-        accurate = accurate & ~gains_by_refining(
-            coef, inflated, summation.likely, scaling, basis, bk
-        )
+        accurate = accurate & ~gains_by_refining(coef, inflated, summation, scaling, basis, bk)
 
     pending = recode(code(Stage.DONE, bk), ~accurate, Stage.REFINE, bk)
     pending = recode(pending, ~sound, Stage.MEASURED if guessed else Stage.QR, bk)

@@ -169,7 +169,10 @@ def _surveyed(rows: Rows, guess: Scaling, rounding: Array, basis: Basis) -> Choi
     """Look at a sample of one large design, for correlated features and those of few values."""
     bk, xp, crossed = rows.bk, rows.bk.xp, np.array(basis.crossed, dtype=np.intp)
     sample = rows.sample(max(_SAMPLE, 8 * len(crossed)))
-    means = _means_about(sample, guess, basis)
+    # Skewed features need many rows for their covariance, and high powers magnify its error.
+    means = _means_about(
+        rows.sample(max(sample.n_rows, min(16 * basis.size, rows.n_rows // 16))), guess, basis
+    )
     scaling = _recentred(guess, means, bk=bk) if basis.centred else guess
     if not basis.crossed:
         return Choice(scaling)

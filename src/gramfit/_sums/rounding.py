@@ -34,6 +34,8 @@ class SummationError(NamedTuple):
 
     bound: Array = RANDOM_ROUNDING
     likely: Array = RANDOM_ROUNDING
+    may_repeat: Array = 1.0
+    """0 where no feature was seen to take few values."""
 
 
 def _are_short(values: Array, bits: int, bk: Backend) -> Array:
@@ -81,8 +83,10 @@ def repeats_whole_rows(rows: Rows) -> bool:
 
 
 @compiled
-def _share_repeated(tile: Tile, scaling: Scaling, *, bits: int, basis: Basis, bk: Backend) -> Array:
-    """Return the largest share (B,) of a factor's values that repeat.
+def _share_repeated(
+    tile: Tile, scaling: Scaling, *, bits: int, basis: Basis, bk: Backend
+) -> tuple[Array, Array]:
+    """Return the largest share (B,) of a factor's values that repeat, and that of those that round.
 
     Those of at most `bits` bits, as centred indicators are, sum with no rounding.
     """
@@ -91,7 +95,8 @@ def _share_repeated(tile: Tile, scaling: Scaling, *, bits: int, basis: Basis, bk
         x = with_crossed(x, mixed_features(x, scaling.shape, basis, bk), basis, bk)
     ordered = xp.sort(x, axis=-1, stable=False)
     repeats = xp.mean(bk.floats(ordered[..., 1:] == ordered[..., :-1]), axis=-1)
-    return xp.max(xp.where(_are_short(ordered, bits, bk), 0.0, repeats), axis=0)
+    rounded = xp.where(_are_short(ordered, bits, bk), 0.0, repeats)
+    return xp.max(repeats, axis=0), xp.max(rounded, axis=0)
 
 
 def summation_error(rows: Rows, scaling: Scaling, basis: Basis) -> SummationError:
@@ -107,11 +112,13 @@ def summation_error(rows: Rows, scaling: Scaling, basis: Basis) -> SummationErro
     bits = (0 if rows.w else bk.limits.nmant - longest.bit_length()) // (2 * basis.degree)
     # Products of factors with different nodes are not known to be short.
     bits = bits if scaling.shape.nodes is None else 0
-    share = _over_sample(
+    repeated, rounded = _over_sample(
         rows.select(range(1)) if rows.shares_x else rows,
         lambda tile, ids: _share_repeated(
             tile, pick(scaling, ids, bk), bits=bits, basis=basis, bk=bk
         ),
     )
-    error = bk.xp.where(share < 0.5, bk.constant(RANDOM_ROUNDING), short + longest / _ROWS_PER_EPS)
-    return SummationError(error, error)
+    error = bk.xp.where(
+        rounded < 0.5, bk.constant(RANDOM_ROUNDING), short + longest / _ROWS_PER_EPS
+    )
+    return SummationError(error, error, bk.floats(repeated >= 0.5))
