@@ -13,6 +13,7 @@ from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import tile_grid, write_tiles
 from gramfit._sums.design import Design, design_of, mixed_features, scaled_features
+from gramfit._sums.nested import NestedDesign, design_to_multiply, terms_held
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array, Indices, Selection
 from gramfit.kernels._algebra import apply_to_rows, sum_over_terms, sum_squares, transposed
@@ -49,7 +50,7 @@ def _in_y_units(values: Array, scaling: Scaling) -> Array:
     return values if scaling.y_scale is None else values * scaling.y_scale[:, None]
 
 
-def _values(design: Design, curves: Curves, bk: Backend) -> Array:
+def _values(design: Design | NestedDesign, curves: Curves, bk: Backend) -> Array:
     scaled = design.times(curves.coef, bk.xp)
     return _in_y_units(scaled, curves.scaling) + curves.scaling.y_center[:, None]
 
@@ -61,7 +62,7 @@ def _variance(whitener: Array, vectors: Array, bk: Backend) -> Array:
 
 @compiled
 def _predict(x: Array, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
-    design = design_of(Tile(x, None, None), curves.scaling, basis, bk, constant_apart=True)
+    design = design_to_multiply(Tile(x, None, None), curves.scaling, curves.coef, basis, bk)
     return _values(design, curves, bk)[None, ...]
 
 
@@ -162,9 +163,9 @@ def _over_points(
 
 def values_at(points: Points, curves: Curves, basis: Basis) -> Array:
     """Return the fitted values: (1, problems, rows)."""
-    bk = points.rows.bk
+    bk, width = points.rows.bk, terms_held(basis, points.rows.n_problems * points.n_groups) + 1
     return _over_points(
-        points, curves, lambda x, c: _predict(x, c, basis=basis, bk=bk), 1, basis.size + 1, bk
+        points, curves, lambda x, c: _predict(x, c, basis=basis, bk=bk), 1, width, bk
     )
 
 

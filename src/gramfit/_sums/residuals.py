@@ -10,6 +10,7 @@ from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import add_records, reduce_tiles, tile_grid
 from gramfit._sums.design import design_of
+from gramfit._sums.nested import design_to_multiply, terms_held
 from gramfit._sums.powers_of_two import split_high
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array
@@ -31,7 +32,7 @@ class Residuals(NamedTuple):
 def _tile_residuals(
     tile: Tile, scaling: Scaling, coef: Array, *, with_y: bool, basis: Basis, bk: Backend
 ) -> Residuals:
-    xp, design = bk.xp, design_of(tile, scaling, basis, bk, constant_apart=True)
+    xp, design = bk.xp, design_to_multiply(tile, scaling, coef, basis, bk)
     residual = (design.y if with_y else 0.0) - design.times(coef, xp)
     return Residuals(design.transposed_times(residual, xp), xp.vecdot(residual, residual))
 
@@ -91,7 +92,7 @@ def sum_residuals(
 ) -> Residuals:
     """Read the rows once. Without `with_y` the target is zero, which gives -gram @ coef."""
     function = partial(_tile_residuals, with_y=with_y, basis=basis)
-    sums: Residuals = _summed(rows, scaling, coef, basis.size + 2, function)
+    sums: Residuals = _summed(rows, scaling, coef, terms_held(basis, rows.n_problems) + 2, function)
     return sums
 
 

@@ -1,0 +1,94 @@
+"""One polynomial on a tile, without its terms of the highest degree, which are most of them.
+
+Each is a factor times a term of the degree below. So their sum is sum(factors * (C @ below)), for
+a matrix C of their coefficients.
+"""
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gramfit._basis.terms import Basis
+from gramfit._devices import Backend, Namespace
+from gramfit._passes.rows import Tile
+from gramfit._sums.design import Design, design_of, mixed_features, scaled_features
+from gramfit._sums.scaling import Scaling
+from gramfit._types import Array, Indices
+from gramfit.kernels._algebra import dot_over_terms
+
+# With fewer terms of the highest degree for each crossed feature, making them costs less.
+_WORTH_NESTING = 8
+
+
+class _Nesting(NamedTuple):
+    lower: Basis
+    n_below: int
+    cells: Indices
+    """The place in C of each term of the highest degree."""
+    terms: Indices
+    """The reverse. A cell with no term points past the last."""
+
+
+@functools.lru_cache(maxsize=64)
+def _nesting(basis: Basis) -> _Nesting | None:
+    if basis.degree < 3 or len(basis.levels[-1].places) < _WORTH_NESTING * len(basis.crossed):
+        return None
+    top, n_below = basis.levels[-1], len(basis.levels[-2].places)
+    cells = top.places * n_below + top.sources
+    terms = np.full(len(basis.crossed) * n_below, len(cells))
+    terms[cells] = np.arange(len(cells))
+    return _Nesting(replace(basis, degree=basis.degree - 1), n_below, cells, terms)
+
+
+class NestedDesign(NamedTuple):
+    """What a `Design` does, for one problem."""
+
+    lower: Design
+    factors: Array
+    """(c, m)"""
+    nesting: _Nesting
+    bk: Backend
+
+    @property
+    def y(self) -> Array:
+        """The scaled target: (1, m)."""
+        return self.lower.y
+
+    @property
+    def _below(self) -> Array:
+        return self.lower.columns[-self.nesting.n_below :, 0, :]
+
+    def times(self, coef: Array, xp: Namespace) -> Array:
+        """Return the design times coefficients (p, 1): (1, m)."""
+        size = self.nesting.lower.size
+        top = xp.concat([coef[size:, 0], self.bk.full((1,), 0.0)])
+        matrix = xp.reshape(self.bk.take(top, self.nesting.terms), (-1, self.nesting.n_below))
+        highest = dot_over_terms(self.factors, xp.matmul(matrix, self._below), xp)
+        return self.lower.times(coef[:size, :], xp) + highest
+
+    def transposed_times(self, values: Array, xp: Namespace) -> Array:
+        """Return the transposed design times values (1, m): (p, 1)."""
+        matrix = xp.matmul(self.factors * values, self._below.T)
+        top = self.bk.take(xp.reshape(matrix, (-1, 1)), self.nesting.cells)
+        return xp.concat([self.lower.transposed_times(values, xp), top])
+
+
+def terms_held(basis: Basis, n_problems: int) -> int:
+    """Return how many values `design_to_multiply` holds for each row."""
+    nesting = _nesting(basis) if n_problems == 1 else None
+    return basis.size if nesting is None else nesting.lower.size + 4 * len(basis.crossed)
+
+
+def design_to_multiply(
+    tile: Tile, scaling: Scaling, coef: Array, basis: Basis, bk: Backend
+) -> Design | NestedDesign:
+    """Return a tile's design, in the cheapest form that can multiply `coef` and residuals."""
+    counts = [array.shape[-2] for array in tile if array is not None]
+    nesting = _nesting(basis) if max(coef.shape[-1], *counts) == 1 else None
+    if nesting is None:
+        return design_of(tile, scaling, basis, bk, constant_apart=True)
+    lower = design_of(tile, scaling, nesting.lower, bk)
+    mixed = mixed_features(scaled_features(tile, scaling, bk), scaling.shape, basis, bk)
+    return NestedDesign(lower, scaling.shape.factor(basis.degree - 1, mixed)[:, 0, :], nesting, bk)
