@@ -166,3 +166,28 @@ def test_more_terms_than_rows_keep_least_norm_on_every_route(way):
     else:
         found = WAYS[way](X[few], y[few], 2).predict(new)
     assert_close(found, least_norm(X[few], y[few], 2)(new), 1e-8)
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+def test_multiples_of_a_feature_that_a_linear_one_gives_are_kept():
+    rng = np.random.default_rng(0)
+    (a, b, noise), rare = rng.normal(size=(3, 300_000)), rng.integers(0, 2, 300_000)
+    rare[7] = 2
+    model = gf.fit(np.c_[a, 2 * a, b, rare], a * b + noise / 10, 2, linear=[0])
+    assert np.array(model.terms)[model.dropped].tolist() == ["x1"]
+    assert model.r2 > 0.98
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_near_twins_times_a_flag_on_rows_where_they_agree(intercept, dtype):
+    a, noise = np.random.default_rng(3).normal(size=(2, 100_000))
+    X = np.c_[a, a, np.arange(100_000) % 5000 == 1].astype(dtype)
+    X[[11, 222, 333], 1] += 1
+    model = gf.fit(X, a + noise, 2, intercept=intercept)
+    assert model.status == gf.Status.RANK_DEFICIENT
+    design = gf.polynomial_features(X.astype(float), 2, bias=intercept)
+    assert_close(
+        model.predict(X), design @ np.linalg.lstsq(design, a + noise, rcond=1e-11)[0], 1e-8
+    )

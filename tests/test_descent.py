@@ -175,7 +175,7 @@ def test_status_is_per_problem():
     x = np.tile(np.linspace(0, 1, 50), (4, 1))
     y = np.stack([np.full(50, 2.0), np.sin(9 * x[0]), np.full(50, np.nan), x[0]])
     x[3] = 1
-    with pytest.warns(gf.FitWarning, match="RANK_DEFICIENT.*NO_DATA.*NOT_CONVERGED"):
+    with pytest.warns(gf.FitWarning, match="RANK_DEFICIENT.*NOT_CONVERGED"):
         model = gf.fit(x[..., None], y, 7, missing="omit", solver=gf.GradientDescent(max_iter=2))
     assert model.status.tolist() == [0, 3, 2, 1]
     assert model.costs.shape == (4, 2)

@@ -100,7 +100,7 @@ def test_bad_values_among_many_targets_and_groups():
     ("call", "message"),
     [
         (lambda m: m.predict(X[:, :1]), "1 feature, but 2 were fitted"),
-        (lambda m: m.predict([1.0, 2.0]), r"X\[None, :\]"),
+        (lambda m: m.predict([1.0, 2.0, 3.0]), "1 feature, but 2 were fitted"),
         (lambda m: m.predict(X, groups=y), "without groups"),
         (lambda m: m.conf_int(95), "`level`"),
         (lambda m: m.predict_interval(X, kind="new"), "`kind`"),

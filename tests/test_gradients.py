@@ -134,3 +134,15 @@ def test_predict_under_jax_transformations(x64, degree):
         assert_close(jax.jit(gradient)(points), model.slope(X)[0], tolerance)
         with pytest.raises(TypeError, match=r"gramfit\.kernels"):
             jax.grad(lambda X: gf.fit(X, y).coef.sum())(points)
+
+
+@pytest.mark.parametrize("degree", [1, 2])
+def test_the_gradient_by_the_weights_alone_and_at_zero(degree):
+    x, w = np.linspace(0, 1, 20), np.where(np.arange(20) == 3, 0, 1.0)
+    (weights,) = tracked(w)
+    gf.fit(x, x**3, degree, weights=weights).coef.sum().backward()
+    A = np.vander(x, degree + 1, increasing=True)
+    inverse = np.linalg.inv(A.T * w @ A)
+    residuals = x**3 - A @ inverse @ (A.T * w) @ x**3
+    assert_close(weights.grad, (inverse @ A.T)[1:].sum(axis=0) * residuals)
+    gf.fit(x, x, degree).score(x, x**3, weights=weights + 1).backward()

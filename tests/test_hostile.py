@@ -171,9 +171,8 @@ def test_targets_with_different_gaps(xp):
     x = np.arange(10.0)
     y = np.stack([1 + 2 * x, 3 - x, np.full(10, np.nan)])
     y[0, :3] = y[1, 6:] = np.nan
-    model = flagged(
-        xp.asarray(x), xp.asarray(y), missing="omit", match="1 of 3 problems ended NO_DATA"
-    )
+    model = gf.fit(xp.asarray(x), xp.asarray(y), missing="omit")
+    flagged(x, y[[2, 2]], missing="omit", match="2 of 2 problems ended NO_DATA")
     assert_close(answer(model), [[1, 2], [3, -1], [np.nan, np.nan]], 1e-14)
     assert xp.host(model.status).tolist() == [Status.OK, Status.OK, Status.NO_DATA]
     assert xp.host(model.n_obs).tolist() == [7, 6, 0]

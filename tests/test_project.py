@@ -1,6 +1,7 @@
 """The manual, the demo and the package's shape."""
 
 import ast
+import contextlib
 import doctest
 import inspect
 import re
@@ -72,11 +73,32 @@ def test_every_public_function_has_an_example_that_runs(function, scratch_folder
 )
 def test_the_lessons(script, expected, scratch_folder, monkeypatch, capsys):
     Path("line.csv").write_text("x,y\n" + "".join(f"{k},{1 + 2 * k}\n" for k in range(30)))
-    for arguments in (["--plot", "lesson.png"], ["line.csv"]):
+    monkeypatch.syspath_prepend(ROOT / "docs" / "examples")
+    for arguments in (["--plot", "lesson.png"], ["line.csv", "--x", "x", "--y", "y"]):
         monkeypatch.setattr(sys, "argv", [script, *arguments])
         runpy.run_path(str(ROOT / "docs" / "examples" / script))
     assert expected in capsys.readouterr().out
     assert Path("lesson.png").stat().st_size > 10_000
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "problem"),
+    [
+        (",x,y\n" + "0,1,3\n1,2,5\n2,4,9\n" * 3, [], None),
+        ("y;x\n" + "3,0;1\n5,0;2\n9,0;4\n" * 3, ["--sep", ";", "--decimal", ","], None),
+        ("x;y\n" + "1;3\n" * 9, [], "name two columns"),
+        ("1,3\n" * 9, [], "name two columns"),
+        ("x,y\n" + "1,3,5\n" * 9, [], "Expected 2 fields"),
+        ("x,y\n" + "1,3\n" * 9 + "2,\n", [], "row 10 of 'y'"),
+    ],
+)
+def test_a_lesson_guesses_nothing(text, options, problem, scratch_folder, monkeypatch, capsys):
+    Path("line.csv").write_text(text)
+    monkeypatch.syspath_prepend(ROOT / "docs" / "examples")
+    monkeypatch.setattr(sys, "argv", ["lesson", "line.csv", "--x", "x", "--y", "y", *options])
+    with pytest.raises(SystemExit, match=problem) if problem else contextlib.nullcontext():
+        runpy.run_path(str(ROOT / "docs" / "examples" / "closed_form_line.py"))
+    assert capsys.readouterr().out.startswith("y = 1.0000 + 2.0000 * x") == (problem is None)
 
 
 def test_the_demo(capsys):

@@ -1,6 +1,9 @@
 """`save` and `load`."""
 
+import contextlib
 import json
+import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -121,6 +124,12 @@ def rewritten(path, **changes):
     np.savez(path, **(arrays | changes | {"header": json.dumps(header)}))
 
 
+def declaring_too_much(path):
+    with zipfile.ZipFile(path, "w") as archive, archive.open("header.npy", "w") as entry:
+        header = {"descr": "<f8", "fortran_order": False, "shape": (10**12,)}
+        np.lib.format.write_array_header_1_0(entry, header)
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -131,6 +140,15 @@ def rewritten(path, **changes):
         (lambda p: np.savez(p, header=np.array([{}], dtype=object)), "not a gramfit model"),
         (lambda p: rewritten(p, header={"version": 3}), "version 3.*newer"),
         (lambda p: rewritten(p, coef=np.ones((9, 1))), "damaged"),
+        (lambda p: rewritten(p, coef=np.full((3, 1), "a")), "type of coef"),
+        (lambda p: rewritten(p, status=np.array([99])), "status"),
+        (lambda p: rewritten(p, header={"n_columns": 10**9}), "n_columns"),
+        (lambda p: rewritten(p, header={"n_columns": 10**6, "kinds": None}), "n_columns"),
+        (lambda p: rewritten(p, header={"n_columns": 10**6, "degree": 10**6}), "degree"),
+        (lambda p: rewritten(p, header={"batch": [-1]}), "batch"),
+        (lambda p: rewritten(p, header={"batch": [10**9]}), "batch"),
+        (lambda p: rewritten(p, header={"axis": 7}), "axis"),
+        (declaring_too_much, "does not hold"),
     ],
 )
 def test_bad_files_get_a_clear_error(tmp_path, damage, message):
@@ -155,3 +173,22 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
         gf.fit(X, y, 2).save(path)
     assert path.read_bytes() == before
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_flipped_bit_is_refused_or_harmless(tmp_path):
+    path, model = tmp_path / "model.npz", gf.fit(X, y)
+    model.save(path)
+    whole = path.read_bytes()
+    for bit in np.random.default_rng(0).integers(8 * whole.index(b"PK\1\2"), 8 * len(whole), 400):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        with contextlib.suppress(ValueError):
+            assert gf.load(path).summary() == model.summary()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such modes")
+def test_saving_over_a_file_keeps_its_mode(tmp_path):
+    (path := tmp_path / "model.npz").touch(0o600)
+    gf.fit(X, y).save(path)
+    assert path.stat().st_mode & 0o777 == 0o600

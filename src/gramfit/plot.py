@@ -11,7 +11,7 @@ from gramfit._api.cross_validate import CrossValidation
 from gramfit._api.transfer import to_numpy
 from gramfit._inputs.arrays import as_values, is_dask
 from gramfit._inputs.frames import as_frame, check_indexes, column_names, is_series, series_to_numpy
-from gramfit._model.model import Model
+from gramfit._model.model import Model, predict_at_days
 from gramfit._passes.operand import as_days
 from gramfit._types import Data
 
@@ -151,7 +151,7 @@ def fitted_curve(
         ends += _extent(_as_numbers(x))
     grid = np.linspace(min(ends, default=0), max(ends, default=1), _CURVE_POINTS)
     shown = (grid * 86_400e6).astype("M8[us]") if x.dtype.kind == "M" else grid
-    ax.plot(shown, model.predict(grid).ravel(), color="black", label=f"degree {model.degree} fit")
+    ax.plot(shown, predict_at_days(model, grid), color="black", label=f"degree {model.degree} fit")
     if x.dtype.kind == "M":
         formatter: Any = ConciseDateFormatter
         ax.xaxis.set_major_formatter(formatter(ax.xaxis.get_major_locator()))

@@ -9,10 +9,18 @@ from array_api_compat import is_array_api_obj
 from gramfit._api.fit import fit_partial, fit_problem
 from gramfit._api.transfer import asarray, to_numpy
 from gramfit._devices import HOST, Backend, backend_of
+from gramfit._inputs.arrays import knows_more
+from gramfit._inputs.features import UnseenLevelError
 from gramfit._inputs.frames import as_frame, is_series
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Known, read_problem
-from gramfit._model.model import Model, announced, plain_coefficients
+from gramfit._model.model import (
+    Model,
+    announced,
+    plain_coefficients,
+    predict_as_first,
+    score_as_first,
+)
 from gramfit._solvers.wide import is_wide
 from gramfit._streams.partial import Partial
 from gramfit._types import Array, Data
@@ -92,11 +100,16 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         if not get_config()["array_api_dispatch"] and _is_on_a_gpu(data):
             # scikit-learn would convert it to NumPy, which its library refuses.
             return data
+        if knows_more(data):
+            # `check_array` would drop what these know.
+            if name == "X" and np.ndim(data) != 2:
+                raise ValueError(
+                    f"`X` must be (rows, features), but it has shape {np.shape(data)}."
+                )
+            return data
         # gramfit finds NaN and infinity at no cost, and names the row.
         options = {"ensure_2d": name == "X", "ensure_all_finite": False}
-        checked = check_array(data, estimator=self, input_name=name, **options)
-        # `check_array` drops masks.
-        return data if np.ma.is_masked(data) else checked
+        return check_array(data, estimator=self, input_name=name, **options)
 
     def _checked_features(self, X: Data, *, reset: bool, y: Data = "no_validation") -> Data:
         # A frame goes through whole, so that its names and categories reach the model.
@@ -111,13 +124,21 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         place = _backend(X).spec
 
         def following_x(name: str, data: Data) -> Data:
-            if data is None or as_frame(name, data) is not None:
+            if (
+                data is None
+                or (name != "y" and np.isscalar(data))
+                or as_frame(name, data) is not None
+            ):
                 return data
             data = self._checked_array(name, data)
-            return data if isinstance(data, np.ndarray) else asarray(data, place)
+            return (
+                asarray(data, place)
+                if is_array_api_obj(data) and not isinstance(data, np.ndarray)
+                else data
+            )
 
         y, weights = following_x("y", y), following_x("sample_weight", weights)
-        if weights is not None and getattr(weights, "ndim", 1) != 1:
+        if weights is not None and getattr(weights, "ndim", 1) > 1:
             raise ValueError(f"`sample_weight` must be a vector, but it has shape {weights.shape}.")
         return X, y, weights
 
@@ -148,6 +169,8 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
             weights=weights,
             axis=0,
             omit=options.omit,
+            intercept=options.intercept,
+            ridged=options.ridge is not None,
             backend=self.backend,
             known=Known(earlier and earlier.schema, levels_may_grow=True),
         )
@@ -238,7 +261,7 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         check_is_fitted(self, "model_")
         X = self._checked_features(X, reset=False)
         self._check_same_library(X)
-        values = self.model_.predict(X)
+        values = predict_as_first(self.model_, X)
         # scikit-learn expects an error here, where `Model.predict` passes NaN through.
         bk = backend_of(values)
         if self.missing != "omit" and not bk.to_numpy(bk.xp.all(bk.xp.isfinite(values))):
@@ -261,4 +284,9 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         """
         check_is_fitted(self, "model_")
         X, y, weights = self._checked(X, y, sample_weight, reset=False)
-        return float(to_numpy(self.model_.score(X, y, weights=weights)).mean())
+        try:
+            scores = self.model_.score(X, y, weights=weights)
+        except UnseenLevelError:
+            # A fold may hold all the rows of a rare level.
+            scores = score_as_first(self.model_, X, y, weights)
+        return float(to_numpy(scores).mean())

@@ -162,6 +162,12 @@ def _fit(problem):
     return model, at, model.predict(wide)[at], model.score(X, y, weights=w)[at], fold_mse
 
 
+def _spans_a_constant(X):
+    """Tell whether the features come near enough to a constant that R² may be centred."""
+    unit = X / np.linalg.norm(X.astype(float), axis=0)
+    return np.abs(unit @ np.linalg.lstsq(unit, np.ones(len(X)))[0] - 1).min() < 1e-5
+
+
 @dataclass
 class Verdict:
     status: gf.Status
@@ -215,7 +221,7 @@ def judge(problem):
         compare(np.sqrt(fold_mse), fold_error, lambda exact: max(exact, np.ptp(y)))
 
     r2 = model.r2[at]
-    if not problem.intercept:
+    if not (problem.intercept or (_spans_a_constant(problem.X) and abs(r2 - score) < 1e-5)):
         # `score` is about the mean, and `r2` is then about 0.
         w = np.ones(len(y)) if problem.w is None else problem.w
         score = 1 - (1 - score) * (w @ (y - np.average(y, weights=w)) ** 2) / (w @ y**2)

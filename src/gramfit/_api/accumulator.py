@@ -1,14 +1,17 @@
 """`Accumulator`."""
 
 import copy
+import threading
 from collections.abc import Iterable
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from gramfit._api.fit import fit_partial
 from gramfit._devices import backend_named
+from gramfit._inputs.arrays import is_labelled
 from gramfit._inputs.frames import as_frame
+from gramfit._inputs.named import Dims, arranged, check_same_dims
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Known, NoGroupsError, read_problem
 from gramfit._model.model import Model, announced
@@ -20,7 +23,7 @@ class Accumulator:
     """A fit that takes its rows in chunks, in memory that does not grow with them.
 
     The answer is that of `fit` on all the rows, in whatever order and sizes they come. An
-    accumulator pickles, so a long job can keep a checkpoint.
+    accumulator pickles, so a long job can keep a checkpoint, and threads may share it.
 
     Parameters
     ----------
@@ -44,7 +47,7 @@ class Accumulator:
         intercept: bool = True,
         ridge: Data = 0.0,
         missing: Literal["raise", "omit"] = "raise",
-        axis: int | None = None,
+        axis: int | str | None = None,
         linear: Iterable[str | int] | str | int = (),
         backend: str | None = None,
     ) -> None:
@@ -53,6 +56,8 @@ class Accumulator:
             backend_named(backend)
         self._axis, self._backend = axis, backend
         self._part: Partial | None = None
+        self._dims: Dims | None = None
+        self._lock = threading.Lock()
 
     def update(self, X: Data, y: Data, *, weights: Data = None, groups: Data = None) -> Self:
         """Add a chunk of rows. If the chunk is refused, the accumulator is unchanged.
@@ -76,19 +81,35 @@ class Accumulator:
         >>> gf.Accumulator().update([0, 1], [1, 3]).update([2], [5])
         <Accumulator: degree 1, 3 rows>
         """
+        with self._lock:
+            if self._part is None or self._part.is_empty:
+                # The first rows settle the columns, which other threads must then follow.
+                self._add(*self._read(X, y, weights, groups))
+                return self
+        chunk = self._read(X, y, weights, groups)
+        with self._lock:
+            self._add(*chunk)
+        return self
+
+    def _add(self, chunk: Partial | None, dims: Dims | None) -> None:
+        self._part, self._dims = merge_parts(self._part, chunk), self._dims or dims
+
+    def _read(
+        self, X: Data, y: Data, weights: Data, groups: Data
+    ) -> tuple[Partial | None, Dims | None]:
         part, axis, known = self._part, self._axis, Known()
         if part is not None:
             # A frame may still bring names to columns that had none, and types to empty ones.
             is_open = as_frame("X", X) is not None and (not part.schema.columns or part.is_empty)
             schema = None if is_open else part.schema
-            known = Known(schema, levels_may_grow=True, targets=part.targets)
+            known = Known(schema, True, part.groups, part.targets, part.response)
             # Earlier chunks have shown where the rows are, should this one be square.
-            if (
-                axis is None
-                and part.layout == (None, False)
-                and len(part.batch) > (part.groups is not None)
-            ):
-                axis = -1
+            is_batch = len(part.batch) > (part.groups is not None)
+            if axis is None and is_batch and part.layout == (None, False) and not is_labelled(y):
+                axis = (self._dims and self._dims.layout.axis) or -1
+        X, y, weights, groups, axis, dims = arranged(
+            X, y, weights, groups, axis, self._dims, known.schema
+        )
         try:
             problem = read_problem(
                 X,
@@ -97,14 +118,20 @@ class Accumulator:
                 groups=groups,
                 axis=axis,
                 omit=self._options.omit,
+                intercept=self._options.intercept,
                 backend=self._backend,
                 known=known,
                 allow_empty=True,
             )
         except NoGroupsError:
-            return self
-        self._part = merge_parts(part, Partial.of(problem, self._options))
-        return self
+            return None, dims
+        return Partial.of(problem, self._options), dims
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
 
     def merge(self, other: "Accumulator") -> "Accumulator":
         """Return an accumulator with the rows of both. Neither of them changes.
@@ -135,7 +162,8 @@ class Accumulator:
                     f"and the other {theirs}."
                 )
         both = copy.copy(self)
-        both._part = merge_parts(self._part, other._part)
+        check_same_dims(self._dims, other._dims)
+        both._add(other._part, other._dims)
         return both
 
     def fit(self) -> Model:
@@ -153,7 +181,7 @@ class Accumulator:
         """
         if self._part is None:
             raise ValueError("The accumulator has no rows yet. Call `update(X, y)` first.")
-        return announced(fit_partial(self._part, self._options))
+        return announced(fit_partial(self._part, self._options).with_dims(self._dims))
 
     def __repr__(self) -> str:
         part = self._part

@@ -9,6 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from gramfit._api.fit import fit_partial
+from gramfit._inputs.limits import check_memory
+from gramfit._inputs.named import arranged
 from gramfit._inputs.options import ModelOptions, check_flag, check_non_negative
 from gramfit._inputs.problem import Problem, read_problem, rows_in_use
 from gramfit._inputs.splits import Folds, given_folds, k_folds
@@ -20,6 +22,7 @@ from gramfit._streams.partial import Partial
 from gramfit._types import Array, Data
 
 # Errors this close, relative to the variance of y, differ only by rounding.
+_MATRICES_PER_PIECE = 8
 _TIE = 1e-24
 
 
@@ -140,15 +143,26 @@ def cross_validate(
     ]
     strengths = check_non_negative("ridges", _candidates("ridges", ridges)).ravel()
     highest = max(each, key=lambda options: options.degree)
-    problem = read_problem(X, y, weights=weights, omit=highest.omit, backend=backend)
+    X, y, weights, _, axis, dims = arranged(X, y, weights, None, None)
+    problem = read_problem(
+        X,
+        y,
+        weights=weights,
+        axis=axis,
+        omit=highest.omit,
+        intercept=highest.intercept,
+        ridged=strengths.any(),
+        backend=backend,
+    )
     if problem.batch:
         raise ValueError(
             f"`cross_validate` takes one problem, but `X` and `y` hold a batch of shape "
             f"{problem.batch}. Call it for each."
         )
-    highest.basis(problem.schema)
     split = _split(problem, folds, shuffle=check_flag("shuffle", shuffle), seed=seed)
     n_pieces = len(split.pieces.lengths)
+    size = highest.basis(problem.schema).with_constant.size
+    check_memory(highest.basis(problem.schema), 8 * size**2 * _MATRICES_PER_PIECE * n_pieces)
     with progress_bar(progress, 0) as bar:
         rows = problem.rows._replace(n_problems=n_pieces, progress=bar).in_subsets(split.pieces)
         pieces = Partial.of(problem._replace(rows=rows, batch=(n_pieces,)), highest)
@@ -168,7 +182,7 @@ def cross_validate(
     best = fit_partial(whole, each[row]._replace(ridge=np.array(ridge) if ridge else None), problem)
     counts = Counter(count_statuses(best.solution.status, 1, bk))
     for _, status in results:
-        counts.update(count_statuses(status, len(split.train) * len(strengths), bk))
+        counts.update(count_statuses(status, len(split.test) * len(strengths), bk))
     warn_about(counts, best, "fits")
     return CrossValidation(
         tuple(options.degree for options in each),
@@ -177,5 +191,5 @@ def cross_validate(
         bk.publish(fold_mse),
         each[row].degree,
         ridge,
-        Model(best),
+        Model(best.with_dims(dims)),
     )

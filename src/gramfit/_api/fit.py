@@ -5,14 +5,19 @@ from typing import Literal
 
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, run_within_memory
-from gramfit._inputs.arrays import is_dask
 from gramfit._inputs.limits import check_matrices
+from gramfit._inputs.named import arranged
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Problem, read_problem
 from gramfit._inputs.shapes import broadcast_batches
+from gramfit._inputs.stored import in_blocks, is_lazy
 from gramfit._model.fitted import Fitted, flat_over
+from gramfit._model.levels import find_lacking
 from gramfit._model.model import Model, announced
+from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.progress import progress_bar
+from gramfit._passes.records import pick
+from gramfit._solvers.constant import centred_by_factor, centred_by_rows
 from gramfit._solvers.descent.solver import LARGEST_FACTOR, GradientDescent, solve_by_descent
 from gramfit._solvers.driver import solve
 from gramfit._solvers.gradients import with_gradient
@@ -20,6 +25,8 @@ from gramfit._solvers.solution import Solution, mark_unrepresentable
 from gramfit._solvers.task import Task
 from gramfit._streams.partial import Partial
 from gramfit._streams.partitions import factor_dask
+from gramfit._sums.centering import feature_means
+from gramfit._sums.merging import factor_means
 from gramfit._types import Array, Data
 
 
@@ -32,7 +39,7 @@ def fit(
     weights: Data = None,
     ridge: Data = 0.0,
     missing: Literal["raise", "omit"] = "raise",
-    axis: int | None = None,
+    axis: int | str | None = None,
     groups: Data = None,
     linear: Iterable[str | int] | str | int = (),
     solver: GradientDescent | None = None,
@@ -61,9 +68,10 @@ def fit(
         The penalty, as scikit-learn's `Ridge(alpha)`. An array broadcasts against the batch.
     missing : {"raise", "omit"}
         Whether NaN is an error, or drops its row from the problems that it touches.
-    axis : int, optional
-        The rows axis of `y` if it is not the last, as 0 for (rows, targets).
-    groups : array, shape (rows,), optional
+    axis : int or str, optional
+        The rows axis of `y` if it is not the last, as 0 for (rows, targets). xarray arguments
+        broadcast by name, and then this may name their dimension.
+    groups : array or frame, shape (rows,) or (rows, keys), optional
         A label for each row of an unbatched `X`. Each label gets a fit of its own.
     linear : names or positions
         Features that enter once, with no powers or products. Booleans have only products.
@@ -97,11 +105,14 @@ def fit(
         raise TypeError(
             f"`solver` must be None or `gf.GradientDescent(...)`, but it is {solver!r}."
         )
-    if any(map(is_dask, (X, y, weights, groups))):
+    X, y, weights, groups, axis, dims = arranged(X, y, weights, groups, axis)
+    if solver is None:
+        X, y, weights = map(in_blocks, (X, y, weights))
+    if any(map(is_lazy, (X, y, weights, groups))):
         if solver is not None:
             raise ValueError("Dask arrays are read once and solved directly. Leave `solver` unset.")
         part = factor_dask(X, y, weights, groups, axis, options, backend, progress=progress)
-        return announced(fit_partial(part, options))
+        return announced(fit_partial(part, options).with_dims(dims))
     problem = read_problem(
         X,
         y,
@@ -109,10 +120,12 @@ def fit(
         groups=groups,
         axis=axis,
         omit=options.omit,
+        intercept=options.intercept,
+        ridged=options.ridge is not None and options.degree > 1,
         backend=backend,
         other_batches={"`ridge`": options.batch},
     )
-    return announced(fit_problem(problem, options, solver, progress=progress))
+    return announced(fit_problem(problem, options, solver, progress=progress).with_dims(dims))
 
 
 def fit_problem(
@@ -121,6 +134,7 @@ def fit_problem(
     solver: GradientDescent | None = None,
     *,
     progress: bool = False,
+    needs_r2: bool = True,
 ) -> Fitted:
     """Fit rows that are at hand."""
     rows, basis = problem.rows, options.basis(problem.schema)
@@ -131,33 +145,51 @@ def fit_problem(
 
     with progress_bar(progress, 0) as bar:
 
-        def job(bk: Backend) -> tuple[Solution, Array]:
+        def job(bk: Backend) -> tuple[Solution, Array, Array]:
             strength = None if ridge is None else bk.constant(ridge)
             here = rows._replace(bk=bk, progress=bar)
             task = Task.on_rows(here, basis, strength, problem.rounding(bk))
-            return (solve(task), None) if solver is None else solve_by_descent(task, solver)
+            solution, costs = (
+                (solve(task), None) if solver is None else solve_by_descent(task, solver)
+            )
+            if needs_r2:
+                solution = centred_by_rows(solution, task, known=problem.schema.has_categories)
+            return solution, costs, feature_means(here) if _may_lack_levels(problem) else None
 
-        solution, costs = run_within_memory(rows.bk.untracked, job, basis.size)
+        solution, costs, means = run_within_memory(rows.bk.untracked, job, basis.size)
     if rows.bk.tracks_gradient:
         with rows.bk.scope():
             solution = with_gradient(solution, rows, basis)
-    return _labelled(problem, rows.bk, solution, basis, options)._replace(costs=costs)
+    return _labelled(problem, rows.bk, solution, basis, options, means)._replace(costs=costs)
 
 
 def fit_partial(part: Partial, options: ModelOptions, at_hand: Problem | None = None) -> Fitted:
     """Fit rows by their factor. If that loses digits and the rows are `at_hand`, fit those."""
-    basis = options.basis(part.schema)
+    bk, basis = part.bk, options.basis(part.schema)
     batch = broadcast_batches({"the data": part.batch, "`ridge`": options.batch})
-    solution = part.solve(basis, flat_over(options.ridge, batch), batch)
-    if at_hand is not None and part.bk.to_numpy(solution.pending).any():
+    part.check_dates_differ()
+    with bk.scope(basis.size):
+        task = part.task(basis, flat_over(options.ridge, batch), batch)
+        solution, whole = solve(task), pick(part.factor, broadcast_ids(part.batch, batch), bk)
+        is_final = at_hand is None or not bk.to_numpy(solution.pending).any()
+        solution = centred_by_factor(solution._replace(pending=None), task, whole)
+        means = factor_means(whole, part.basis, bk) if _may_lack_levels(part) else None
+    if at_hand is not None and not is_final:
         return fit_problem(at_hand, options)
-    return _labelled(
-        part._replace(batch=batch), part.bk, solution._replace(pending=None), basis, options
-    )
+    return _labelled(part._replace(batch=batch), bk, solution, basis, options, means)
+
+
+def _may_lack_levels(data: Problem | Partial) -> bool:
+    return bool(data.batch) and data.schema.has_categories
 
 
 def _labelled(
-    data: Problem | Partial, bk: Backend, solution: Solution, basis: Basis, options: ModelOptions
+    data: Problem | Partial,
+    bk: Backend,
+    solution: Solution,
+    basis: Basis,
+    options: ModelOptions,
+    means: Array,
 ) -> Fitted:
     if data.groups is not None and len(data.groups) != data.batch[-1]:
         raise ValueError(
@@ -168,7 +200,7 @@ def _labelled(
         with bk.scope():
             solution = mark_unrepresentable(solution, basis, bk, narrow=True)
     ridge = flat_over(options.ridge, data.batch)
-    return Fitted(
+    fitted = Fitted(
         bk,
         solution,
         basis,
@@ -179,4 +211,10 @@ def _labelled(
         ridge,
         data.groups,
         data.targets,
+        response=data.response,
+    )
+    return (
+        fitted
+        if means is None
+        else fitted.with_lacking(find_lacking(bk.to_numpy(means), data.schema))
     )

@@ -1,10 +1,13 @@
 """Errors of predictions."""
 
 from collections.abc import Callable
+from typing import Any
 
 from gramfit._devices import Backend, compiled, run_within_memory
-from gramfit._inputs.arrays import choose_backend
+from gramfit._inputs.arrays import choose_backend, is_labelled
 from gramfit._inputs.frames import as_frame, check_indexes, column_names
+from gramfit._inputs.kinds import NUMBERS, check_kinds
+from gramfit._inputs.named import check_coordinates, coords_of, with_labels
 from gramfit._inputs.options import check_integer
 from gramfit._inputs.problem import make_rows, read_numbers
 from gramfit._model.fitted import per_problem
@@ -27,6 +30,8 @@ def _pair_rows(y: Data, pred: Data, axis: int | None) -> tuple[Rows, tuple[int, 
     same_names = set(names[0] or ()) == set(names[1] or ())
     actual = read_numbers("y", y, frames["y"])
     guess = read_numbers("pred", pred, frames["pred"], names[0] if same_names else None)
+    if NUMBERS not in (actual.kind, guess.kind):
+        check_kinds(["`pred`"], [guess.kind], [actual.kind], "in `y`")
     shape = actual.shape
     if shape != guess.shape:
         raise ValueError(
@@ -89,22 +94,33 @@ def _mean_error(rows: Rows, *, squared: bool) -> tuple[Array, Array, Array]:
     return mean(unit)[0], unit, count
 
 
-def _measure(y: Data, pred: Data, axis: int | None, metric: Callable[[Rows], Array]) -> Array:
+def _measure(y: Data, pred: Data, axis: Any, metric: Callable[[Rows], Array]) -> Array:
+    if is_labelled(y) and is_labelled(pred) and set(y.dims) == set(pred.dims):
+        pred = pred.transpose(*y.dims)
+    check_coordinates({"y": y, "pred": pred})
+    named = next(filter(is_labelled, (y, pred)), None)
+    if named is not None and isinstance(axis, str):
+        axis = named.get_axis_num(axis)
     rows, batch = _pair_rows(y, pred, axis)
-    return per_problem(
+    values = per_problem(
         run_within_memory(rows.bk, lambda bk: metric(rows._replace(bk=bk))), batch, rows.bk
     )
+    if named is None or not batch:
+        return values
+    dims = [dim for dim in named.dims if dim != named.dims[axis]]
+    return with_labels(values, dims, coords_of(named, dims))
 
 
-def mean_squared_error(y: Data, pred: Data, axis: int | None = None) -> Array:
+def mean_squared_error(y: Data, pred: Data, axis: int | str | None = None) -> Array:
     """Return the mean of ``(y - pred)**2``.
 
     Parameters
     ----------
     y, pred : array, of equal shapes
         NaN is an error, and masked rows are left out.
-    axis : int, optional
-        The rows axis. It is needed unless the inputs are vectors or columns.
+    axis : int or str, optional
+        The rows axis, or the name of an xarray dimension.
+        It is needed unless the inputs are vectors or columns.
 
     Returns
     -------
@@ -124,7 +140,7 @@ def mean_squared_error(y: Data, pred: Data, axis: int | None = None) -> Array:
     return _measure(y, pred, axis, metric)
 
 
-def root_mean_squared_error(y: Data, pred: Data, axis: int | None = None) -> Array:
+def root_mean_squared_error(y: Data, pred: Data, axis: int | str | None = None) -> Array:
     """Return the square root of `mean_squared_error`, which takes the same arguments.
 
     Returns
@@ -145,7 +161,7 @@ def root_mean_squared_error(y: Data, pred: Data, axis: int | None = None) -> Arr
     return _measure(y, pred, axis, metric)
 
 
-def mean_absolute_error(y: Data, pred: Data, axis: int | None = None) -> Array:
+def mean_absolute_error(y: Data, pred: Data, axis: int | str | None = None) -> Array:
     """Return the mean of ``abs(y - pred)``. The arguments are those of `mean_squared_error`.
 
     Returns
@@ -166,7 +182,7 @@ def mean_absolute_error(y: Data, pred: Data, axis: int | None = None) -> Array:
     return _measure(y, pred, axis, metric)
 
 
-def r2_score(y: Data, pred: Data, axis: int | None = None) -> Array:
+def r2_score(y: Data, pred: Data, axis: int | str | None = None) -> Array:
     """Return 1 - RSS / TSS. The arguments are those of `mean_squared_error`.
 
     Returns

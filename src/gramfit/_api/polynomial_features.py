@@ -5,7 +5,8 @@ import math
 from gramfit._basis.polynomials import fill_products
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled, run_within_memory
-from gramfit._inputs.features import read_features
+from gramfit._inputs.features import Features, read_features
+from gramfit._inputs.frames import is_series, new_frame
 from gramfit._inputs.limits import check_result
 from gramfit._inputs.options import ModelOptions, check_flag
 from gramfit._inputs.problem import make_rows
@@ -38,8 +39,9 @@ def polynomial_features(X: Data, degree: int, bias: bool = False) -> Array:
 
     Returns
     -------
-    array, shape (..., rows, terms)
-        In scikit-learn's `PolynomialFeatures` order, and in the float type of `X`.
+    array or frame, shape (..., rows, terms)
+        In scikit-learn's `PolynomialFeatures` order, and in the float type of `X`. A frame
+        gives a frame, whose columns are named as in `Model.terms`.
 
     Examples
     --------
@@ -48,6 +50,15 @@ def polynomial_features(X: Data, degree: int, bias: bool = False) -> Array:
     array([[2., 3., 4., 6., 9.]])
     """
     features = read_features(X, numbers_only=True)
+    terms, basis = _expanded(features, degree, bias)
+    if features.frame is None or is_series(features.frame):
+        return terms
+    return new_frame(
+        features.frame, terms, ["1"] * bias + features.schema.term_names(basis)
+    ).to_native()
+
+
+def _expanded(features: Features, degree: int, bias: bool) -> tuple[Array, Basis]:
     options = ModelOptions.checked(degree, check_flag("bias", bias), 0.0, "raise", ())
     values, basis = features.values, options.basis(features.schema._replace(flags=()))
     shape = (*values.shape[:-1], basis.size)
@@ -66,7 +77,7 @@ def polynomial_features(X: Data, degree: int, bias: bool = False) -> Array:
         )
         return bk.xp.reshape(bk.xp.permute_dims(out, (1, 2, 0)), shape)
 
-    return values.source.publish(run_within_memory(values.source, job))
+    return values.source.publish(run_within_memory(values.source, job)), basis
 
 
 def add_intercept(X: Data) -> Array:
@@ -86,4 +97,4 @@ def add_intercept(X: Data) -> Array:
     >>> gf.add_intercept([[2, 3]])
     array([[1., 2., 3.]])
     """
-    return polynomial_features(X, 1, bias=True)
+    return _expanded(read_features(X, numbers_only=True), 1, bias=True)[0]

@@ -7,7 +7,7 @@ import numpy as np
 
 from gramfit._devices import HOST, Backend, backend_for_state, compiled, run_within_memory
 from gramfit._inputs.features import Features, read_features
-from gramfit._inputs.frames import column_names, frame_like
+from gramfit._inputs.frames import as_frame, column_names, frame_like, is_category, is_series
 from gramfit._inputs.options import check_choice, check_integer
 from gramfit._inputs.problem import make_rows
 from gramfit._inputs.schema import Schema
@@ -93,6 +93,8 @@ class Scaler:
     """The centre and the scale, each (features, B)."""
     _batch: tuple[int, ...]
     _schema: Schema
+    _passed: tuple[str, ...] = ()
+    """The categories of a frame, which pass through."""
 
     @property
     def center(self) -> Array:
@@ -134,15 +136,19 @@ class Scaler:
         >>> gf.fit_scaler([1, 2, 3]).inverse_transform([3])
         array([5.])
         """
-        return self._apply(read_features(X, self._schema), inverse=True)
+        return self._apply(read_features(X, self._schema._replace(kinds=None)), inverse=True)
 
     def _apply(self, features: Features, *, inverse: bool) -> Data:
         values, frame = features.values, features.frame
         batch = broadcast_batches(
             {f"`X` of shape {features.given_shape}": values.shape[:-2], "the scaler": self._batch}
         )
-        if frame is not None and len(column_names(frame)) > self._schema.n_columns:
-            extra = [name for name in column_names(frame) if name not in self._schema.names]
+        names = () if frame is None or is_series(frame) else column_names(frame)
+        if (
+            extra := sorted({*names} - {*self._schema.names, *self._passed})
+            if len(names) > self._schema.n_columns
+            else []
+        ):
             raise ValueError(
                 f"`X` has columns that the scaler was not fitted on: {extra}. Drop them."
             )
@@ -169,6 +175,8 @@ class Scaler:
         )
         if frame is not None and not batch:
             return frame_like(frame, out, features.table.names)  # type: ignore[union-attr]
+        if features.labelled is not None and features.labelled.shape == out.shape:
+            return features.labelled.copy(deep=False, data=out).drop_attrs(deep=False)
         if values.mask is None:
             return out
         return np.ma.array(
@@ -176,7 +184,12 @@ class Scaler:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Scaler._restore, (moved(self._statistics, self._bk, HOST), self._batch, self._schema)
+        return Scaler._restore, (
+            moved(self._statistics, self._bk, HOST),
+            self._batch,
+            self._schema,
+            self._passed,
+        )
 
     @staticmethod
     def _restore(*state: Any) -> "Scaler":
@@ -186,8 +199,21 @@ class Scaler:
         return f"<Scaler: center {self.center}, scale {self.scale}>"
 
 
+def _read(X: Data) -> Features:
+    """Read the columns that hold numbers or dates."""
+    frame = as_frame("X", X)
+    if frame is not None and not is_series(frame):
+        numbers = [j for j, series in enumerate(frame.iter_columns()) if not is_category(series)]
+        if 0 < len(numbers) < frame.shape[1]:
+            return read_features(frame[:, numbers].to_native(), numbers_only=True)._replace(
+                frame=frame
+            )
+    return read_features(X, numbers_only=True)
+
+
 def _fit(features: Features, method: str, ddof: int) -> Scaler:
-    values = features.values
+    values, frame = features.values, features.frame
+    passed = () if frame is None else tuple({*column_names(frame)} - {*features.schema.names})
     if 0 in values.shape:
         raise ValueError(f"`X` has shape {features.given_shape}, so there are no rows to measure.")
     *batch, _, n_columns = values.shape
@@ -198,7 +224,7 @@ def _fit(features: Features, method: str, ddof: int) -> Scaler:
         return bk.xp.reshape(center, (-1, n_columns)).T, bk.xp.reshape(scale, (-1, n_columns)).T
 
     return Scaler(
-        values.source, run_within_memory(values.source, job), tuple(batch), features.schema
+        values.source, run_within_memory(values.source, job), tuple(batch), features.schema, passed
     )
 
 
@@ -208,7 +234,8 @@ def fit_scaler(X: Data, method: Literal["z", "minmax"] = "z", ddof: int = 1) -> 
     Parameters
     ----------
     X : array or frame, shape (..., rows, features) or (rows,)
-        Features or a target. NaN and masked values are left out of the statistics.
+        Features or a target. NaN and masked values are left out of the statistics. A frame's
+        categories pass through unchanged.
     method : {"z", "minmax"}
         Scale by the mean and standard deviation, or by the minimum and range.
     ddof : int, default 1
@@ -225,7 +252,7 @@ def fit_scaler(X: Data, method: Literal["z", "minmax"] = "z", ddof: int = 1) -> 
     array([0.5])
     """
     method_name = check_choice("method", method, ("z", "minmax"))
-    return _fit(read_features(X, numbers_only=True), method_name, check_integer("ddof", ddof, 0))
+    return _fit(_read(X), method_name, check_integer("ddof", ddof, 0))
 
 
 def normalize_z(X: Data, ddof: int = 1) -> Data:
@@ -249,7 +276,7 @@ def normalize_z(X: Data, ddof: int = 1) -> Data:
     >>> gf.normalize_z([10, 20, 30])
     array([-1.,  0.,  1.])
     """
-    features = read_features(X, numbers_only=True)
+    features = _read(X)
     return _fit(features, "z", check_integer("ddof", ddof, 0))._apply(features, inverse=False)
 
 
@@ -272,5 +299,5 @@ def normalize_minmax(X: Data) -> Data:
     >>> gf.normalize_minmax([10, 20, 50])
     array([0.  , 0.25, 1.  ])
     """
-    features = read_features(X, numbers_only=True)
+    features = _read(X)
     return _fit(features, "minmax", 0)._apply(features, inverse=False)

@@ -8,8 +8,9 @@ import array_api_compat as compat
 import numpy as np
 
 from gramfit._devices import backend_of
-from gramfit._inputs.arrays import is_dask
+from gramfit._inputs.arrays import as_host_array, is_dask, is_labelled
 from gramfit._inputs.frames import as_frame, check_indexes
+from gramfit._inputs.named import check_coordinates
 from gramfit._inputs.options import check_flag, check_integer, shuffled_rows
 from gramfit._types import Data, Indices
 
@@ -21,7 +22,10 @@ def _splittable(name: str, data: Data) -> tuple[Any, Any]:
         return frame, frame
     if is_dask(data):
         raise TypeError(f"`{name}` is a Dask array. Slice it, or call `.compute()` on it first.")
-    array = data if compat.is_array_api_obj(data) else np.asanyarray(data)
+    is_own = compat.is_array_api_obj(data) or is_labelled(data) or hasattr(data, "magnitude")
+    if isinstance(data, list | tuple) and any(map(np.ma.isMaskedArray, data)):
+        data = np.ma.stack(data)
+    array = data if is_own else as_host_array(data)
     if not array.ndim:
         raise ValueError(f"`{name}` must have rows, but it is {data!r}.")
     return array, None
@@ -32,6 +36,9 @@ def _take(data: Any, frame: Any, rows: Indices, axis: int) -> Data:
         if axis:
             raise ValueError(f"The rows of a frame are on axis 0, but `axis` puts them on {axis}.")
         return frame[rows].to_native()
+    if isinstance(data, np.ndarray) or not compat.is_array_api_obj(data):
+        # Indexing keeps whatever the container knows.
+        return data[(*[slice(None)] * axis, rows)]
     bk = backend_of(data)
     with bk.scope():
         return bk.take(data if bk.mutable else bk.adopted(data), rows, axis)
@@ -93,6 +100,7 @@ def split_data(
     """
     (X, x_frame), (y, y_frame) = _splittable("X", X), _splittable("y", y)
     check_indexes({"X": x_frame, "y": y_frame})
+    check_coordinates({"X": X, "y": y})
     x_shape, y_shape = tuple(X.shape), tuple(y.shape)
     y_axis = check_integer("axis", axis, -len(y_shape), len(y_shape) - 1) % len(y_shape)
     x_axis = y_axis if y_shape in (x_shape, x_shape[:-1]) else max(len(x_shape) - 2, 0)

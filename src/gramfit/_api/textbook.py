@@ -7,10 +7,11 @@ import numpy as np
 from gramfit._api.fit import fit_problem
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, run_within_memory
-from gramfit._inputs.arrays import Values
+from gramfit._inputs.arrays import Values, is_labelled
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import as_frame, check_indexes
 from gramfit._inputs.limits import check_result
+from gramfit._inputs.named import check_coordinates
 from gramfit._inputs.options import ModelOptions, check_integer, check_non_negative, check_seed
 from gramfit._inputs.problem import Problem, read_numbers, read_problem
 from gramfit._inputs.schema import Schema
@@ -50,6 +51,7 @@ class _Start(NamedTuple):
 def _read_start(
     X: Data, y: Data, beta: Data, axis: int | None, alpha_shape: tuple[int, ...] = ()
 ) -> _Start:
+    check_coordinates({"X": X, "y": y, "beta": beta if is_labelled(beta) else None})
     features = read_features(X, numbers_only=True)
     labels = getattr(beta, "index", None)
     if hasattr(beta, "loc") and set(map(str, labels)) == set(features.schema.names):  # type: ignore[arg-type]
@@ -210,8 +212,9 @@ def normal_equation(X: Data, y: Data, *, axis: int | None = None) -> Array:
     >>> gf.normal_equation([[1, 0], [1, 1], [1, 2]], [1, 3, 5]).round(9)
     array([1., 2.])
     """
+    check_coordinates({"X": X, "y": y})
     problem = read_problem(read_features(X, numbers_only=True), y, axis=axis)
-    beta = plain_coefficients(announced(fit_problem(problem, _AS_GIVEN)))
+    beta = plain_coefficients(announced(fit_problem(problem, _AS_GIVEN, needs_r2=False)))
     return beta[..., None] if problem.layout.column else beta
 
 
@@ -236,6 +239,7 @@ def coefficients(x: Data, y: Data) -> tuple[Array, Array]:
     """
     frames = {"x": as_frame("x", x), "y": as_frame("y", y)}
     check_indexes(frames)
+    check_coordinates({"x": x, "y": y})
     xs, ys = read_numbers("x", x, frames["x"]), read_numbers("y", y, frames["y"])
     # The rows of a frame are on its first axis.
     xs, ys = (

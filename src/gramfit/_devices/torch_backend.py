@@ -35,6 +35,10 @@ class _TorchNamespace(Namespace):
 NAMESPACE = _TorchNamespace(xp)
 
 
+# PyTorch cannot select from these types, but can from the same bits read as signed.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
 class _OnlyDerivative(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(array: Array) -> Array:
@@ -115,6 +119,8 @@ class TorchBackend(IndexedBackend):
     def take(self, array: Array, index: slice | Indices, axis: int = 0) -> Array:
         if isinstance(index, slice):
             return super().take(array, index, axis)
+        if array.dtype in _SIGNED:
+            return self.take(array.view(_SIGNED[array.dtype]), index, axis).view(array.dtype)
         return torch.index_select(array, axis, self.from_numpy(index))
 
     def compute_into(self, out: Array, key: Any, operation: str, a: Array, b: Array) -> Array:

@@ -15,6 +15,16 @@ from gramfit._devices import (
     backend_of,
     no_gradient,
 )
+from gramfit._inputs.kinds import (
+    DURATIONS,
+    NUMBERS,
+    UNKNOWN,
+    Response,
+    as_moment,
+    check_kinds,
+    is_moment,
+    kind_of_array,
+)
 from gramfit._types import Array, Data
 
 _NONE = np.array(None)
@@ -28,6 +38,7 @@ class Values(NamedTuple):
     source: Backend
     mask: Array = None
     """True where a masked array has no value."""
+    kind: str = NUMBERS
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -47,10 +58,15 @@ class Values(NamedTuple):
         """The relative precision of the values."""
         return float(self.source.xp.finfo(self.float_type).eps)
 
+    @property
+    def response(self) -> Response:
+        """What a model remembers of this argument, if it is y."""
+        return Response(self.kind, 64 if self.rounding < 1e-10 else 32)
+
     def indexed(self, key: Any) -> "Values":
         """Apply a basic index."""
         mask = None if self.mask is None else self.mask[key]
-        return Values(self.name, self.array[key], self.source, mask)
+        return self._replace(array=self.array[key], mask=mask)
 
     def with_last(self, axis: int) -> "Values":
         """Move an axis to the end."""
@@ -58,7 +74,7 @@ class Values(NamedTuple):
             return self
         mask = None if self.mask is None else np.moveaxis(self.mask, axis, -1)
         array = compat.array_namespace(self.array).moveaxis(self.array, axis, -1)
-        return Values(self.name, array, self.source, mask)
+        return self._replace(array=array, mask=mask)
 
 
 def is_dask(data: Data) -> bool:
@@ -66,35 +82,36 @@ def is_dask(data: Data) -> bool:
     return not isinstance(data, np.ndarray) and bool(compat.is_dask_array(data))
 
 
-def from_objects(name: str, objects: Any) -> Any:
-    """Convert an array of Python objects to floats or to dates. None becomes a gap."""
-    kinds = set(map(type, objects.flat))
-    if any(issubclass(kind, str | bytes) for kind in kinds):
+def is_labelled(data: Data) -> bool:
+    """Tell whether an argument is an xarray DataArray or Dataset."""
+    xarray = sys.modules.get("xarray")
+    return xarray is not None and isinstance(data, xarray.DataArray | xarray.Dataset)
+
+
+def from_objects(name: str, objects: Any) -> tuple[Any, str]:
+    """Convert Python objects to floats or to dates, and name their kind. None becomes a gap."""
+    types = set(map(type, objects.flat))
+    if any(issubclass(one, str | bytes) for one in types):
         raise _text_error(name, next(v for v in objects.flat if isinstance(v, str | bytes)))
     gaps = np.fromiter(map(is_missing, objects.flat), bool, objects.size).reshape(objects.shape)
     try:
-        if any(issubclass(kind, datetime.date | np.datetime64) for kind in kinds):
-            moments = [
-                None if gap else _in_utc(v) for v, gap in zip(objects.flat, gaps.flat, strict=True)
-            ]
-            return np.array(moments, dtype="M8").reshape(objects.shape)
-        if any(issubclass(kind, datetime.timedelta | np.timedelta64) for kind in kinds):
-            return np.where(gaps, _NONE, objects).astype("m8[us]")
-        return np.where(gaps, np.nan, objects).astype(np.float64)
+        if gaps.all():
+            return np.full(objects.shape, np.nan), UNKNOWN
+        if any(issubclass(one, datetime.timedelta | np.timedelta64) for one in types):
+            return np.where(gaps, _NONE, objects).astype("m8[us]"), DURATIONS
+        if not any(map(is_moment, types)):
+            return np.where(gaps, np.nan, objects).astype(np.float64), NUMBERS
+        moments, kinds = zip(*map(as_moment, objects[~gaps]), strict=True)
+        if len(set(kinds)) > 1:
+            raise TypeError(f"it mixes {' and '.join(sorted(set(kinds)))}")
+        known = np.array(moments, dtype="M8")
+        dates = np.full(objects.shape, "NaT", known.dtype)
+        dates[~gaps] = known
+        return dates, kinds[0]
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(
             f"`{name}` must hold real numbers or dates ({error}). Convert it first."
         ) from None
-
-
-def _in_utc(moment: Any) -> Any:
-    if not isinstance(moment, datetime.date | np.datetime64):
-        raise TypeError(f"{moment!r} is among its dates")
-    if hasattr(moment, "to_datetime64"):
-        return moment.to_datetime64()
-    if isinstance(moment, datetime.datetime) and moment.tzinfo is not None:
-        return moment.astimezone(datetime.UTC).replace(tzinfo=None)
-    return moment
 
 
 def is_missing(value: Any) -> bool:
@@ -112,27 +129,75 @@ def _text_error(name: str, sample: Any) -> TypeError:
     )
 
 
+def mask_of(*containers: Any) -> Any:
+    """Return the first `mask` that hides a value, as NumPy's and astropy's arrays have."""
+    for container in containers:
+        mask = getattr(container, "mask", None)
+        if isinstance(mask, np.ndarray | np.bool_) and mask.any():
+            return np.broadcast_to(mask.astype(bool, copy=False), np.shape(container))
+    return None
+
+
+def is_stored(data: Data) -> bool:
+    """Tell whether an argument is an array in a file, as those of zarr, h5py and netCDF4 are."""
+    is_chunked = hasattr(type(data), "chunks") or hasattr(type(data), "chunking")
+    return is_chunked and hasattr(data, "shape") and not (is_dask(data) or is_labelled(data))
+
+
+def as_host_array(data: Data) -> Any:
+    """Return a NumPy array or a subclass. Only by indexing does a file's array bring its mask."""
+    return np.asanyarray(data[...] if is_stored(data) else data)
+
+
+def knows_more(data: Data) -> bool:
+    """Tell whether converting an argument to a plain array might lose what it knows."""
+    is_wrapper = is_labelled(data) or is_stored(data) or _holds_containers(data)
+    return is_wrapper or mask_of(data) is not None or kind_of_array(data) != NUMBERS
+
+
+def _holds_containers(data: Any) -> bool:
+    """Tell whether a list holds arrays that may know more than their values."""
+    return isinstance(data, list | tuple) and any(
+        hasattr(one, "mask") or hasattr(one, "to") or hasattr(one, "chunking")
+        or (issubclass(one, list | tuple) and any(map(_holds_containers, data)))
+        for one in set(map(type, data))
+    )  # fmt: skip
+
+
+def _stacked(name: str, parts: list[Values]) -> Values:
+    known = [part for part in parts if part.mask is None or not part.mask.all()] or parts
+    kinds = [part.kind for part in known]
+    check_kinds(
+        [f"An item of `{name}`"] * len(kinds), kinds, kinds[:1] * len(kinds), "in the first"
+    )
+    masks = [np.zeros(part.shape, bool) if part.mask is None else part.mask for part in parts]
+    plain = _host_values(name, [part.array for part in parts])
+    return plain._replace(mask=mask_of(np.ma.array(plain.array, mask=masks)), kind=kinds[0])
+
+
 def _host_values(name: str, data: Data) -> Values:
-    mask = None
-    if isinstance(data, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in data):
-        data = np.ma.stack(data)
-    if isinstance(data, np.ma.MaskedArray) and data.mask.any():
-        mask = data.mask
+    if type(data) is np.ndarray and data.dtype.kind in "fiub":
+        return Values(name, data, HOST)
+    if _holds_containers(data):
+        return _stacked(name, [_host_values(name, item) for item in data])
     try:
-        array = np.asarray(data)
+        converted = as_host_array(getattr(data, "magnitude", data))
     except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(
             f"`{name}` is not a rectangular array ({error}) For problems of different lengths, "
             "join the rows and pass `groups=`."
         ) from None
-    kind = array.dtype.kind
-    if kind == "O":
-        array = from_objects(name, array if mask is None else np.where(mask, _NONE, array))
-    elif kind in "UST":
+    array, mask = np.asarray(converted), mask_of(converted, data)
+    kind, letter = kind_of_array(data, array.dtype), array.dtype.kind
+    if letter == "O":
+        array, kind = from_objects(name, array if mask is None else np.where(mask, _NONE, array))
+    elif letter in "UST":
         raise _text_error(name, array.item(0) if array.size else "")
-    elif kind not in "fiubmM":
+    elif array.dtype.isbuiltin == 2 and np.can_cast(array.dtype, np.float32):
+        array = array.astype(np.float32)
+    elif letter not in "fiubmM":
         raise _not_real(name, array.dtype)
-    return Values(name, array, HOST, mask)
+    return Values(name, array, HOST, mask, kind)
 
 
 def _not_real(name: str, dtype: Any) -> TypeError:
@@ -155,6 +220,10 @@ def as_values(name: str, data: Data) -> Values:
             f"`{name}` is a Dask array, which only `fit`, `predict` and `score` take. "
             "Call `.compute()` on it first."
         )
+    if is_labelled(data):
+        if not hasattr(data, "data"):
+            raise TypeError(f"`{name}` is an xarray Dataset. Pass one of its variables.")
+        return as_values(name, data.compute().data)
     if hasattr(data, "toarray") or hasattr(data, "todense"):
         raise TypeError(f"`{name}` is sparse, which is not supported. Convert it to a dense array.")
     if not compat.is_array_api_obj(data):

@@ -6,14 +6,30 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from gramfit._devices import HOST, Backend, run_within_memory, strides_of
-from gramfit._inputs.arrays import Values, as_values
-from gramfit._inputs.frames import Table, as_frame, is_series, read_table
+from gramfit._inputs.arrays import Values, as_values, is_labelled
+from gramfit._inputs.frames import Table, as_frame, is_series, read_table, rows_as_frame, subject_of
+from gramfit._inputs.kinds import check_dates_differ, check_kinds
 from gramfit._inputs.limits import check_levels
+from gramfit._inputs.named import by_feature_names
 from gramfit._inputs.schema import Column, Schema, ordered
-from gramfit._passes.operand import Operand
+from gramfit._inputs.text import refuse_untidy
+from gramfit._passes.operand import Operand, as_days
 from gramfit._types import Array, Data
 
 Result = TypeVar("Result")
+_LONG_CHUNK = 1000
+
+
+class UnseenLevelError(ValueError):
+    """A category holds a level that a model was not fitted on."""
+
+    @property
+    def found(self) -> str:
+        """Which levels, in which column."""
+        return str(self.args[0])
+
+    def __str__(self) -> str:
+        return f'{self.found} Drop those rows, or pass unseen="nan" to `predict`.'
 
 
 class _Indicators(Operand):
@@ -28,7 +44,7 @@ class _Indicators(Operand):
         self._codes: list[Any] = []
         for column, found in zip(columns, table.categories, strict=True):
             place = {label: code for code, label in enumerate(found.labels)} if found else {}
-            codes = [place.get(level, -1) for level in (column.levels or ())[1:]]
+            codes = [place.get(level, -1) for level in column.indicated]
             self._codes.append(np.array(codes)[:, None, None] if found else None)
 
     def _decoded(self, block: Array) -> Array:
@@ -51,6 +67,8 @@ class Features(NamedTuple):
     given_shape: tuple[int, ...]
     frame: Any = None
     table: Table | None = None
+    labelled: Any = None
+    """X, if it is a DataArray."""
 
     def operand(self, *, as_codes: bool = False) -> Operand:
         """Return a reader of the features, or of the columns with categories left as codes."""
@@ -99,14 +117,25 @@ class Features(NamedTuple):
             levels = {found.labels[code] for code in np.flatnonzero(counts)}
         return Column(self.table.names[j] or "x0", ordered(levels, found.declared), found.declared)
 
-    def with_levels(self, in_use: Any, known: Schema | None) -> "Features":
-        """Give each category the levels of the rows in use, and those already known."""
-        columns = list(self.schema.spelled_out())
+    def with_levels(
+        self, in_use: Any, known: Schema | None, *, intercept: bool, whole: bool
+    ) -> "Features":
+        """Give each category the levels of the rows in use, and those already known.
+
+        Unless these are the `whole` of the rows, few of them may well have a label each.
+        """
+        assert self.table is not None
+        columns, n_rows = list(self.schema.spelled_out()), len(self.table.array)
+        n_rows = n_rows if in_use is None else int(in_use.sum())
         for j, column in enumerate(columns):
             if column.levels is not None:
                 seen = self._seen(j, in_use)
                 columns[j] = seen if known is None else column.united(seen)
+                columns[j], intercept = columns[j]._replace(has_baseline=intercept), True
                 check_levels(columns[j])
+                if (found := self.table.categories[j]) and found.is_text and not column.declared:
+                    counted = n_rows if whole or (known is None and n_rows > _LONG_CHUNK) else 0
+                    refuse_untidy(subject_of("X", column.name), columns[j].levels or (), counted)
         return self._replace(schema=self.schema._replace(columns=tuple(columns)))
 
     def check_levels_are_known(self, in_use: Any = None) -> None:
@@ -115,11 +144,68 @@ class Features(NamedTuple):
             if column.levels is None:
                 continue
             if unseen := sorted(set(self._seen(j, in_use).levels or ()) - set(column.levels)):
-                raise ValueError(
+                raise UnseenLevelError(
                     f"Column {column.name!r} of `X` holds levels that the model was not fitted on: "
-                    f"{', '.join(map(repr, unseen[:5]))}{' and more' * (len(unseen) > 5)}. "
-                    "Drop those rows, or fit on data that has them."
+                    f"{', '.join(map(repr, unseen[:5]))}{' and more' * (len(unseen) > 5)}."
                 )
+
+    def _dates(self) -> tuple[tuple[int, Any], ...]:
+        array = self.values.array
+        if self.table is None and self.values.source is HOST and array.dtype.kind == "M":
+            return tuple((j, array[..., j]) for j in range(array.shape[-1]))
+        return self.table.dates if self.table else ()
+
+    def near_origins(self, *, may_move: bool) -> "Features":
+        """Count dates that lie within a day from that day, so that floats can tell them apart."""
+        origins = [0] * self.schema.n_columns
+        for j, dates in self._dates():
+            known = dates[~np.isnat(dates)]
+            span = as_days(known.max() - known.min()) if known.size else 0
+            if may_move and 0 < span < 1:
+                origins[j] = int(known.min().astype("M8[D]").astype(int))
+            else:
+                check_dates_differ(self.schema.names[j], span)
+        moved = self._replace(schema=self.schema._replace(origins=tuple(origins)))
+        return moved.from_origins() if any(origins) else self
+
+    def from_origins(self) -> "Features":
+        """Count dates from the schema's origins."""
+        if not (dates := self._dates()):
+            return self
+        array = self.table.array.copy(order="K") if self.table else np.empty(self.values.shape)
+        for j, values in dates:
+            array[..., j] = as_days(values - np.datetime64(self.schema.origins[j], "D"))
+        table = self.table and self.table._replace(array=array)
+        return self._replace(values=self.values._replace(array=array), table=table)
+
+    def check_columns_have_values(self) -> None:
+        """Raise if a column of one table on the host is all gaps, which would leave no rows."""
+        array = self.values.array
+        if self.values.source is not HOST or array.ndim > 2 or array.shape[1] < 2:
+            return
+        for j in np.flatnonzero(np.isnan(array[0])):
+            if np.isnan(array[:, j]).all():
+                raise ValueError(
+                    f"Column {self.schema.names[j]!r} of `X` has no values, so every row would be "
+                    "left out. Drop that column."
+                )
+
+    def without_unseen(self, *, as_first: bool = False) -> "Features":
+        """Turn levels that the schema lacks into gaps, or into the first level."""
+        assert self.table is not None
+        array, categories = self.table.array.copy(order="K"), list(self.table.categories)
+        for j, (column, found) in enumerate(
+            zip(self.schema.spelled_out(), categories, strict=True)
+        ):
+            if found and column.levels:
+                place = {level: code for code, level in enumerate(column.levels)}
+                codes = [place.get(label, 0 if as_first else np.nan) for label in found.labels]
+                array[:, j] = np.array([*codes, np.nan])[
+                    np.nan_to_num(array[:, j], nan=-1).astype(int)
+                ]
+                categories[j] = found._replace(labels=column.levels)
+        table = self.table._replace(array=array, categories=tuple(categories))
+        return self._replace(values=self.values._replace(array=array), table=table)
 
 
 def _from_frame(name: str, frame: Any, schema: Schema | None, *, numbers_only: bool) -> Features:
@@ -131,10 +217,13 @@ def _from_frame(name: str, frame: Any, schema: Schema | None, *, numbers_only: b
     if schema is None and table.names != ("",):
         kinds = zip(table.names, table.categories, strict=True)
         schema = Schema(
-            len(table.names), tuple(Column(n, found and ()) for n, found in kinds), table.flags
+            len(table.names),
+            tuple(Column(n, found and ()) for n, found in kinds),
+            table.flags,
+            table.kinds,
         )
     elif schema is None:
-        schema = Schema(1, table.categories[0] and (Column("x0", ()),), table.flags)
+        schema = Schema(1, table.categories[0] and (Column("x0", ()),), table.flags, table.kinds)
     shape = table.array.shape[:1] if is_series(frame) else table.array.shape
     return Features(Values(name, table.array, HOST), schema, shape, frame, table)
 
@@ -143,6 +232,7 @@ def read_features(
     X: Data, schema: Schema | None = None, *, name: str = "X", numbers_only: bool = False
 ) -> Features:
     """Read X. Given the `schema` of a model, X must have its columns."""
+    X = rows_as_frame(X, schema.names) if schema and not isinstance(X, np.ndarray) else X
     frame = as_frame(name, X)
     if frame is not None:
         features = _from_frame(name, frame, schema, numbers_only=numbers_only)
@@ -152,7 +242,10 @@ def read_features(
                 f"The model has categorical columns, so `{name}` must be a data frame with the "
                 f"columns {schema.names}."
             )
+        X, names = by_feature_names(name, X, schema)
         values = as_values(name, X)
+        if schema and schema.n_columns > 1 and values.shape == (schema.n_columns,):
+            values = values.indexed((None, slice(None)))
         shape = values.shape
         if not shape:
             raise ValueError(f"`{name}` must have rows, but it is a single value. Pass `[{name}]`.")
@@ -160,7 +253,9 @@ def read_features(
             values = values.indexed((slice(None), None))
         n_columns = values.shape[-1]
         flags = tuple(range(n_columns)) if values.array.dtype == values.source.xp.bool else ()
-        features = Features(values, schema or Schema(n_columns, None, flags), shape)
+        columns = tuple(map(Column, names)) if names else None
+        own = Schema(n_columns, columns, flags, (values.kind,) * n_columns)
+        features = Features(values, schema or own, shape, labelled=X if is_labelled(X) else None)
 
     n_columns = features.values.shape[-1]
     if n_columns != features.schema.n_columns:
@@ -168,12 +263,15 @@ def read_features(
         mend = "Its last axis must hold the features."
         if wanted == 1:
             mend = f"For a batch of one feature, pass `{name}[..., None]`."
-        elif shape == (wanted,):
-            mend = f"For a single row, pass `{name}[None, :]`."
         raise ValueError(
             f"`{name}` has shape {shape}, which is {n_columns} feature{'s' * (n_columns != 1)}, "
             f"but {wanted} {'was' if wanted == 1 else 'were'} fitted. {mend}"
         )
     if n_columns == 0:
         raise ValueError(f"`{name}` has shape {features.given_shape}, so it has no features.")
-    return features
+    if schema and schema.kinds:
+        found = features.table.kinds if features.table else (features.values.kind,) * n_columns
+        if found != schema.kinds:
+            subjects = [subject_of(name, c if schema.columns else "") for c in schema.names]
+            check_kinds(subjects, found, schema.kinds)
+    return features.from_origins() if schema and schema.origins else features

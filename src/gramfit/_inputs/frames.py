@@ -1,21 +1,19 @@
 """Data frames and series, read through narwhals."""
 
-import re
 import sys
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import array_api_compat as compat
 import numpy as np
 
-from gramfit._inputs.arrays import as_values
+from gramfit._inputs.arrays import as_values, mask_of
+from gramfit._inputs.kinds import NUMBERS, UNKNOWN, ZONED_DATES, kind_of_array
 from gramfit._inputs.labels import Coded, code_objects
+from gramfit._inputs.text import refuse_unparsed
 from gramfit._passes.operand import as_days
 from gramfit._types import Data
-
-_LOOKS_LIKE_A_NUMBER = re.compile(
-    r"[\s$€£¥+\-\u2212(]*[.,]?\d[\d\s.,'_]*([eE][+-]?\d+)?[\s%$€£¥)]*"
-)
 
 
 class Categories(NamedTuple):
@@ -23,6 +21,8 @@ class Categories(NamedTuple):
 
     labels: tuple[str, ...]
     declared: tuple[str, ...]
+    is_text: bool
+    """Whether its type leaves open that it is a category."""
 
 
 class Table(NamedTuple):
@@ -33,8 +33,50 @@ class Table(NamedTuple):
     names: tuple[str, ...]
     categories: tuple[Categories | None, ...]
     rounding: tuple[float, ...]
+    kinds: tuple[str, ...]
     flags: tuple[int, ...] = ()
     """The boolean columns."""
+    dates: tuple[tuple[int, Any], ...] = ()
+    """The place and the exact values of each column of dates."""
+
+
+def _in_usual_types(data: Data) -> Data:
+    """Convert what narwhals, or the library itself, cannot work on."""
+    pandas, arrow = sys.modules.get("pandas"), sys.modules.get("pyarrow")
+    if pandas and isinstance(data, pandas.Series | pandas.DataFrame):
+        types = [data.dtype] if data.ndim == 1 else data.dtypes.tolist()
+        swapped = [isinstance(dtype, np.dtype) and not dtype.isnative for dtype in types]
+        if not any(swapped):
+            return data
+        native = [t.newbyteorder("=") if s else t for t, s in zip(types, swapped, strict=True)]
+        return data.astype(native[0] if data.ndim == 1 else dict(zip(data, native, strict=True)))
+    if arrow and isinstance(data, arrow.Array | arrow.ChunkedArray):
+        data = arrow.chunked_array([data]) if isinstance(data, arrow.Array) else data
+        return data.cast(arrow.large_string()) if data.type == arrow.string_view() else data
+    if arrow and isinstance(data, arrow.RecordBatch | arrow.Table):
+        return arrow.table([*map(_in_usual_types, data.columns)], names=data.column_names)
+    return data
+
+
+def rows_as_frame(data: Data, names: Sequence[str]) -> Data:
+    """Turn a dict of columns or of one row's values, or a row of a pandas frame, into a frame."""
+    is_row = hasattr(data, "to_frame") and hasattr(data, "loc") and len(data) < 10_000
+    if is_row and set(names) <= set(map(str, data.index)) and str(data.name) not in names:
+        data = data.to_dict()
+    if not isinstance(data, dict):
+        return data
+    library = next(filter(find_spec, ("pandas", "polars", "pyarrow")), None)
+    if library is None:
+        raise TypeError("A dict of columns needs pandas, Polars or pyarrow. Install one of them.")
+    import narwhals as nw
+
+    length = max((len(value) for value in data.values() if np.ndim(value)), default=1)
+    columns = {str(k): value if np.ndim(value) else [value] * length for k, value in data.items()}
+    if any(
+        mask_of(value) is not None or kind_of_array(value) != NUMBERS for value in data.values()
+    ):
+        raise TypeError("A dict of columns cannot keep masks or units. Pass one array instead.")
+    return nw.from_dict(columns, backend=library).to_native()  # type: ignore[arg-type]
 
 
 def as_frame(name: str, data: Data) -> Any:
@@ -45,13 +87,7 @@ def as_frame(name: str, data: Data) -> Any:
         return None
     import narwhals as nw
 
-    if (arrow := sys.modules.get("pyarrow")) and isinstance(data, arrow.RecordBatch | arrow.Array):
-        data = (
-            arrow.table(data)
-            if isinstance(data, arrow.RecordBatch)
-            else arrow.chunked_array([data])
-        )
-    wrapped = nw.from_native(data, allow_series=True, pass_through=True)
+    wrapped = nw.from_native(_in_usual_types(data), allow_series=True, pass_through=True)
     if isinstance(wrapped, nw.LazyFrame):
         raise TypeError(
             f"`{name}` is a lazy frame. Collect it first, or feed it to an `Accumulator` in chunks."
@@ -93,31 +129,15 @@ def check_indexes(frames: Mapping[str, Any]) -> None:
             )
 
 
-def _subject(name: str, column: str) -> str:
+def subject_of(name: str, column: str) -> str:
+    """Name a column in a message."""
     return f"Column {column!r} of `{name}`" if column else f"`{name}`"
 
 
-def _label(value: Any) -> str:
+def label_text(value: Any) -> str:
+    """Return the text by which a level is known."""
     # A category of whole numbers arrives as floats once it has a gap.
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
-def _refuse_numbers_as_text(name: str, column: str, labels: Sequence[str], codes: Any) -> None:
-    numeric = np.array([bool(_LOOKS_LIKE_A_NUMBER.fullmatch(label)) for label in labels])
-    if not numeric.any() or max(numeric.mean(), numeric[codes[codes >= 0]].mean()) < 0.5:
-        return
-    sample = labels[int(np.argmax(numeric))]
-    for label in labels:
-        try:
-            float(label)
-        except ValueError:
-            sample = label
-            break
-    raise ValueError(
-        f"{_subject(name, column)} looks like numbers but is text, such as {sample!r}. "
-        "Read it as numbers (see your reader's options for missing values and decimal marks), "
-        "or give it a categorical type if its values are labels."
-    )
 
 
 def code_series(series: Any) -> Coded:
@@ -134,21 +154,27 @@ def code_series(series: Any) -> Coded:
     return code_objects(series.to_list())
 
 
+def declared_levels(series: Any) -> list[Any]:
+    """Return a category's levels in the order that its type gives them, if it gives one."""
+    import narwhals as nw
+
+    # Only pandas lets users order plain categories. Elsewhere the order is one of arrival.
+    if series.implementation.is_pandas():
+        return list(getattr(series.to_native().dtype, "categories", ()))
+    return list(series.dtype.categories) if series.dtype == nw.Enum else []
+
+
 def _read_categories(name: str, column: str, series: Any, *, known: bool) -> tuple[Any, Categories]:
     import narwhals as nw
 
-    values, codes = code_series(series)
-    labels = tuple(map(_label, values))
-    declared: Sequence[Any] = ()
-    if series.dtype == nw.Enum:
-        declared = series.dtype.categories
-    elif series.dtype == nw.Categorical:
-        # Only pandas lets users order plain categories. Elsewhere the order is one of arrival.
-        if series.implementation.is_pandas():
-            declared = getattr(series.to_native().dtype, "categories", ())
-    elif not known:
-        _refuse_numbers_as_text(name, column, labels, codes)
-    return np.where(codes < 0, np.nan, codes), Categories(labels, tuple(map(_label, declared)))
+    values, codes, _ = code_series(series)
+    labels = tuple(map(label_text, values))
+    declared = declared_levels(series)
+    is_text = series.dtype not in (nw.Enum, nw.Categorical)
+    if is_text and not known:
+        refuse_unparsed(subject_of(name, column), labels, codes)
+    found = Categories(labels, tuple(map(label_text, declared)), is_text)
+    return np.where(codes < 0, np.nan, codes), found
 
 
 def _holds_labels(series: Any) -> bool:
@@ -177,17 +203,18 @@ def series_to_numpy(series: Any) -> Any:
     return series.to_numpy()
 
 
-def _read_numbers(column: str, series: Any) -> Any:
+def _read_numbers(column: str, series: Any) -> tuple[Any, str]:
     import narwhals as nw
 
     if series.is_null().all() and not series.dtype.is_float():
-        return np.full(len(series), np.nan)
+        return np.full(len(series), np.nan), UNKNOWN
     if series.dtype.is_nested():
         raise TypeError(f"`{column}` holds {series.dtype}. Split it into columns of numbers.")
     if series.dtype in (nw.Int128, nw.UInt128):
         series = series.cast(nw.Float64)
-    array = as_values(column, series_to_numpy(series)).array
-    return as_days(array) if array.dtype.kind in "mM" else array
+    values = as_values(column, series_to_numpy(series))
+    kind = ZONED_DATES if getattr(series.dtype, "time_zone", None) else values.kind
+    return values.array, kind
 
 
 def _matching(name: str, frame: Any, wanted: Sequence[str]) -> list[int]:
@@ -237,47 +264,72 @@ def read_table(
     if not any(categorical) and list(places) == list(range(len(column_names(frame)))):
         block = _float_block(frame)
         if block is not None:
-            eps = float(np.finfo(block.dtype).eps)
-            return Table(block, tuple(names), (None,) * len(names), (eps,) * len(names))
+            each = (None, float(np.finfo(block.dtype).eps), NUMBERS)
+            return Table(block, tuple(names), *((fact,) * len(names) for fact in each))  # type: ignore[arg-type]
 
     all_series = [frame] if is_series(frame) else list(frame.iter_columns())
-    arrays, categories = [], []
-    for j, column, is_category in zip(places, names, categorical, strict=True):
-        series, found = all_series[j], None
-        if is_category or _holds_labels(series):
-            array, found = _read_categories(name, column, series, known=bool(is_category))
-            if is_category is False:
+    arrays, categories, kinds = [], [], []
+    for j, column, wanted_labels in zip(places, names, categorical, strict=True):
+        series, found, kind = all_series[j], None, UNKNOWN
+        if wanted_labels or _holds_labels(series):
+            array, found = _read_categories(name, column, series, known=wanted_labels is not None)
+            if wanted_labels is False:
                 raise TypeError(
-                    f"{_subject(name, column)} must hold numbers, but it holds labels "
-                    f"such as {found.labels[0]!r}."
+                    f"{subject_of(name, column)} must hold numbers or dates, but it holds labels "
+                    f"such as {found.labels[0]!r}. Parse it if it is text that stands for them."
                 )
         else:
-            array = _read_numbers(f"{name}[{column!r}]" if column else name, series)
+            array, kind = _read_numbers(f"{name}[{column!r}]" if column else name, series)
         arrays.append(array)
         categories.append(found)
+        kinds.append(kind)
 
     types = [array.dtype if array.dtype.kind == "f" else np.dtype(np.float64) for array in arrays]
     table = np.empty((len(arrays), len(frame)), np.result_type(np.float16, *set(types)))
     for j, array in enumerate(arrays):
-        table[j] = array
+        table[j] = as_days(array) if array.dtype.kind in "mM" else array
+    dates = tuple((j, array) for j, array in enumerate(arrays) if array.dtype.kind == "M")
     rounding = tuple(float(np.finfo(dtype).eps) for dtype in types)
     flags = tuple(k for k, j in enumerate(places) if _holds_booleans(all_series[j]))
-    return Table(table.T, tuple(names), tuple(categories), rounding, flags)
+    return Table(table.T, tuple(names), tuple(categories), rounding, tuple(kinds), flags, dates)
+
+
+def is_category(series: Any) -> bool:
+    """Tell whether a column of a frame holds labels. Unparsed text is an error."""
+    if labels := _holds_labels(series):
+        _read_categories("X", str(series.name), series, known=False)
+    return labels
+
+
+def new_frame(frame: Any, array: Any, names: Sequence[Any]) -> Any:
+    """Return named columns (rows, columns) as a frame of the kind and index of `frame`."""
+    import narwhals as nw
+
+    if frame.implementation.is_pandas_like():
+        library, index = nw.get_native_namespace(frame), frame.to_native().index
+        return nw.from_native(library.DataFrame(array, index=index, columns=names, copy=False))
+    result = nw.from_dict(dict(zip(names, array.T, strict=True)), backend=frame.implementation)
+    return result.with_columns(nw.all().fill_nan(None)) if np.isnan(array).any() else result
 
 
 def frame_like(frame: Any, array: Any, names: Sequence[str]) -> Data:
-    """Return named columns (rows, columns) in the kind, column order and index of `frame`."""
-    import narwhals as nw
-
-    if not is_series(frame) and list(names) != column_names(frame):
-        array = array[:, [names.index(name) for name in column_names(frame)]]
+    """Return `frame` with these named columns (rows, columns) in place of its own."""
+    if is_series(frame):
+        native = new_frame(frame, array, [""])[:, 0].alias(frame.name)
+        return native.to_native()
+    own = dict(zip(column_names(frame), frame.columns, strict=True))
+    keys = (
+        frame.columns
+        if len(names) == len(own) == 1
+        else [own.get(name, key) for name, key in zip(names, frame.columns, strict=False)]
+    )
+    result = new_frame(frame, array, keys)
+    if list(keys) == frame.columns:
+        return result.to_native()
+    scaled = dict(zip(keys, result.iter_columns(), strict=True))
     if frame.implementation.is_pandas_like():
-        native, library = frame.to_native(), nw.get_native_namespace(frame)
-        if is_series(frame):
-            return library.Series(array[:, 0], index=native.index, name=native.name, copy=False)
-        return library.DataFrame(array, index=native.index, columns=native.columns, copy=False)
-    columns = dict(zip(column_names(frame), array.T, strict=True))
-    result = nw.from_dict(columns, backend=frame.implementation)
-    if np.isnan(array).any():
-        result = result.with_columns(nw.all().fill_nan(None))
-    return (result[:, 0] if is_series(frame) else result).to_native()
+        native = frame.to_native().copy(deep=False)
+        for key, series in scaled.items():
+            native[key] = series.to_native().array
+        return native
+    return frame.with_columns(*scaled.values()).to_native()

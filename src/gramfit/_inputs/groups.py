@@ -6,9 +6,22 @@ import array_api_compat as compat
 import numpy as np
 
 from gramfit._devices import backend_of
-from gramfit._inputs.arrays import is_dask
-from gramfit._inputs.frames import code_series, is_series, series_to_numpy
-from gramfit._inputs.labels import Coded, code_array, places_among, sorted_labels
+from gramfit._inputs.arrays import as_host_array, is_dask, mask_of
+from gramfit._inputs.frames import (
+    code_series,
+    column_names,
+    declared_levels,
+    is_series,
+    series_to_numpy,
+)
+from gramfit._inputs.labels import (
+    Coded,
+    code_array,
+    declared_order,
+    places_among,
+    plain_array,
+    sorted_labels,
+)
 from gramfit._types import Data
 
 
@@ -20,7 +33,7 @@ def on_host(labels: Data) -> Any:
         labels = labels.compute()
     if compat.is_array_api_obj(labels) and not isinstance(labels, np.ndarray):
         return backend_of(labels).to_numpy(labels)
-    return np.asanyarray(labels)
+    return as_host_array(labels)
 
 
 def check_one_label_each(shape: tuple[int, ...], x_shape: tuple[int, ...]) -> None:
@@ -32,25 +45,66 @@ def check_one_label_each(shape: tuple[int, ...], x_shape: tuple[int, ...]) -> No
         )
 
 
-def code_groups(groups: Data, frame: Any, x_shape: tuple[int, ...]) -> Coded:
-    """Code each row's label. `frame` is the narwhals form of `groups`, if it has one."""
-    if frame is not None and (is_series(frame) or frame.shape[1] == 1):
-        series = frame if is_series(frame) else frame[:, 0]
-        check_one_label_each(series.shape, x_shape)
-        # Integers with a gap would arrive in an array as floats, and lose digits.
-        if not (
-            series.dtype.is_temporal() or (series.dtype.is_numeric() and not series.null_count())
-        ):
-            return sorted_labels(code_series(series))
-        groups = series_to_numpy(series)
-    vector = on_host(groups)
-    check_one_label_each(vector.shape, x_shape)
-    if not np.ma.is_masked(vector):
+def _code_vector(vector: Any, mask: Any = None) -> Coded:
+    if mask is None:
         return code_array(np.asarray(vector))
-    labels, seen = code_array(vector.compressed())
+    labels, seen, _ = code_array(np.asarray(vector)[~mask])
     codes = np.full(len(vector), -1, dtype=np.intp)
-    codes[~vector.mask] = seen
+    codes[~mask] = seen
     return Coded(labels, codes)
+
+
+def _code_key(series: Any) -> Coded:
+    # Integers with a gap would arrive in an array as floats, and lose digits.
+    if series.dtype.is_temporal() or (series.dtype.is_numeric() and not series.null_count()):
+        coded = _code_vector(series_to_numpy(series))
+    else:
+        coded = sorted_labels(code_series(series))
+    declared = declared_levels(series)
+    return coded._replace(orders=(plain_array(declared) if declared else None,))
+
+
+def _code_keys(frame: Any) -> Coded:
+    """Code each combination of several keys that occurs. The labels are a structured array."""
+    keys = [_code_key(series) for series in frame.iter_columns()]
+    labelled = np.logical_and.reduce([key.codes >= 0 for key in keys])
+    codes = np.zeros(len(frame), dtype=np.intp)
+    for key in keys:
+        codes = _code_vector(codes * len(key.labels) + key.codes, ~labelled).codes
+    a_row_each = np.empty(codes.max(initial=-1) + 1, dtype=np.intp)
+    a_row_each[codes[labelled]] = np.flatnonzero(labelled)
+    named = list(zip(column_names(frame), keys, strict=True))
+    labels = np.empty(len(a_row_each), [(name, key.labels.dtype) for name, key in named])
+    for name, key in named:
+        labels[name] = key.labels[key.codes[a_row_each]]
+    return Coded(labels, codes, tuple(key.orders[0] for key in keys))
+
+
+def code_groups(groups: Data, frame: Any, x_shape: tuple[int, ...], known: Any = None) -> Coded:
+    """Code each row's label. `frame` is the narwhals form of `groups`, if it has one.
+
+    Several keys are matched by name to those of the `known` labels.
+    """
+    if isinstance(groups, str):
+        raise TypeError(
+            f"`groups` must hold a label for each row, but it is the text {groups!r}. "
+            f"Pass the column itself, as in `groups=table[{groups!r}]`, and leave it out of `X`."
+        )
+    if frame is None:
+        vector = on_host(groups)
+        check_one_label_each(vector.shape, x_shape)
+        return _code_vector(vector, mask_of(vector, groups))
+    check_one_label_each(frame.shape[:1], x_shape)
+    if known is not None and set(known.dtype.names or "?") <= set(names := column_names(frame)):
+        frame = frame[:, [names.index(name) for name in known.dtype.names]]
+    if is_series(frame) or frame.shape[1] == 1:
+        coded = _code_key(frame if is_series(frame) else frame[:, 0])
+    else:
+        coded = _code_keys(frame)
+    order = declared_order(coded.labels, coded.orders)
+    if (np.diff(order) > 0).all():
+        return coded
+    return Coded(coded.labels[order], np.append(np.argsort(order), -1)[coded.codes], coded.orders)
 
 
 def check_labelled(coded: Coded, in_use: Any = None) -> None:
@@ -63,10 +117,10 @@ def check_labelled(coded: Coded, in_use: Any = None) -> None:
         )
 
 
-def among_known(coded: Coded, known: Any) -> Coded:
-    """Recode labels as those of a model, which must have seen them all."""
+def among_known(coded: Coded, known: Any, *, strict: bool = True) -> Coded:
+    """Recode labels as those of a model. If `strict`, it must have seen them all."""
     places = places_among(coded.labels, known)
-    if (places < 0).any():
+    if strict and (places < 0).any():
         unseen = ", ".join(map(repr, coded.labels[places < 0][:5].tolist()))
         raise ValueError(
             f"`groups` holds labels that the model was not fitted on, such as {unseen}. "

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import itertools
 import numbers
 from typing import Any, NamedTuple
 
@@ -18,10 +19,14 @@ class Coded(NamedTuple):
 
     labels: Any
     codes: Indices
+    orders: tuple[Any, ...] = ()
+    """For each key, its labels in their declared order, or None if they sort."""
 
 
 def kind_of(labels: Any) -> str:
     """Name the kind of an array of labels. Labels of different kinds never match."""
+    if labels.dtype.names:
+        return ", ".join(f"{key} ({kind_of(labels[key])})" for key in labels.dtype.names)
     return _KINDS.get(labels.dtype.kind, "numbers")
 
 
@@ -33,7 +38,7 @@ def code_objects(values: list[Any]) -> Coded:
     return Coded(labels, np.fromiter(map(places.__getitem__, values), np.intp, len(values)))
 
 
-def _plain_array(labels: list[Any]) -> Any:
+def plain_array(labels: list[Any]) -> Any:
     """Return distinct labels as an array that needs no pickle, and keeps them distinct."""
     kinds = set(map(type, labels))
 
@@ -43,7 +48,7 @@ def _plain_array(labels: list[Any]) -> Any:
     if kinds and (
         all_are(datetime.date | np.datetime64) or all_are(datetime.timedelta | np.timedelta64)
     ):
-        return from_objects("groups", np.fromiter(labels, object))
+        return from_objects("groups", np.fromiter(labels, object))[0]
     if all_are(numbers.Real | np.bool_):
         exact = [label.item() if isinstance(label, np.generic) else label for label in labels]
         for dtype in (None, np.int64, np.uint64):
@@ -65,7 +70,7 @@ def _plain_array(labels: list[Any]) -> Any:
 
 def sorted_labels(coded: Coded) -> Coded:
     """Turn a list of labels into a sorted array."""
-    labels = _plain_array(coded.labels)
+    labels = plain_array(coded.labels)
     order = np.argsort(labels)
     return Coded(labels[order], np.append(np.argsort(order), -1)[coded.codes])
 
@@ -90,9 +95,11 @@ def code_array(values: Any) -> Coded:
 
 
 def places_among(labels: Any, known: Any) -> Indices:
-    """Return the place of each label among sorted known ones, or -1."""
-    if labels.dtype.kind == known.dtype.kind and len(known):
-        places = np.searchsorted(known, labels).clip(max=len(known) - 1)
+    """Return the place of each label among known ones, or -1."""
+    if labels.dtype.kind == known.dtype.kind and len(known) and kind_of(labels) == kind_of(known):
+        common = np.promote_types(labels.dtype, known.dtype)
+        labels, known, order = labels.astype(common), known.astype(common), np.argsort(known)
+        places = order[np.searchsorted(known[order], labels).clip(max=len(known) - 1)]
         return np.where(known[places] == labels, places, -1)
     # NumPy would compare mixed numbers as floats, which merges large integers.
     same_kind = kind_of(labels) == kind_of(known)
@@ -100,11 +107,27 @@ def places_among(labels: Any, known: Any) -> Indices:
     return np.array([place.get(label, -1) for label in labels.tolist()], dtype=np.intp)
 
 
-def all_labels(a: Any, b: Any) -> Any:
-    """Return the sorted union of two arrays of labels of one kind."""
+def declared_order(labels: Any, orders: tuple[Any, ...]) -> Indices:
+    """Return the order of sorted labels, if some of their keys declare one."""
+    if all(order is None for order in orders):
+        return np.arange(len(labels))
+    keys = [labels[name] for name in labels.dtype.names] if labels.dtype.names else [labels]
+    ranks = [
+        np.unique(key, return_inverse=True)[1]
+        if order is None
+        else places_among(key, order) % (len(order) + 1)
+        for key, order in zip(keys, orders, strict=True)
+    ]
+    return np.lexsort(ranks[::-1])
+
+
+def all_labels(a: Any, b: Any, orders: tuple[Any, ...] = ()) -> Any:
+    """Return the union of two arrays of labels of one kind, in order."""
     if a.dtype.kind == b.dtype.kind:
-        return np.union1d(a, b)
-    return np.sort(_plain_array(list({*a.tolist(), *b.tolist()})))
+        both = np.union1d(a, b)
+    else:
+        both = np.sort(plain_array(list({*a.tolist(), *b.tolist()})))
+    return both[declared_order(both, orders)]
 
 
 def order_by_code(codes: Indices, n_codes: int) -> tuple[Indices, Indices, Indices]:
@@ -119,3 +142,14 @@ def order_by_code(codes: Indices, n_codes: int) -> tuple[Indices, Indices, Indic
     else:
         order = np.argsort(codes, kind="stable")
     return order, np.cumsum(counts)[:-1], counts[1:]
+
+
+def united_orders(a: tuple[Any, ...], b: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return the declared orders of two chunks as one, with the second's new labels last."""
+
+    def united(ours: Any, theirs: Any) -> Any:
+        if ours is None or theirs is None:
+            return theirs if ours is None else ours
+        return np.concatenate([ours, theirs[places_among(theirs, ours) < 0]])
+
+    return tuple(itertools.starmap(united, itertools.zip_longest(a, b)))

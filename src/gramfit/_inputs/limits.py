@@ -1,4 +1,6 @@
-"""The stated limits. Each is checked by arithmetic alone, before anything is allocated."""
+"""The stated limits. Each is checked before any work is done."""
+
+import numpy as np
 
 from gramfit._basis.terms import Basis
 from gramfit._inputs.schema import Column
@@ -9,6 +11,8 @@ MAX_LEVELS = 10_000
 MAX_MATRIX_BYTES = 1_200_000_000
 """For one problem's matrix. A direct solve holds about ten of them at its peak."""
 MAX_RESULT_BYTES = 64_000_000_000
+_MATRICES_AT_PEAK = 8
+_SURELY_GRANTED = 2**28
 
 
 def _size(n_bytes: int) -> str:
@@ -39,6 +43,20 @@ def check_matrices(basis: Basis, height: int, count: int) -> None:
             "with `solver=gf.GradientDescent()`, which needs no such matrix."
         )
     check_result(basis, each * count, f"the factors of {count:,} problems")
+    check_memory(basis, each * (_MATRICES_AT_PEAK + count))
+
+
+def check_memory(basis: Basis, n_bytes: int) -> None:
+    """Refuse work whose memory the system would not grant. Asking for it touches none of it."""
+    if n_bytes < _SURELY_GRANTED:
+        return
+    try:
+        np.empty(n_bytes, np.uint8)
+    except MemoryError:
+        raise MemoryError(
+            f"{_request(basis)}, for which this call needs about {_size(n_bytes)}. That is more "
+            "than the system grants. Lower `degree`, or name some features in `linear`."
+        ) from None
 
 
 def check_result(basis: Basis, n_bytes: int, what: str) -> None:

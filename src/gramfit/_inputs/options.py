@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gramfit._basis.terms import Basis, basis_for
-from gramfit._inputs.arrays import as_host_floats
+from gramfit._inputs.arrays import as_host_floats, is_labelled
 from gramfit._inputs.limits import MAX_DEGREE, check_terms
 from gramfit._inputs.schema import Schema
 from gramfit._types import Data
@@ -64,6 +64,8 @@ class ModelOptions(NamedTuple):
         """Check the keywords as users give them."""
         one_name = isinstance(linear, str) or not isinstance(linear, Iterable)
         if not (isinstance(ridge, int | float) and ridge == 0):
+            if is_labelled(ridge) and np.ndim(ridge):
+                raise TypeError("`ridge` broadcasts by position, so pass its `.values`.")
             ridge = check_non_negative("ridge", ridge)
         return cls(
             check_integer("degree", degree, 0, MAX_DEGREE),
@@ -83,7 +85,7 @@ class ModelOptions(NamedTuple):
         once: set[int] = set()
         if self.linear or schema.has_categories:
             features = schema.features_of()
-            named = {self._position(entry, schema) for entry in self.linear}
+            named = self.positions(schema)
             for j, column in enumerate(schema.spelled_out()):
                 if j in named or column.levels is not None:
                     once.update(features[j])
@@ -106,14 +108,23 @@ class ModelOptions(NamedTuple):
         check_terms(basis)
         return basis
 
+    def positions(self, schema: Schema) -> set[int]:
+        """Return the columns that `linear` names."""
+        return {self._position(entry, schema) for entry in self.linear}
+
     @staticmethod
     def _position(entry: Any, schema: Schema) -> int:
         names = schema.names
-        # pandas columns may be named by integers, and then a name comes before a position.
-        if str(entry) in names:
-            return names.index(str(entry))
         is_position = isinstance(entry, int | np.integer) and not isinstance(entry, bool)
-        if is_position and -len(names) <= entry < len(names):
+        is_position = is_position and -len(names) <= entry < len(names)
+        if str(entry) in names:
+            if is_position and names[entry] != str(entry):
+                raise ValueError(
+                    f"`linear` holds {entry}, which is both the name of a column and the position "
+                    f"of column {names[entry]!r}. Pass the name as text, as in {str(entry)!r}."
+                )
+            return names.index(str(entry))
+        if is_position:
             return int(entry) % len(names)
         raise ValueError(
             f"`linear` names {entry!r}, which is not a column of `X`. Give positions from 0 to "

@@ -10,7 +10,9 @@ from gramfit._inputs.arrays import Values, as_values, choose_backend
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import as_frame, check_indexes, column_names, is_series, read_table
 from gramfit._inputs.groups import among_known, check_labelled, code_groups
+from gramfit._inputs.kinds import UNKNOWN, Response, check_kinds
 from gramfit._inputs.labels import Coded, order_by_code
+from gramfit._inputs.named import check_coordinates
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import (
     Layout,
@@ -43,9 +45,12 @@ class Problem(NamedTuple):
     precision: Any
     """Each column's relative precision, on the host."""
     groups: Any = None
-    """The sorted labels, which are the last axis of the batch."""
+    """The labels, which are the last axis of the batch."""
     targets: tuple[str, ...] | None = None
     """The names of y's columns, if it was a frame."""
+    response: Response = Response()
+    group_orders: tuple[Any, ...] = ()
+    """The declared order of each key's labels, or None where they sort."""
 
     def rounding(self, bk: Backend) -> Array:
         """Return each feature's precision as the engine takes it."""
@@ -60,9 +65,9 @@ def read_numbers(
         return data
     if frame is None:
         return as_values(name, data)
-    if is_series(frame):
-        return Values(name, read_table(name, frame, categorical=False).array[:, 0], HOST)
-    return Values(name, read_table(name, frame, wanted, categorical=False).array, HOST)
+    table = read_table(name, frame, None if is_series(frame) else wanted, categorical=False)
+    kind = table.kinds[0] if len(set(table.kinds)) == 1 else UNKNOWN
+    return Values(name, table.array[:, 0] if is_series(frame) else table.array, HOST, None, kind)
 
 
 def make_rows(
@@ -128,15 +133,18 @@ class Known(NamedTuple):
     levels_may_grow: bool = False
     groups: Any = None
     targets: tuple[str, ...] | None = None
+    response: Response = Response()
 
 
 _NOTHING_KNOWN = Known()
 
 
-def _with_levels(features: Features, rows: Rows, groups: Coded | None, known: Known) -> Features:
+def _with_levels(
+    features: Features, rows: Rows, groups: Coded | None, known: Known, **options: bool
+) -> Features:
     in_use = rows_in_use(rows, groups)
     if known.schema is None or known.levels_may_grow:
-        return features.with_levels(in_use, known.schema)
+        return features.with_levels(in_use, known.schema, **options)
     features.check_levels_are_known(in_use)
     return features
 
@@ -149,6 +157,8 @@ def read_problem(
     groups: Data = None,
     axis: int | None = None,
     omit: bool = False,
+    intercept: bool = True,
+    ridged: bool = False,
     backend: str | None = None,
     other_batches: dict[str, tuple[int, ...]] | None = None,
     known: Known = _NOTHING_KNOWN,
@@ -161,15 +171,19 @@ def read_problem(
     a say in the backend.
     """
     features = X if isinstance(X, Features) else read_features(X, known.schema)
+    if not (known.schema or allow_empty or isinstance(X, Features)):
+        features = features.near_origins(may_move=intercept and not ridged)
     frames = {"X": features.frame}
     frames |= {k: as_frame(k, v) for k, v in (("y", y), ("weights", weights), ("groups", groups))}
     check_indexes(frames)
+    check_coordinates({"X": X, "y": y, "weights": weights, "groups": groups})
 
     names = None
     if frames["y"] is not None and not is_series(frames["y"]):
         names = known.targets or tuple(column_names(frames["y"]))
         axis = 0 if axis is None and len(names) > 1 else axis
     target = read_numbers("y", y, frames["y"], names if names and len(names) > 1 else None)
+    check_kinds(["`y`"], [target.kind], [known.response.kind])
     y_shape, n_rows = target.shape, features.values.shape[-2]
     layout = find_layout(features.given_shape, y_shape, axis)
     target = rows_last(target, layout)
@@ -184,8 +198,12 @@ def read_problem(
         w = arrange_weights(w, y_shape, layout, n_rows)
     coded = None
     if groups is not None:
-        coded = code_groups(groups, frames["groups"], features.given_shape)
-        coded = coded if known.groups is None else among_known(coded, known.groups)
+        coded = code_groups(groups, frames["groups"], features.given_shape, known.groups)
+        coded = (
+            coded
+            if known.groups is None or known.levels_may_grow
+            else among_known(coded, known.groups)
+        )
         if not len(coded.labels):
             if not omit:
                 check_labelled(coded)
@@ -208,13 +226,25 @@ def read_problem(
     rows = make_rows(bk, batch, features.operand(as_codes=True), features.values.mask, target, w)
     if omit and n_rows:
         rows = with_gaps(rows)
+        if "x" in rows.gaps and not allow_empty and known.schema is None:
+            features.check_columns_have_values()
     if features.schema.has_categories:
-        features = _with_levels(features, rows, coded, known)
+        features = _with_levels(
+            features, rows, coded, known, intercept=intercept, whole=not allow_empty
+        )
         rows = rows._replace(x=View.broadcast(features.operand(), batch))
     if coded:
         if not omit and coded.codes.min(initial=0) < 0:
             check_labelled(coded, rows_in_use(rows, None))
         rows = rows.in_subsets(_subsets(coded, batch))
     return Problem(
-        rows, batch, layout, features.schema, features.precision(), coded and coded.labels, names
+        rows,
+        batch,
+        layout,
+        features.schema,
+        features.precision(),
+        coded and coded.labels,
+        names,
+        target.response,
+        coded.orders if coded else (),
     )

@@ -15,21 +15,30 @@ class Column(NamedTuple):
 
     name: str
     levels: tuple[str, ...] | None = None
-    """For a category, its levels. Each but the first has an indicator."""
+    """For a category, its levels."""
     declared: tuple[str, ...] = ()
     """The order that the category's type gives its levels, seen or not. Otherwise they sort."""
+    has_baseline: bool = True
+    """False if the first level has an indicator too, as it does in place of an intercept."""
+
+    @property
+    def indicated(self) -> tuple[str, ...]:
+        """The levels that have an indicator."""
+        return (self.levels or ())[int(self.has_baseline) :]
 
     @property
     def width(self) -> int:
         """The number of features that the column becomes."""
-        return 1 if self.levels is None else max(len(self.levels) - 1, 0)
+        return 1 if self.levels is None else len(self.indicated)
 
     def united(self, other: "Column") -> "Column":
         """Return the column with the levels of both."""
         if self.levels is None or other.levels is None:
             return self
         declared = tuple(dict.fromkeys(self.declared + other.declared))
-        return Column(self.name, ordered({*self.levels, *other.levels}, declared), declared)
+        return self._replace(
+            levels=ordered({*self.levels, *other.levels}, declared), declared=declared
+        )
 
 
 def ordered(levels: set[str], declared: tuple[str, ...]) -> tuple[str, ...]:
@@ -45,6 +54,10 @@ class Schema(NamedTuple):
     """None if X was an array, whose columns are known by position."""
     flags: tuple[int, ...] = ()
     """The boolean columns."""
+    kinds: tuple[str, ...] | None = None
+    """What each column's numbers stand for, if that is known."""
+    origins: tuple[int, ...] = ()
+    """The day from which each column is read, if some dates lie too close for days since 1970."""
 
     @property
     def flag_features(self) -> tuple[int, ...]:
@@ -85,8 +98,9 @@ class Schema(NamedTuple):
     def feature_names(self) -> list[str]:
         """Return the name of each feature."""
         names = []
-        for name, levels, _ in self.spelled_out():
-            names += [name] if levels is None else [f"{name}[{level}]" for level in levels[1:]]
+        for column in self.spelled_out():
+            own = [f"{column.name}[{level}]" for level in column.indicated]
+            names += [column.name] if column.levels is None else own
         return names
 
     def term_names(self, basis: Basis) -> list[str]:

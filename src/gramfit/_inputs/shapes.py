@@ -1,5 +1,6 @@
 """The rule for shapes: X is (..., rows, features), y is (..., rows), and the rest broadcasts."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,8 +30,14 @@ class Layout(NamedTuple):
         )
 
 
+_CUBES = (
+    "to fit each pixel of one cube on another, put the rows last in both, as in "
+    "`fit(np.moveaxis(x, 0, -1)[..., None], np.moveaxis(y, 0, -1))`"
+)
+
+
 def _mismatch(x_shape: tuple[int, ...], y_shape: tuple[int, ...], n_rows: int) -> ValueError:
-    mends = []
+    mends = [_CUBES] if len(x_shape) > 2 and x_shape == y_shape else []
     if len(x_shape) > 1 and y_shape and x_shape[-1] == y_shape[-1]:
         if x_shape[:-1] == y_shape[:-1] or len(y_shape) > 1:
             mends.append("for a batch of curves with one feature each, pass `x[..., None]`")
@@ -58,6 +65,16 @@ def find_layout(x_shape: tuple[int, ...], y_shape: tuple[int, ...], axis: Any) -
         raise _mismatch(x_shape, y_shape, n_rows)
     if axis is not None:
         axis = check_integer("axis", axis, -len(y_shape), len(y_shape) - 1)
+        is_cube = x_shape == (*y_shape, 1) or (x_shape == y_shape and len(x_shape) > 2)
+        if (
+            is_cube
+            and axis % len(y_shape) < len(y_shape) - 1
+            and math.prod(y_shape) > y_shape[axis]
+        ):
+            raise ValueError(
+                f"`X` has shape {x_shape} and `y` has shape {y_shape}, but `axis` names an axis of "
+                f"`y` alone. So {_CUBES}."
+            )
         if y_shape[axis] != n_rows:
             raise ValueError(
                 f"`X` has shape {x_shape}, so {n_rows} rows, but axis {axis} of `y`, of shape "
@@ -87,6 +104,15 @@ def rows_last(values: Values, layout: Layout) -> Values:
     return values if layout.axis is None else values.with_last(layout.axis)
 
 
+def _along_rows(values: Values, n_rows: int) -> Values:
+    shape = (*values.shape[:-1], n_rows)
+    if shape == values.shape:
+        return values
+    mask = None if values.mask is None else np.broadcast_to(values.mask, shape)
+    array = array_namespace(values.array).broadcast_to(values.array, shape)
+    return values._replace(array=array, mask=mask)
+
+
 def arrange_weights(
     weights: Values, y_shape: tuple[int, ...], layout: Layout, n_rows: int
 ) -> Values:
@@ -94,18 +120,20 @@ def arrange_weights(
     shape = weights.shape
     if shape == (n_rows,):
         return weights
+    if not shape:
+        return _along_rows(weights.indexed(None), n_rows)
     if layout.column:
         fits = shape == y_shape
-    elif layout.axis is None:
-        fits = shape[-1:] == (n_rows,)
+    elif len(shape) == len(y_shape) > 1:
+        fits = shape[-1 if layout.axis is None else layout.axis] in (1, n_rows)
     else:
-        fits = len(shape) == len(y_shape) and shape[layout.axis] == n_rows
+        fits = layout.axis is None and shape[-1] == n_rows
     if not fits:
         raise ValueError(
             f"`weights` has shape {shape}, but it must be shaped like `y`, {y_shape}, or like its "
             f"rows, ({n_rows},)."
         )
-    return rows_last(weights, layout)
+    return _along_rows(rows_last(weights, layout), n_rows)
 
 
 def broadcast_batches(batches: dict[str, tuple[int, ...]]) -> tuple[int, ...]:

@@ -16,9 +16,14 @@ class Folds(NamedTuple):
     """Sets of rows, each named by the pieces that make it up."""
 
     pieces: Subsets
-    train: list[Indices]
+    train: list[Indices] | None
+    """None if each fold tests on the piece of its own number, and trains on all the others."""
     test: list[Indices]
     everything: Indices
+
+    def training(self, fold: int) -> Indices:
+        """Return the pieces that one fold trains on."""
+        return np.delete(self.everything, fold) if self.train is None else self.train[fold]
 
 
 def k_folds(n_folds: Any, in_use: Indices, *, shuffle: bool, seed: int | None) -> Folds:
@@ -32,8 +37,7 @@ def k_folds(n_folds: Any, in_use: Indices, *, shuffle: bool, seed: int | None) -
     if shuffle:
         codes[shuffled_rows(n_rows, seed)] = codes.copy()
     order, starts, lengths = order_by_code(codes, n_folds)
-    train = [np.delete(pieces, k) for k in pieces]
-    return Folds(Subsets(in_use[order], starts, lengths), train, list(pieces[:, None]), pieces)
+    return Folds(Subsets(in_use[order], starts, lengths), None, list(pieces[:, None]), pieces)
 
 
 def _row_numbers(rows: Any, n_rows: int, what: str) -> Indices:

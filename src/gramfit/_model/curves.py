@@ -32,6 +32,8 @@ class Curves(NamedTuple):
     undetermined: Array = None
     dropped: Array = None
     blind: Array = None
+    lacking: Array = None
+    """(1 + features, B): a line that is 0 only at rows whose levels the problem has."""
 
 
 class Points(NamedTuple):
@@ -138,17 +140,25 @@ def _over_points(
     """Apply `function` tile by tile: -> (outputs, problems, rows)."""
     xp, rows = bk.xp, points.rows
 
+    def at(x: Array, fits: Selection) -> Array:
+        own = pick(curves, fits, bk)
+        values = function(x, own)
+        if own.lacking is None:
+            return values
+        count = sum_over_terms(own.lacking[1:, :], bk.floats(x), xp) + own.lacking[0, :, None]
+        return xp.where(count > 0.5, float("nan"), values)
+
     def block(tile: Tile, problems: range, run: range) -> Array:
         fits = points.fits if len(points.fits) == 1 else points.fits[problems.start : problems.stop]
         if points.groups is None:
-            values = function(tile.x, pick(curves, fits, bk))
+            values = at(tile.x, fits)
         else:
             # Each row becomes a problem of one point.
             ids = np.asarray(fits)[:, None] * points.n_groups + points.groups[run.start : run.stop]
             shape = (len(problems), len(run))
             x = xp.broadcast_to(tile.x, (tile.x.shape[0], *shape))
             x = xp.reshape(x, (x.shape[0], shape[0] * shape[1], 1))
-            values = function(x, pick(curves, np.broadcast_to(ids, shape).ravel(), bk))
+            values = at(x, np.broadcast_to(ids, shape).ravel())
             values = xp.reshape(values, (n_outputs, *shape))
         return values if tile.w is None else xp.where(tile.w != 0, values, float("nan"))
 

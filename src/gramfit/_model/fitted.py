@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gramfit._basis.terms import Basis
-from gramfit._devices import HOST, Backend, pickled_by_host
+from gramfit._devices import HOST, Backend, backend_of, pickled_by_host
+from gramfit._inputs.kinds import Response
+from gramfit._inputs.named import Dims, with_labels
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import Layout
+from gramfit._model.levels import Rebased, rebased
 from gramfit._passes.records import copied, moved
-from gramfit._solvers.solution import Solution
+from gramfit._solvers.solution import Solution, recode
 from gramfit._status import FitWarning, Status
-from gramfit._types import Array
+from gramfit._types import Array, Data
 
 _PACKAGE = str(Path(__file__).parents[1])
 _MOST_NAMES = 8
@@ -44,6 +47,48 @@ class Fitted(NamedTuple):
     groups: Any = None
     targets: tuple[str, ...] | None = None
     costs: Array = None
+    response: Response = Response()
+    dims: Dims | None = None
+    lacking: Any = None
+    """(levels, B) on the host: the levels that each problem has no rows of, if any."""
+
+    def with_dims(self, dims: Dims | None) -> "Fitted":
+        """Return the state of a fit whose y had these dimensions."""
+        if dims is None:
+            return self
+        dims = dims.widened(len(self.batch) - (self.groups is not None), "ridge")
+        return self._replace(dims=dims, layout=dims.layout)
+
+    def with_lacking(self, lacking: Any) -> "Fitted":
+        """Return the state with these levels lacking, which is no deficiency."""
+        fitted, bk, status = self._replace(lacking=lacking), self.bk, self.solution.status
+        if (change := fitted.rebased) is None:
+            return fitted
+        with bk.scope():
+            is_whole = bk.from_numpy(
+                ~change.dropped.any(axis=0) & (change.absent.any(axis=0) | lacking.any(axis=0))
+            )
+            is_whole = (
+                is_whole
+                & (status == int(Status.RANK_DEFICIENT))
+                & (self.solution.dropped is not None)
+            )
+            return fitted._replace(
+                solution=self.solution._replace(status=recode(status, is_whole, Status.OK, bk))
+            )
+
+    @property
+    def rebased(self) -> Rebased | None:
+        """How lacking levels change the terms."""
+        if self.lacking is None:
+            return None
+        dropped = (
+            np.zeros((self.basis.size, 1), bool)
+            if self.solution.dropped is None
+            else self.bk.to_numpy(self.solution.dropped)
+        )
+        padded = np.pad(dropped, [(int(not self.basis.intercept), 0), (0, 0)])
+        return rebased(self.lacking, padded, self.schema)
 
     def on(self, bk: Backend) -> "Fitted":
         """Return the same state on another backend."""
@@ -72,6 +117,24 @@ def per_problem(values: Array, batch: tuple[int, ...], bk: Backend) -> Array:
     return bk.publish(values)
 
 
+def labelled(values: Array, fitted: Fitted, dims: Dims | None, *trailing: str) -> Data:
+    """Name the axes of results (*batch, *trailing), if y was a DataArray."""
+    if dims is None or fitted.bk.tracks_gradient:
+        return values
+    names, coords = dims.batch, dict(dims.coords)
+    if fitted.groups is not None:
+        labels, names = fitted.groups, (*names, "group")
+        keys = (
+            {key: labels[key] for key in labels.dtype.names}
+            if labels.dtype.names
+            else {"group": labels}
+        )
+        coords |= {key: (("group",), column) for key, column in keys.items()}
+    if "term" in trailing:
+        coords["term"] = (("term",), fitted.schema.term_names(fitted.basis))
+    return with_labels(backend_of(values).to_numpy(values), (*names, *trailing), coords)
+
+
 def warn(message: str) -> None:
     """Issue a `FitWarning` that points at the user's own call."""
     frame, level = inspect.currentframe(), 1
@@ -94,9 +157,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def dropped_terms(fitted: Fitted) -> Array:
-    """Tell which terms each problem left out: (terms, B)."""
+def dropped_terms(fitted: Fitted, *, absent: bool = True) -> Array:
+    """Tell which terms (terms, B) each problem left out, with or without its `absent` levels."""
     bk, dropped = fitted.bk, fitted.solution.dropped
+    if change := fitted.rebased:
+        return bk.from_numpy((change.dropped | (change.absent & absent))[1:])
     if dropped is None:
         return bk.full((fitted.basis.n_terms, 1), False, bk.xp.bool)
     return dropped[int(fitted.basis.intercept) :, :]
@@ -106,7 +171,7 @@ def why_deficient(fitted: Fitted) -> str:
     """Say what became of dependent terms, and name those that some problem dropped."""
     with fitted.bk.scope():
         dropped = np.flatnonzero(
-            fitted.bk.to_numpy(fitted.bk.xp.any(dropped_terms(fitted), axis=-1))
+            fitted.bk.to_numpy(fitted.bk.xp.any(dropped_terms(fitted, absent=False), axis=-1))
         )
     if not len(dropped):
         return "the rows do not determine all the coefficients"
@@ -125,7 +190,8 @@ def warn_about(counts: dict[Status, int], fitted: Fitted, what: str = "problems"
     found = [
         f"{subject.format(n)} {status.name}: {_MEANING.get(status) or why_deficient(fitted)}."
         for status, n in counts.items()
-        if status != Status.OK
+        # Empty problems are usual in a batch, as the sea is on a map of the land.
+        if status != Status.OK and (status != Status.NO_DATA or n == total or what != "problems")
     ]
     if found:
         warn(" ".join(found))

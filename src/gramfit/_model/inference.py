@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._basis.origin import shift_coefficients
 from gramfit._basis.polynomials import with_constant
 from gramfit._devices import Backend
-from gramfit._model.fitted import Fitted
+from gramfit._model.fitted import Fitted, dropped_terms
 from gramfit._solvers.solution import user_coefficients
 from gramfit._sums.scaling import about_user_origin, unscale
 from gramfit._types import Array
-from gramfit.kernels._algebra import safe_norm, transposed
+from gramfit.kernels._algebra import safe_norm, stack_rows, transposed
 
 _NAN = float("nan")
 
@@ -46,24 +47,58 @@ def scaled_noise(fitted: Fitted) -> Array:
     return bk.xp.where(bk.from_numpy(fitted.ridge > 0), _NAN, noise)
 
 
+def _in_user_terms(values: Array, fitted: Fitted) -> Array:
+    """Move polynomials (1 + terms, k, B) to each problem's own baselines, and dates to 1970."""
+    bk, schema = fitted.bk, fitted.schema
+    for pair in change.moves if (change := fitted.rebased) else ():
+        first, direction = (bk.constant(part)[:, None, :] for part in pair)
+        values = values - direction * bk.xp.sum(first * values, axis=0)
+    if schema.origins and fitted.basis.n_features:
+        origins = np.repeat(schema.origins, [column.width for column in schema.spelled_out()])
+        values = shift_coefficients(
+            values, bk.constant(-origins[:, None]), basis=fitted.basis, bk=bk
+        )
+    return values
+
+
+def finite_coefficients(fitted: Fitted) -> Array:
+    """Return the intercept and the coefficients (1 + terms, B), with 0 for dropped terms."""
+    coef = user_coefficients(fitted.solution, basis=fitted.basis, bk=fitted.bk)
+    is_final = fitted.lacking is None and not fitted.schema.origins
+    return coef if is_final else _in_user_terms(coef[:, None, :], fitted)[:, 0, :]
+
+
+def _unless_dropped(values: Array, fitted: Fitted) -> Array:
+    if fitted.solution.dropped is None and fitted.lacking is None:
+        return values
+    terms = fitted.bk.xp.where(dropped_terms(fitted), _NAN, values[1:, :])
+    return stack_rows([values[:1, :], terms], fitted.bk.xp)
+
+
 def reported_coefficients(fitted: Fitted) -> Array:
     """Return the intercept and the coefficients (1 + terms, B), with NaN for dropped terms."""
-    bk, basis, dropped = fitted.bk, fitted.basis, fitted.solution.dropped
-    coef = user_coefficients(fitted.solution, basis=basis, bk=bk)
-    return coef if dropped is None else bk.xp.where(with_constant(dropped, basis, bk), _NAN, coef)
+    return _unless_dropped(finite_coefficients(fitted), fitted)
 
 
 def standard_errors(fitted: Fitted) -> Array:
     """Return the standard errors of the intercept and the coefficients: (1 + terms, B)."""
-    bk, basis, solution = fitted.bk, fitted.basis, fitted.solution
+    bk, xp, basis, solution = fitted.bk, fitted.bk.xp, fitted.basis, fitted.solution
     scaling = solution.scaling
     rows = about_user_origin(
-        solution.folded(transposed(solution.whitener, bk.xp), bk.xp), scaling, basis, bk
+        solution.folded(transposed(solution.whitener, xp), xp), scaling, basis, bk
     )
-    scaled = safe_norm(transposed(rows, bk.xp), bk.xp) * scaled_noise(fitted)
-    errors = unscale(scaled, scaling, basis, bk)
-    if solution.undetermined is not None:
-        errors = bk.xp.where(with_constant(solution.undetermined, basis, bk), _NAN, errors)
+    if fitted.lacking is None and not fitted.schema.origins:
+        errors = unscale(
+            safe_norm(transposed(rows, xp), xp) * scaled_noise(fitted), scaling, basis, bk
+        )
+    else:
+        units = unscale(bk.full((1 + basis.n_terms, 1), 1.0), scaling, basis, bk)
+        rows = _in_user_terms(rows * units[:, None, :], fitted)
+        norms = safe_norm(transposed(rows, xp), xp)
+        errors = xp.where(norms == 0, _NAN, norms) * scaled_noise(fitted)
+    if solution.aliased is not None:
+        errors = xp.where(with_constant(solution.aliased, basis, bk), _NAN, errors)
+    errors = _unless_dropped(errors, fitted)
     return errors if basis.intercept else bk.put(errors, (0, ...), _NAN)
 
 
@@ -77,7 +112,7 @@ def two_sided_p(t_values: Any, freedom: Any) -> Any:
 def p_values(fitted: Fitted) -> Array:
     """Return the p-values of the intercept and the coefficients: (1 + terms, B)."""
     bk = fitted.bk
-    t = user_coefficients(fitted.solution, basis=fitted.basis, bk=bk) / standard_errors(fitted)
+    t = finite_coefficients(fitted) / standard_errors(fitted)
     return bk.constant(two_sided_p(bk.to_numpy(t), bk.to_numpy(degrees_of_freedom(fitted))))
 
 

@@ -10,14 +10,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gramfit._devices import Backend, no_gradient
-from gramfit._inputs.arrays import is_dask
+from gramfit._inputs.arrays import is_dask, is_labelled
+from gramfit._inputs.features import UnseenLevelError, read_features
+from gramfit._inputs.limits import check_memory
+from gramfit._inputs.named import arranged, arranged_points, with_labels
 from gramfit._inputs.options import check_choice
+from gramfit._inputs.shapes import Layout
+from gramfit._inputs.stored import in_blocks, is_lazy
 from gramfit._model import inference, on_dask, prediction
 from gramfit._model.curves import Curves, intervals_at, slopes_at
-from gramfit._model.fitted import Fitted, count_statuses, dropped_terms, per_problem, warn_about
+from gramfit._model.fitted import (
+    Fitted,
+    count_statuses,
+    dropped_terms,
+    labelled,
+    per_problem,
+    printable,
+    warn,
+    warn_about,
+)
 from gramfit._model.report import Report, make_report
 from gramfit._model.storage import read_model, write_model
-from gramfit._solvers.solution import user_coefficients
 from gramfit._types import Array, Data
 
 _TERMS_IN_REPR = 6
@@ -45,16 +58,18 @@ class Model:
     def __reduce__(self) -> tuple[type["Model"], tuple[Fitted]]:
         return Model, (self._fitted,)
 
-    def _statistic(self, compute: Callable[[Fitted], Array]) -> Array:
+    def _statistic(self, compute: Callable[[Fitted], Array], *trailing: str) -> Array:
         if self._fitted.bk.tracks_gradient:
             raise no_gradient("a model's statistics")
-        return self._result(compute)
+        return self._result(compute, *trailing)
 
-    def _result(self, compute: Callable[[Fitted], Array]) -> Array:
+    def _result(self, compute: Callable[[Fitted], Array], *trailing: str) -> Array:
         fitted = self._fitted
         with fitted.bk.scope():
             values = compute(fitted)
-        return per_problem(values, fitted.batch, fitted.bk)
+        return labelled(
+            per_problem(values, fitted.batch, fitted.bk), fitted, fitted.dims, *trailing
+        )
 
     @functools.cached_property
     def _coefficients(self) -> Array:
@@ -83,14 +98,21 @@ class Model:
         return self._fitted.schema.feature_names()
 
     @property
+    def levels(self) -> dict[str, list[str]]:
+        """The levels of each category. The first has no term, unless it is the intercept."""
+        columns = self._fitted.schema.spelled_out()
+        return {column.name: list(column.levels) for column in columns if column.levels is not None}
+
+    @property
     def powers(self) -> NDArray[np.int64]:
         """The power of each feature in each term, as a NumPy array: (terms, features)."""
         basis = self._fitted.basis
+        check_memory(basis, 8 * basis.n_terms * basis.n_features)
         return basis.powers.reshape(basis.n_terms, self._fitted.schema.n_features)
 
     @property
     def groups(self) -> NDArray[Any] | None:
-        """The sorted labels, which run along the last axis of the batch. None without groups."""
+        """The labels, which run along the last axis of the batch. None without groups."""
         return None if self._fitted.groups is None else self._fitted.groups.copy()
 
     @property
@@ -101,12 +123,12 @@ class Model:
     @functools.cached_property
     def coef(self) -> Array:
         """Each term's coefficient in the user's units, or NaN if it is dropped: (..., terms)."""
-        return self._result(lambda _: self._coefficients[1:, :])
+        return self._result(lambda _: self._coefficients[1:, :], "term")
 
     @functools.cached_property
     def dropped(self) -> Array:
         """Whether each term was left out, as earlier ones already give it: (..., terms)."""
-        return self._result(dropped_terms)
+        return self._result(dropped_terms, "term")
 
     @functools.cached_property
     def intercept(self) -> Array:
@@ -148,12 +170,16 @@ class Model:
     @functools.cached_property
     def costs(self) -> Array:
         """(RSS + penalty) / (2 n_obs) after each step of descent: (..., steps). Else None."""
-        return None if self._fitted.costs is None else self._result(lambda fitted: fitted.costs)
+        return (
+            None
+            if self._fitted.costs is None
+            else self._result(lambda fitted: fitted.costs, "step")
+        )
 
     @functools.cached_property
     def stderr(self) -> Array:
         """The standard error of each coefficient, or NaN where it has none: (..., terms)."""
-        return self._statistic(lambda _: self._errors[1:, :])
+        return self._statistic(lambda _: self._errors[1:, :], "term")
 
     @functools.cached_property
     def intercept_stderr(self) -> Array:
@@ -163,7 +189,7 @@ class Model:
     @functools.cached_property
     def pvalues(self) -> Array:
         """The two-sided p-value of each coefficient, from Student's t: (..., terms)."""
-        return self._statistic(lambda fitted: inference.p_values(fitted)[1:, :])
+        return self._statistic(lambda fitted: inference.p_values(fitted)[1:, :], "term")
 
     def conf_int(self, level: float = 0.95) -> Array:
         """Return a confidence interval for each coefficient.
@@ -191,7 +217,7 @@ class Model:
             half = inference.quantile(fitted, level) * self._errors[1:, :]
             return fitted.bk.xp.stack([coef - half, coef + half], axis=1)
 
-        return self._statistic(ends)
+        return self._statistic(ends, "term", "end")
 
     def summary(self) -> Report:
         """Return a table of the coefficients and their statistics.
@@ -211,21 +237,27 @@ class Model:
         """
         return make_report(self._fitted)
 
-    def predict(self, X: Data, *, groups: Data = None) -> Array:
+    def predict(
+        self, X: Data, *, groups: Data = None, unseen: Literal["raise", "nan"] = "raise"
+    ) -> Array:
         """Return the fitted polynomials at new rows.
 
         Parameters
         ----------
         X : array or frame, shape (..., rows, features)
             Its leading axes broadcast against the model's. A frame's columns are matched by
-            name. A row with NaN gives NaN, and a Dask array gives a lazy result.
+            name. A dict or a vector may give one row. A row with NaN gives NaN, and a Dask
+            array gives a lazy result.
         groups : array, shape (rows,), optional
             Each row's label, for a model that was fitted by groups.
+        unseen : {"raise", "nan"}
+            What to do with a level or a group that the model was not fitted on.
 
         Returns
         -------
         array, shape (..., rows)
-            In the library and float type of `X`, with the rows where `y` had them.
+            In the library of `X`, with the rows where `y` had them. The type is the widest of
+            float32 and those of `X` and the fitted `y`.
 
         Examples
         --------
@@ -234,9 +266,14 @@ class Model:
         >>> model.predict([10]).round(9)
         array([22.7])
         """
+        return self._predict(X, groups, check_choice("unseen", unseen, ("raise", "nan")))
+
+    def _predict(self, X: Data, groups: Data, unseen: str) -> Array:
         fitted = self._fitted
-        if is_dask(X):
-            return on_dask.predict(fitted, X, groups)
+        X, groups, finish = _points(fitted, X, groups)
+        if is_dask(blocks := in_blocks(X)):
+            values = on_dask.predict(fitted, blocks, groups, unseen)
+            return finish(values if blocks is X else values.compute())
 
         def cached_curves(bk: Backend) -> Curves:
             if bk.tracks_gradient:
@@ -245,24 +282,7 @@ class Model:
                 self._prediction_curves[bk.place] = prediction.plain_curves(fitted, bk)
             return self._prediction_curves[bk.place]
 
-        return prediction.predict(fitted, X, groups, cached_curves)
-
-    def _curves_with_errors(self, bk: Backend, level: float | None = None) -> Curves:
-        fitted, solution = self._fitted, self._fitted.solution
-        with fitted.bk.scope():
-            noise = inference.scaled_noise(fitted)
-            quantile = None if level is None else inference.quantile(fitted, level)
-        curves = Curves(
-            solution.scaling,
-            solution.coef,
-            solution.whitener,
-            noise,
-            quantile,
-            solution.undetermined,
-            solution.dropped,
-            solution.blind,
-        )
-        return prediction.curves_on(bk, curves, fitted.bk)
+        return finish(prediction.predict(fitted, X, groups, cached_curves, unseen))
 
     def predict_interval(
         self,
@@ -299,16 +319,17 @@ class Model:
         """
         fitted = self._fitted
         observation = check_choice("kind", kind, ("observation", "mean")) == "observation"
+        X, groups, finish = _points(fitted, X, groups)
         lower, upper = prediction.evaluate(
             fitted,
             X,
             groups,
-            lambda bk: self._curves_with_errors(bk, level),
+            lambda bk: prediction.curves_with_errors(fitted, bk, level),
             lambda points, c: intervals_at(points, c, fitted.basis, observation=observation),
             lambda out, _: [fitted.layout.arrange(out[end, ...]) for end in (0, 1)],
             "`predict_interval`",
         )
-        return lower, upper
+        return finish(lower), finish(upper)
 
     def slope(self, X: Data, *, groups: Data = None) -> tuple[Array, Array]:
         """Return the derivative with respect to each feature, and its standard error.
@@ -341,16 +362,17 @@ class Model:
             parts = (bk.xp.moveaxis(out[start : start + n, ...], 0, -1) for start in (0, n))
             return [fitted.layout.arrange(part, n_trailing=1) for part in parts]
 
+        X, groups, finish = _points(fitted, X, groups)
         value, stderr = prediction.evaluate(
             fitted,
             X,
             groups,
-            self._curves_with_errors,
+            functools.partial(prediction.curves_with_errors, fitted),
             lambda points, curves: slopes_at(points, curves, fitted.basis),
             halves,
             "`slope`",
         )
-        return value, stderr
+        return finish(value, "feature"), finish(stderr, "feature")
 
     def score(self, X: Data, y: Data, *, weights: Data = None, groups: Data = None) -> Array:
         """Return R² on some rows, measured about their own mean.
@@ -374,8 +396,22 @@ class Model:
         >>> print(model.score([0, 10], [0.7, 22.7]).round(9))
         1.0
         """
-        is_lazy = any(map(is_dask, (X, y, weights, groups)))
-        return (on_dask if is_lazy else prediction).score(self._fitted, X, y, weights, groups)
+        fitted = self._fitted
+        axis = (
+            None
+            if fitted.dims or not is_labelled(y) or y.ndim == 1
+            else prediction.axis_for_new_y(fitted)
+        )
+        *given, _, dims = arranged(X, y, weights, groups, axis, fitted.dims, fitted.schema)
+        fitted, given = (
+            fitted._replace(layout=Layout()) if dims else fitted,
+            [*map(in_blocks, given)],
+        )
+        values = (on_dask if any(map(is_lazy, given)) else prediction).score(fitted, *given)
+        dims = dims or fitted.dims
+        return labelled(
+            values, fitted, dims and dims.widened(values.ndim - (fitted.groups is not None), "dim")
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to a file that `load` and every later release can read.
@@ -402,12 +438,12 @@ class Model:
             form = f"degree {self.degree}, {n_terms:,} terms"
             return f"<Model: {form}, batch {fitted.batch}, {statuses}>"
         intercept, *coef = fitted.bk.to_numpy(self._coefficients)[:, 0]
-        dropped = fitted.bk.to_numpy(self.dropped)
+        dropped = np.asarray(self.dropped) if fitted.dims else fitted.bk.to_numpy(self.dropped)
         kept = [
             (c, name) for c, name, out in zip(coef, self.terms, dropped, strict=True) if not out
         ]
         formula = f"{intercept:.7g}" + "".join(
-            f" {'-' if value < 0 else '+'} {abs(value):.7g} {name}"
+            f" {'-' if value < 0 else '+'} {abs(value):.7g} {printable(name)}"
             for value, name in kept[:_TERMS_IN_REPR]
         )
         rest = f" + {len(kept) - _TERMS_IN_REPR:,} more terms" * (len(kept) > _TERMS_IN_REPR)
@@ -415,6 +451,47 @@ class Model:
             r2 = inference.explained_share(fitted.solution.rss, fitted.solution.tss, fitted.bk)
         facts = f"{int(self.n_obs):,} rows, R² {float(r2[0]):.6g}, {next(iter(counts)).name}"
         return f"<Model: y = {formula}{rest}; {facts}>"
+
+
+def _points(fitted: Fitted, X: Data, groups: Data) -> tuple[Data, Data, Callable[..., Data]]:
+    """Arrange new rows by name. Also returns a function that names the axes of a result."""
+    X, groups, dims = arranged_points(X, groups, fitted.dims, fitted.schema)
+
+    def finish(values: Array, *trailing: str) -> Data:
+        if dims is None or not (isinstance(values, np.ndarray) or is_dask(values)):
+            return values
+        n_axes = values.ndim - len(trailing) - 1
+        if n_axes > len(dims.batch) and fitted.dims is None:
+            return values
+        features = {name: ((name,), fitted.schema.feature_names()) for name in trailing}
+        return with_labels(
+            values, (*dims.widened(n_axes, "dim").order, *trailing), dims.coords | features
+        )
+
+    return X, groups, finish
+
+
+def predict_as_first(model: Model, X: Data) -> Array:
+    """Predict, with a warning, a level that the model has not seen as its category's first."""
+    try:
+        return model.predict(X)
+    except UnseenLevelError as error:
+        warn(f"{error.found} They are predicted as the first level.")
+    return model._predict(X, None, "first")
+
+
+def score_as_first(model: Model, X: Data, y: Data, weights: Data) -> Array:
+    """Score the predictions of `predict_as_first`."""
+    predict_as_first(model, X)
+    features = read_features(X, model._fitted.schema).without_unseen(as_first=True)
+    return prediction.score(model._fitted, features, y, weights, None)
+
+
+def predict_at_days(model: Model, x: Any) -> Any:
+    """Predict at plain numbers (rows,), whatever the kind of the one feature."""
+    fitted = model._fitted
+    plain = fitted._replace(schema=fitted.schema._replace(kinds=None, origins=()), dims=None)
+    return Model(plain).predict(x - sum(fitted.schema.origins)).ravel()
 
 
 def announced(fitted: Fitted) -> Model:
@@ -425,7 +502,7 @@ def announced(fitted: Fitted) -> Model:
 
 def plain_coefficients(model: Model) -> Array:
     """Return `coef` with 0 for dropped terms, so that it can multiply a design."""
-    return model._result(lambda f: user_coefficients(f.solution, basis=f.basis, bk=f.bk)[1:, :])
+    return model._result(lambda fitted: inference.finite_coefficients(fitted)[1:, :], "term")
 
 
 def load(path: str | os.PathLike[str]) -> Model:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gramfit._devices import HOST, backend_for_state
-from gramfit._inputs.arrays import Values
+from gramfit._inputs.arrays import Values, is_dask, is_labelled
 from gramfit._inputs.features import read_features
 from gramfit._inputs.groups import check_one_label_each
 from gramfit._inputs.options import ModelOptions
@@ -18,6 +18,7 @@ from gramfit._inputs.shapes import (
     find_layout,
     rows_last,
 )
+from gramfit._inputs.stored import is_lazy
 from gramfit._model import prediction
 from gramfit._model.fitted import Fitted, per_problem
 from gramfit._model.inference import explained_share
@@ -30,7 +31,9 @@ from gramfit._types import Array, Data
 _ROWS, _FEATURES = -1, -2
 
 
-def _predict_block(X: Array, ids: Any, groups: Array = None, *, fitted: Fitted) -> Array:
+def _predict_block(
+    X: Array, ids: Any, groups: Array = None, *, fitted: Fitted, unseen: str
+) -> Array:
     batch = ids.shape
     if fitted.groups is not None:
         n_groups = len(fitted.groups)
@@ -38,24 +41,24 @@ def _predict_block(X: Array, ids: Any, groups: Array = None, *, fitted: Fitted) 
     with fitted.bk.scope():
         solution = pick(fitted.solution, np.ravel(ids), fitted.bk)
     part = fitted._replace(solution=solution, batch=batch, layout=Layout())
-    return prediction.predict(part, X, groups, partial(prediction.plain_curves, part))
+    return prediction.predict(part, X, groups, partial(prediction.plain_curves, part), unseen)
 
 
-def _check_columns(fitted: Fitted, X: Array) -> Any:
+def _prediction_type(fitted: Fitted, X: Array) -> Any:
     """Raise now what a block would raise later, and return the type of the predictions."""
-    return read_features(
-        np.broadcast_to(np.zeros((), X.dtype), X.shape), fitted.schema
-    ).values.float_type
+    described = np.broadcast_to(np.zeros((), X.dtype), X.shape) if is_dask(X) else X
+    values = read_features(described, fitted.schema._replace(origins=())).values
+    return prediction.prediction_type(values, fitted)
 
 
-def predict(fitted: Fitted, X: Array, groups: Data) -> Array:
+def predict(fitted: Fitted, X: Array, groups: Data, unseen: str = "raise") -> Array:
     """Return predictions as a Dask array."""
     import dask
     import dask.array as da
 
     prediction.check_groups_given(fitted, groups)
     backend_for_state(HOST, fitted.bk)
-    dtype, given_shape = _check_columns(fitted, as_dask("X", X)), X.shape
+    dtype, given_shape = _prediction_type(fitted, X), as_dask("X", X).shape
     X, own = as_dask_features(X), prediction.batch_of_rows(fitted)
     n_axes = len(broadcast_batches({f"`X` of shape {given_shape}": X.shape[:-2], "the model": own}))
 
@@ -69,12 +72,18 @@ def predict(fitted: Fitted, X: Array, groups: Data) -> Array:
         arguments += [as_dask("groups", groups), (_ROWS,)]
         check_one_label_each(arguments[-2].shape, given_shape)
 
-    light = fitted._replace(solution=fitted.solution._replace(whitener=None), costs=None)
+    light = fitted._replace(
+        solution=fitted.solution._replace(whitener=None),
+        costs=None,
+        dims=None,
+        schema=fitted.schema._replace(kinds=None),
+    )
     values = da.blockwise(
         _predict_block,
         (*range(n_axes), _ROWS),
         *arguments,
         fitted=dask.delayed(light, traverse=False),
+        unseen=unseen,
         concatenate=True,
         dtype=dtype,
         meta=da.utils.meta_from_array(X, ndim=n_axes + 1, dtype=dtype),
@@ -84,6 +93,8 @@ def predict(fitted: Fitted, X: Array, groups: Data) -> Array:
 
 def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Array:
     """Return R² from the factors of a constant, fitted to y and to the residuals."""
+    _prediction_type(fitted, X := X.data if is_lazy(X) and is_labelled(X) else X)
+    fitted = fitted._replace(schema=fitted.schema._replace(kinds=None))
     X, y = as_dask("X", X), as_dask("y", y)
     layout = find_layout(X.shape, y.shape, prediction.axis_for_new_y(fitted))
     if weights is not None:

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from gramfit._devices import Backend, backend_for_state, run_within_memory
+import numpy as np
+
+from gramfit._devices import HOST, Backend, backend_for_state, run_within_memory
+from gramfit._inputs.arrays import Values
 from gramfit._inputs.features import read_features
 from gramfit._inputs.frames import as_frame, check_indexes
 from gramfit._inputs.groups import among_known, check_labelled, code_groups
@@ -11,14 +14,17 @@ from gramfit._inputs.problem import Known, make_rows, read_problem
 from gramfit._inputs.shapes import broadcast_batches
 from gramfit._model.curves import Curves, Points, values_at
 from gramfit._model.fitted import Fitted, per_problem
-from gramfit._model.inference import explained_share
+from gramfit._model.inference import explained_share, quantile, scaled_noise
+from gramfit._model.levels import lacking_test
 from gramfit._passes.finite import check_if_spoilt
 from gramfit._passes.operand import Operand, broadcast_ids
 from gramfit._passes.records import copied, map_fields, moved, pick
 from gramfit._passes.slabs import map_slabs
+from gramfit._sums.centering import feature_means
 from gramfit._sums.columns import column_spread
 from gramfit._sums.residuals import sum_residuals
 from gramfit._types import Array, Data, Selection
+from gramfit.kernels._algebra import dot_over_terms
 
 
 def check_groups_given(fitted: Fitted, groups: Data) -> None:
@@ -40,6 +46,13 @@ def curves_on(bk: Backend, curves: Curves, source: Backend) -> Curves:
         return map_fields(lambda array: copied(array, bk), moved(curves, source, bk))
 
 
+def prediction_type(X: Values, fitted: Fitted) -> Any:
+    """Return the widest of float32 and the float types of X and of the fitted y."""
+    if X.source is HOST:
+        return np.promote_types(X.float_type, f"f{fitted.response.bits // 8}")
+    return X.source.dtype if 64 in (X.response.bits, fitted.response.bits) else X.source.xp.float32
+
+
 def evaluate(
     fitted: Fitted,
     X: Data,
@@ -48,12 +61,15 @@ def evaluate(
     function: Callable[[Points, Curves], Array],
     arrange: Callable[[Array, Backend], list[Array]],
     refuse_gradient: str = "",
+    unseen: str = "raise",
 ) -> list[Array]:
     """Apply `function` at the rows of X. `arrange` makes results of its (outputs, ..., rows)."""
     check_groups_given(fitted, groups)
     features = read_features(X, fitted.schema)
-    if fitted.schema.has_categories:
+    if fitted.schema.has_categories and unseen == "raise":
         features.check_levels_are_known()
+    elif fitted.schema.has_categories:
+        features = features.without_unseen(as_first=unseen == "first")
     values, own = features.values, batch_of_rows(fitted)
     batch = broadcast_batches(
         {f"`X` of shape {features.given_shape}": values.shape[:-2], "the model": own}
@@ -62,16 +78,23 @@ def evaluate(
     if groups is not None:
         frame = as_frame("groups", groups)
         check_indexes({"X": features.frame, "groups": frame})
-        coded = among_known(code_groups(groups, frame, features.given_shape), fitted.groups)
-        check_labelled(coded)
-        codes = coded.codes
+        coded = code_groups(groups, frame, features.given_shape, fitted.groups)
+        coded = among_known(coded, fitted.groups, strict=unseen == "raise")
+        if unseen == "raise":
+            check_labelled(coded)
+        elif (unknown := coded.codes < 0).any():
+            mask = np.broadcast_to(unknown[:, None], values.shape)
+            values = values._replace(mask=mask if values.mask is None else mask | values.mask)
+        codes = coded.codes.clip(0)
     home = backend_for_state(values.source, fitted.bk)
     curves = curves_for(home)
 
     def job(bk: Backend, x: Operand) -> list[Array]:
         rows = make_rows(bk, batch, x, values.mask)
         n_groups = 1 if codes is None else len(fitted.groups)
-        points = Points(rows, broadcast_ids(own, batch), values.float_type, codes, n_groups)
+        points = Points(
+            rows, broadcast_ids(own, batch), prediction_type(values, fitted), codes, n_groups
+        )
         out = function(points, curves)
         return arrange(bk.xp.reshape(out, (out.shape[0], *batch, rows.n_rows)), bk)
 
@@ -82,11 +105,43 @@ def evaluate(
 
 def plain_curves(fitted: Fitted, bk: Backend) -> Curves:
     """Return what predictions need, on `bk`."""
-    return curves_on(bk, Curves(fitted.solution.scaling, fitted.solution.coef), fitted.bk)
+    curves = Curves(fitted.solution.scaling, fitted.solution.coef)
+    if fitted.lacking is not None:
+        with fitted.bk.scope():
+            curves = curves._replace(
+                lacking=fitted.bk.constant(lacking_test(fitted.lacking, fitted.schema))
+            )
+    return curves_on(bk, curves, fitted.bk)
+
+
+def curves_with_errors(fitted: Fitted, bk: Backend, level: float | None = None) -> Curves:
+    """Return what intervals and slopes need, on `bk`."""
+    solution, own = fitted.solution, fitted.bk
+    dropped, undetermined = solution.dropped, solution.undetermined
+    with own.scope():
+        if change := fitted.rebased:
+            # A step from a first level that the problem lacks is not known.
+            unknown = (
+                change.absent | change.dropped | sum((move > 0 for _, move in change.moves), False)
+            )
+            dropped = undetermined = own.from_numpy(unknown[int(not fitted.basis.intercept) :] > 0)
+        curves = plain_curves(fitted, own)._replace(
+            whitener=solution.whitener,
+            noise=scaled_noise(fitted),
+            quantile=None if level is None else quantile(fitted, level),
+            undetermined=undetermined,
+            dropped=dropped,
+            blind=solution.blind,
+        )
+    return curves_on(bk, curves, own)
 
 
 def predict(
-    fitted: Fitted, X: Data, groups: Data, curves_for: Callable[[Backend], Curves]
+    fitted: Fitted,
+    X: Data,
+    groups: Data,
+    curves_for: Callable[[Backend], Curves],
+    unseen: str = "raise",
 ) -> Array:
     """Return the predictions, laid out as y was."""
     return evaluate(
@@ -96,6 +151,7 @@ def predict(
         curves_for,
         lambda points, curves: values_at(points, curves, fitted.basis),
         lambda out, _: [fitted.layout.arrange(out[0, ...])],
+        unseen=unseen,
     )[0]
 
 
@@ -120,7 +176,9 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
         axis=axis_for_new_y(fitted),
         omit=fitted.omit,
         other_batches={"the model": fitted.batch},
-        known=Known(fitted.schema, groups=fitted.groups, targets=fitted.targets),
+        known=Known(
+            fitted.schema, groups=fitted.groups, targets=fitted.targets, response=fitted.response
+        ),
     )
 
     def job(bk: Backend) -> Any:
@@ -138,6 +196,12 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
 
         rss = map_slabs(slab, rows.classes(), int(not rows.shares_design), bk)
         check_if_spoilt(rows, rss)
+        if curves.lacking is not None:
+            share = (
+                dot_over_terms(curves.lacking[1:, :], feature_means(rows), bk.xp)
+                + curves.lacking[0, :]
+            )
+            rss = bk.xp.where(share > 1e3 * bk.eps, float("nan"), rss)
         return explained_share(rss * (ours.y / theirs.y) ** 2, spread.squares, bk)
 
     bk = backend_for_state(problem.rows.bk, fitted.bk)

@@ -92,8 +92,9 @@ class _Numbers:
         self.r2 = self._whole(inference.explained_share(solution.rss, solution.tss, HOST))
         self.n_obs, self.rank = self._whole(solution.n_obs), self._whole(solution.rank)
         self.status = self._whole(solution.status)
-        self.adjusted = 1 - (1 - self.r2) * (self.n_obs - basis.intercept) / self.freedom
-        self.model_freedom = self.rank - basis.intercept
+        self.centred = basis.intercept if solution.centred is None else solution.centred
+        self.adjusted = 1 - (1 - self.r2) * (self.n_obs - self.centred) / self.freedom
+        self.model_freedom = self.rank - self.centred
         explained = (solution.tss - solution.rss) / np.where(
             self.model_freedom > 0, self.model_freedom, np.nan
         )
@@ -184,10 +185,12 @@ def _notes(n: _Numbers) -> list[str]:
     }
     notes = [_ASSUMPTION]
     notes += [f"A standard error is NaN where {why}." for why, holds in reasons.items() if holds]
-    if dropped_terms(fitted).any():
+    if dropped_terms(fitted, absent=False).any():
         notes.append(f"Some {why_deficient(fitted)}.")
-    if not fitted.basis.intercept:
-        notes.append("With no intercept, R² and F are measured about 0 and not about the mean.")
+    if fitted.lacking is not None:
+        notes.append("A level that a problem lacks is NaN. If that is the first, the next is 0.")
+    if not np.all(n.centred):
+        notes.append("The terms span no constant, so R² and F are measured about 0.")
     return notes
 
 

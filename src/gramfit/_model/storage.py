@@ -1,10 +1,11 @@
 """Model files: a versioned `.npz` of plain arrays. `docs/saved-models.md` gives the format."""
 
+import functools
 import json
-import math
 import os
-import secrets
+import tokenize
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,12 @@ import numpy as np
 from gramfit._basis.fitted import Shape
 from gramfit._basis.terms import basis_for
 from gramfit._devices import HOST
-from gramfit._inputs.limits import check_terms
+from gramfit._inputs.kinds import UNKNOWN, Response
+from gramfit._inputs.named import Dims
 from gramfit._inputs.schema import Column, Schema
 from gramfit._inputs.shapes import Layout
+from gramfit._model.archive import read_array, write_archive
+from gramfit._model.file_checks import check_arrays, check_header, require
 from gramfit._model.fitted import Fitted
 from gramfit._solvers.solution import Solution
 from gramfit._status import Method
@@ -28,30 +32,51 @@ VERSION = 2
 _SCALING = ("center", "y_center", "scale", "y_scale", "w_scale")
 _SHAPE = ("mixing", "nodes", "stretch")
 _SOLUTION: tuple[str, ...] = ("coef", "whitener", "rss", "tss", "n_obs", "rank", "status", "method")
-_SOLUTION += ("dropped", "fold", "aliased", "blind")
-_EXTRAS = ("ridge", "groups", "costs")
-
-
-def _owners(solution: Solution) -> list[tuple[Any, tuple[str, ...]]]:
-    return [(solution.scaling, _SCALING), (solution.scaling.shape, _SHAPE), (solution, _SOLUTION)]
+_SOLUTION += ("dropped", "fold", "aliased", "blind", "centred")
+_EXTRAS = ("ridge", "groups", "costs", "lacking")
+# A file that was compressed afterwards may hold this many times its size.
+_MOST_COMPRESSION = 1100
+_DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, OSError, RuntimeError)
+_DAMAGE_TO_VALUES = (LookupError, TypeError, ValueError, SyntaxError)
 
 
 def _from_version_1(header: dict[str, Any], arrays: dict[str, Any]) -> None:
-    """Version 1 had no boolean columns, and did not record the method."""
-    header["flags"], arrays["method"] = [], np.array([Method.UNKNOWN], dtype=np.int8)
+    """Version 1 knew nothing of its columns' kinds, and did not record the method."""
+    header.update(flags=[], kinds=None, origins=[], y_kind=UNKNOWN, y_bits=32, dims=None)
+    header["columns"] = header["columns"] and [
+        c | {"has_baseline": True} for c in header["columns"]
+    ]
+    arrays["method"] = np.array([Method.UNKNOWN], dtype=np.int8)
 
 
 # Each brings a file of its version up to the next.
 _MIGRATIONS = {1: _from_version_1}
 
 
+def _dims_entries(dims: Dims | None) -> tuple[Any, dict[str, Any]]:
+    if dims is None:
+        return None, {}
+    coords = {str(name): along for name, (along, _) in dims.coords.items()}
+    arrays = {
+        f"coord_{k}": values.astype(str) if values.dtype.hasobject else values
+        for k, values in enumerate(np.asarray(values) for _, values in dims.coords.values())
+    }
+    return dims._asdict() | {"coords": coords}, arrays
+
+
 def write_model(fitted: Fitted, path: str | os.PathLike[str]) -> None:
-    """Write a model, so that `path` holds either its old content or the whole of the new."""
+    """Write a model atomically."""
     fitted = fitted.on(HOST)
-    basis, solution = fitted.basis, fitted.solution
-    owners = (*_owners(solution), (fitted, _EXTRAS))
+    basis, solution, schema = fitted.basis, fitted.solution, fitted.schema
+    owners = [
+        (solution.scaling, _SCALING),
+        (solution.scaling.shape, _SHAPE),
+        (solution, _SOLUTION),
+        (fitted, _EXTRAS),
+    ]
     arrays = {name: getattr(owner, name) for owner, names in owners for name in names}
-    arrays = {name: array for name, array in arrays.items() if array is not None}
+    dims, coords = _dims_entries(fitted.dims)
+    arrays = {name: array for name, array in arrays.items() if array is not None} | coords
     header = {
         "format": FORMAT,
         "version": VERSION,
@@ -59,59 +84,57 @@ def write_model(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         "degree": basis.degree,
         "intercept": basis.intercept,
         "linear": basis.uncrossed.tolist(),
-        "flags": fitted.schema.flags,
-        "n_columns": fitted.schema.n_columns,
-        "columns": fitted.schema.columns
-        and [{"name": column.name, "levels": column.levels} for column in fitted.schema.columns],
+        "flags": schema.flags,
+        "n_columns": schema.n_columns,
+        "columns": schema.columns
+        and [
+            {"name": c.name, "levels": c.levels, "has_baseline": c.has_baseline}
+            for c in schema.columns
+        ],
+        "kinds": schema.kinds,
+        "origins": schema.origins,
+        "y_kind": fitted.response.kind,
+        "y_bits": fitted.response.bits,
         "batch": fitted.batch,
         "axis": fitted.layout.axis,
         "column": fitted.layout.column,
+        "dims": dims,
         "missing": "omit" if fitted.omit else "raise",
         "targets": fitted.targets,
     }
-    target = Path(path).resolve()
-    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            np.savez(file, allow_pickle=False, header=json.dumps(header), **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
+    write_archive(path, {"header": json.dumps(header), **arrays})
 
 
-def _check_shapes(fitted: Fitted) -> None:
-    solution, count = fitted.solution, math.prod(fitted.batch)
-    features, size = (fitted.basis.n_features,), (fitted.basis.size,)
-    leads: dict[str, tuple[int, ...]] = dict.fromkeys(("center", "scale"), features)
-    leads |= dict.fromkeys(("coef", "dropped", "aliased", "blind"), size)
-    n_crossed = len(fitted.basis.crossed)
-    leads |= dict.fromkeys(("nodes", "stretch"), (fitted.basis.degree, n_crossed))
-    leads |= {"mixing": (n_crossed, n_crossed), "fold": size * 2}
-    leads["whitener"] = (solution.whitener.shape[0], *size)
-    for owner, names in _owners(solution):
-        for name in names:
-            array = getattr(owner, name)
-            if array is not None and array.shape not in [
-                (*leads.get(name, ()), n) for n in (1, count)
-            ]:
-                raise ValueError(f"{name} has shape {array.shape}")
+def _optional(names: Any) -> Any:
+    return None if names is None else tuple(names)
+
+
+def _read_dims(entry: Any, arrays: dict[str, Any]) -> Dims | None:
+    if entry is None:
+        return None
+    coords = {
+        name: (tuple(along), arrays[f"coord_{k}"])
+        for k, (name, along) in enumerate(dict(entry["coords"]).items())
+    }
+    return Dims(tuple(entry["order"]), entry["rows"], coords, entry["features"])
 
 
 def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Fitted:
     for version in range(header["version"], VERSION):
         _MIGRATIONS[version](header, arrays)
-
-    def optional(names: Any) -> Any:
-        return None if names is None else tuple(names)
-
+    check_header(header)
     columns = header["columns"] and tuple(
-        Column(column["name"], optional(column["levels"])) for column in header["columns"]
+        Column(c["name"], _optional(c["levels"]), (), c["has_baseline"]) for c in header["columns"]
     )
-    schema = Schema(header["n_columns"], columns, tuple(header["flags"]))
+    schema = Schema(
+        header["n_columns"],
+        columns,
+        tuple(header["flags"]),
+        _optional(header["kinds"]),
+        tuple(header["origins"]),
+    )
+    require(not header["degree"] or arrays["center"].shape[:1] == (schema.n_features,), "n_columns")
+    require(set(header["linear"]) <= set(range(schema.n_features)), "linear")
     basis = basis_for(
         schema.n_features,
         header["degree"],
@@ -119,47 +142,50 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Fitted:
         header["intercept"],
         schema.flag_features,
     )
-    check_terms(basis)
 
     def fields(names: tuple[str, ...]) -> dict[str, Any]:
         return {name: arrays[name] for name in names if name in arrays}
 
-    solution = Solution(
-        Scaling(**fields(_SCALING), shape=Shape(**fields(_SHAPE))), **fields(_SOLUTION)
-    )
+    scaling = Scaling(**fields(_SCALING), shape=Shape(**fields(_SHAPE)))
     fitted = Fitted(
         HOST,
-        solution,
+        Solution(scaling, **fields(_SOLUTION)),
         basis,
         schema,
         tuple(header["batch"]),
         Layout(header["axis"], header["column"]),
         header["missing"] == "omit",
-        targets=optional(header["targets"]),
-        **{name: arrays.get(name) for name in _EXTRAS},
+        targets=_optional(header["targets"]),
+        response=Response(header["y_kind"], header["y_bits"]),
+        dims=_read_dims(header["dims"], arrays),
+        **fields(_EXTRAS),
     )
-    _check_shapes(fitted)
+    check_arrays(fitted, arrays)
     return fitted
 
 
 def read_model(path: str | os.PathLike[str]) -> Fitted:
     """Read a model onto the host."""
-    foreign = f"{path} is not a gramfit model file. `gf.load` reads what `model.save` wrote."
+    problem = f"{path} is not a gramfit model file. `gf.load` reads what `model.save` wrote."
     with Path(path).open("rb") as file:
+        most_bytes = _MOST_COMPRESSION * os.fstat(file.fileno()).st_size
         try:
-            if file.read(2) != b"PK":
-                raise ValueError("it is no zip archive")
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                header = json.loads(archive["header"].item()) if "header" in archive else None
-                if not isinstance(header, dict) or header.get("format") != FORMAT:
-                    problem = foreign
-                elif header["version"] > VERSION:
+            with zipfile.ZipFile(file) as archive:
+                read = functools.partial(read_array, archive, most_bytes=most_bytes)
+                header = (
+                    json.loads(read("header").item())
+                    if "header.npy" in archive.namelist()
+                    else None
+                )
+                if isinstance(header, dict) and header.get("format") == FORMAT:
+                    if header["version"] <= VERSION:
+                        return _rebuild(
+                            header, {name: read(name) for name in set(header["arrays"])}
+                        )
                     problem = (
                         f"{path} has format version {header['version']}, which is newer than "
                         f"this gramfit's {VERSION}. Upgrade gramfit to read it."
                     )
-                else:
-                    return _rebuild(header, {name: archive[name] for name in header["arrays"]})
-        except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError, OSError) as error:
+        except (*_DAMAGE, *_DAMAGE_TO_VALUES) as error:
             problem = f"{path} is truncated, damaged or not a gramfit model file ({error})."
     raise ValueError(problem)

@@ -77,6 +77,8 @@ class Rows(NamedTuple):
     progress: Progress | None = None
     evenly: bool = False
     """Whether every row that counts has a weight of 1."""
+    fits_ones: bool = False
+    """Whether y is read as 1, once its gaps are known."""
 
     @property
     def weighted(self) -> bool:
@@ -171,8 +173,9 @@ class Rows(NamedTuple):
         x = bk.operand(self.x.read(problems, index, bk))
         x = xp.permute_dims(x, (2, 0, 1)) if x.ndim == 3 else x[None, ...]
         y = self.y and bk.operand(self.y.read(problems, index, bk))
+        target = bk.full(tuple(y.shape), 1.0) if y is not None and self.fits_ones else y
         if not self.weighted:
-            return Tile(x, y, None)
+            return Tile(x, target, None)
 
         w = self.w and bk.floats(self.w.read(problems, index, bk))
         for view in self.masks:
@@ -189,4 +192,4 @@ class Rows(NamedTuple):
             for other in absent[1:]:
                 present = present & ~other
             w = bk.floats(present) if w is None else bk.keep_where(present, w)
-        return Tile(x, y, bk.floats(w != 0) if self.evenly else w)
+        return Tile(x, target, bk.floats(w != 0) if self.evenly else w)

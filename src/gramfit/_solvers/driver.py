@@ -51,16 +51,18 @@ _SHARED_MATRIX = 6
 _PER_TARGET = (Stage.REFINE, Stage.RECOUNT)
 
 
-def escalate(task: Task, steps: Mapping[Stage, Step]) -> Solution:
+def escalate(task: Task, steps: Mapping[Stage, Step], *, to_the_end: bool = False) -> Solution:
     """Take the first of the steps, then each that some problem asks for.
 
-    Problems that ask for a stage which is not in the table keep it in `pending`.
+    Problems that ask for a stage which is not in the table keep it in `pending`, unless all must go
+    `to_the_end`. Of several stages that are asked for, the earliest in the table runs first.
     """
     bk, count = task.bk, task.n_problems
     solution = next(iter(steps.values()))(task, None)
     while (pending := bk.to_numpy(solution.pending)).any():
         stage = next((stage for stage in steps if (pending == stage).any()), None)
         if stage is None:
+            assert not to_the_end, f"no step for {Stage(pending.max()).name}"
             break
         ids = np.flatnonzero(np.broadcast_to(pending, count) == stage)
         if task.has_one_matrix and task.basis.size > _SHARED_MATRIX and stage not in _PER_TARGET:
@@ -234,8 +236,8 @@ def solve(task: Task) -> Solution:
     if wide or task.basis.n_features < task.rows.x.operand.n_features:
         # Neither these solvers nor a constant's sums would show NaN in the features.
         check_finite(task.rows)
-    solution = escalate(task, ON_FEW_ROWS if wide else ON_ROWS)._replace(pending=None)
-    return mark_unrepresentable(solution, task.basis, task.bk)
+    solution = escalate(task, ON_FEW_ROWS if wide else ON_ROWS, to_the_end=not wide)
+    return mark_unrepresentable(solution._replace(pending=None), task.basis, task.bk)
 
 
 def reduce_to_factor(task: Task, *, for_merging: bool = False) -> Factor:

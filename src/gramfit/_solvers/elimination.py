@@ -27,9 +27,6 @@ from gramfit.kernels._algebra import (
 )
 from gramfit.kernels._cholesky import whitener_of
 
-# A relation whose part in the features that enter once is below this does not hold them.
-_NEGLIGIBLE = 1e-6
-
 
 class Elimination(NamedTuple):
     """A change of basis, to polynomials that are orthonormal on the rows or vanish there."""
@@ -70,8 +67,8 @@ def eliminate(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> Elimin
             overlaps = apply(units[:k, ...], rest, xp)
             rest = rest - apply_transposed(units[:k, ...], overlaps, xp)
             q = q - apply_transposed(polynomials[:k, ...], overlaps, xp)
-        pivot, parts = safe_norm(rest, xp), (q * noise.own) ** 2
-        own, given = xp.sqrt(xp.sum(parts, axis=0)), xp.sqrt(sum_squares(q * noise.given, xp))
+        pivot = safe_norm(rest, xp)
+        own, given = (xp.sqrt(sum_squares(q * part, xp)) for part in (noise.own, noise.given))
 
         # A multiple of a dependent term is dependent, and that of a nearly dependent one is small.
         inherited, expected = no, noise.expected[k, :]
@@ -90,7 +87,7 @@ def eliminate(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> Elimin
         fits_rounding = fits_rounding | (within_rounding & ~drop)
 
         # A relation with a feature that enters once cannot be multiplied within the basis.
-        closed = xp.sum(parts * enters_once, axis=0) <= _NEGLIGIBLE * own**2
+        closed = sum_squares(q * noise.norms * enters_once, xp) <= (own + given) ** 2
         spreads.append(drop & (closed | inherited))
         pivots.append(xp.where(drop, centred[k, :], pivot))
         dropped.append(drop)

@@ -13,7 +13,13 @@ from gramfit._sums.columns import Range
 from gramfit._sums.factor import Factor
 from gramfit._sums.qr import qr_run
 from gramfit._types import Array
-from gramfit.kernels._algebra import dot_over_terms, finite_or_zero, safe_norm, sum_squares
+from gramfit.kernels._algebra import (
+    dot_over_terms,
+    finite_or_zero,
+    safe_norm,
+    stack_rows,
+    sum_squares,
+)
 
 TYPICAL = 1 / 8
 """The share of its bound that rounding usually reaches."""
@@ -45,6 +51,24 @@ def rounding_floor(n_obs: Array, n_merges: int, basis: Basis, bk: Backend) -> Ar
     return bk.eps * (8 + 2 * math.sqrt(n_merges) + longest_sum / 4)
 
 
+def _on_other_factors(
+    relative: Array, norms: Array, n_obs: Array, basis: Basis, bk: Backend
+) -> Array:
+    """Return the noise (1 + terms, B) of each factor, times the rest of its term.
+
+    A mixed feature may cancel on just the rows where the rest is large. Its rounding does not.
+    """
+    xp = bk.xp
+    if not basis.intercept:
+        norms = stack_rows([xp.sqrt(bk.floats(n_obs))[None, :], norms], xp)
+    in_a_row = relative * norms[1 : 1 + basis.n_features, :] / norms[0, :]
+    noise = bk.full((norms.shape[0], max(norms.shape[-1], in_a_row.shape[-1])), 0.0)
+    for feature, terms, _, lowered in basis.occurrences:
+        own = in_a_row[feature, :] * bk.take(norms, lowered)
+        noise = bk.put_along(noise, terms, bk.take(noise, terms) + own, 0)
+    return finite_or_zero(noise, xp)
+
+
 def noise_of(factor: Factor, rounding: Array, floor: Array, basis: Basis, bk: Backend) -> Noise:
     """Estimate the noise of a factor, given its input's precision and its `rounding_floor`."""
     xp, scaling, kept = bk.xp, factor.scaling, slice(int(not basis.intercept), None)
@@ -55,7 +79,12 @@ def noise_of(factor: Factor, rounding: Array, floor: Array, basis: Basis, bk: Ba
 
     def carried(precision: Array, floor: Array) -> Array:
         relative = feature_noise(scaling, norms**2, precision, basis, bk, floor)
-        return norms * per_term(relative, basis, bk, "add")[kept, :]
+        noise = norms * per_term(relative, basis, bk, "add")[kept, :]
+        if scaling.shape.mixing is None:
+            return noise
+        return xp.maximum(
+            noise, _on_other_factors(relative, norms, factor.n_obs, basis, bk)[kept, :]
+        )
 
     own = floor * factor.lengths(xp)
     if scaling.shape.mixing is not None:

@@ -5,6 +5,7 @@ from gramfit._devices import Backend, compiled
 from gramfit._solvers.estimates import lacks_digits
 from gramfit._solvers.solution import Solution, Stage, code, recode, solve_with
 from gramfit._solvers.task import Task
+from gramfit._solvers.tolerances import LARGEST_STEP, WORTH_EXTENDING
 from gramfit._status import Method
 from gramfit._sums.residuals import Residuals, sum_extended_residuals, sum_residuals
 from gramfit._sums.rounding import holds_short_numbers, repeats_whole_rows
@@ -13,10 +14,6 @@ from gramfit._types import Array
 from gramfit.kernels._algebra import apply, apply_transposed, dot_over_terms, sum_squares
 
 _EXTENDED_STEPS = 2
-# A correction that moves the fit by more than this share of y shows that an estimate failed.
-_LARGEST_STEP = 1e-4
-# What rounding the scaled coefficients alone leaves in the user's, if extended precision is to pay.
-_WORTH_EXTENDING = 1e-12
 
 
 @compiled
@@ -49,9 +46,9 @@ def refine(task: Task, solution: Solution) -> Solution:
     pending = recode(code(Stage.DONE, bk), ~(rss >= task.goal.inverse * moved), Stage.RECOUNT, bk)
     if not task.goal.for_factor and task.ridge is None and scaling.shape.mixing is None:
         # Only on short numbers, such as whole ones, can the scaled coefficients be exact.
-        cancels = lacks_digits(coef, bk.eps * xp.abs(coef), scaling, _WORTH_EXTENDING, basis, bk)
+        cancels = lacks_digits(coef, bk.eps * xp.abs(coef), scaling, WORTH_EXTENDING, basis, bk)
         pending = recode(pending, cancels & holds_short_numbers(task.rows), Stage.EXTEND, bk)
-    pending = recode(pending, ~(moved <= _LARGEST_STEP**2 * solution.tss), Stage.QR, bk)
+    pending = recode(pending, ~(moved <= LARGEST_STEP**2 * solution.tss), Stage.QR, bk)
     return solution._replace(coef=coef, rss=rss, method=code(Method.REFINED, bk), pending=pending)
 
 

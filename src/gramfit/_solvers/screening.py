@@ -12,7 +12,7 @@ from gramfit._solvers.noise import noise_of, rounding_floor
 from gramfit._solvers.normal import solve_normal
 from gramfit._solvers.solution import Solution, Stage, factor_of, solve_with
 from gramfit._solvers.task import Task
-from gramfit._solvers.tolerances import CLEAR_OF_NOISE
+from gramfit._solvers.tolerances import CLEAR_OF_NOISE, SUSPECT
 from gramfit._sums.centering import Choice
 from gramfit._sums.factor import Factor
 from gramfit._sums.moments import Moments
@@ -25,7 +25,6 @@ from gramfit.kernels._cholesky import invert_cholesky
 
 # Added to the diagonal, this keeps a dependent term's pivot above rounding and below the next.
 _LIFT = 1e-12
-_SUSPECT = 1e-9
 
 
 def _suspects(gram: Array, bk: Backend) -> Array:
@@ -33,7 +32,7 @@ def _suspects(gram: Array, bk: Backend) -> Array:
     xp, squares = bk.xp, nonzero(diagonal(gram, bk.xp), bk.xp)
     lifted = gram + _LIFT * squares * bk.eye(gram.shape[0])[..., None]
     whitener = batch_last(invert_cholesky(batch_first(lifted, xp), xp), xp)
-    return _SUSPECT * squares * diagonal(whitener, xp) ** 2 > 1
+    return SUSPECT * squares * diagonal(whitener, xp) ** 2 > 1
 
 
 def _vanish_on_rows(task: Task, solution: Solution, factor: Factor) -> bool:

@@ -69,7 +69,7 @@ class Solution(NamedTuple):
     status: Array
     method: Array
     pending: Array | None = None
-    """The `Stage` that each problem waits for. None once all are done."""
+    """The `Stage` that each problem waits for, or `DONE`. A finished fit has None."""
     dropped: Array | None = None
     """(p, B): the dependent terms."""
     fold: Array | None = None
@@ -79,6 +79,8 @@ class Solution(NamedTuple):
     aliased: Array | None = None
     """(p, B): coefficients that have a value but no error, as in files of format version 1."""
     factor: Factor | None = None
+    centred: Array | None = None
+    """Where `tss` is about the mean even with no intercept."""
 
     @property
     def undetermined(self) -> Array | None:

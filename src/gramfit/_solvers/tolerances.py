@@ -1,4 +1,4 @@
-"""Every tolerance by which a solver judges an answer. All are relative errors, as estimated."""
+"""The tolerances by which solvers judge an answer. Errors are relative, and are estimates."""
 
 from typing import NamedTuple
 
@@ -15,6 +15,16 @@ INACCURATE = 1e-5
 """Fitted values, and a ridge's coefficients, once no method is left. Past it a fit is flagged."""
 INHERENT = 1e-3
 """The same for fitted values, where rounding the input differently would move them as far."""
+LARGEST_STEP = 1e-4
+"""A correction that moves the fit by more than this share of y shows that an estimate failed."""
+WORTH_EXTENDING = 1e-12
+"""Extended precision pays if rounding the scaled coefficients leaves this much in the user's."""
+HARMLESS_FOLD = 1e-11
+"""Where a fold's own rounding is this small, predictions use the user's terms off the rows too."""
+WORTH_A_TRIAL = 1e-8
+"""An estimate from bounds is this much above one from a trial, so the trial settles it."""
+SUSPECT = 1e-9
+"""A term that adds less than this share of its square to the earlier ones may be dependent."""
 
 OFF_CENTRE = 1e3
 """Past this ratio of a sum of squares to its centred one, the centre was a poor guess."""

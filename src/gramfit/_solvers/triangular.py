@@ -19,7 +19,15 @@ from gramfit._solvers.solution import (
     recode,
     with_dropped,
 )
-from gramfit._solvers.tolerances import DIGITS, FEWEST_WIDE_TERMS, INHERENT, Goal, flagged_past
+from gramfit._solvers.tolerances import (
+    DIGITS,
+    FEWEST_WIDE_TERMS,
+    HARMLESS_FOLD,
+    INHERENT,
+    WORTH_A_TRIAL,
+    Goal,
+    flagged_past,
+)
 from gramfit._status import Method, Status
 from gramfit._sums.factor import Factor, with_columns
 from gramfit._sums.qr import orthonormalize, upper_factor
@@ -37,10 +45,6 @@ from gramfit.kernels._algebra import (
 )
 from gramfit.kernels._cholesky import whitener_of
 
-# Where a fold's own rounding is this small, predictions use the user's terms off the rows too.
-_HARMLESS_FOLD = 1e-11
-# An estimate from bounds is this much above one from a trial, so the trial settles it.
-_WORTH_A_TRIAL = 1e-8
 _CORRECTIONS = 3
 
 
@@ -147,10 +151,10 @@ def solve_as_given(
         doubtful = doubtful | xp.any(factor.dependent, axis=0)
     if ridge is not None:
         # A ridge's coefficients are promised too, and they move by the condition number more.
-        spoilt = shift * xp.sqrt(closeness) / floor > _WORTH_A_TRIAL * xp.sqrt(
+        spoilt = shift * xp.sqrt(closeness) / floor > WORTH_A_TRIAL * xp.sqrt(
             factor.total(basis, xp)
         )
-        doubtful = doubtful | ((ridge > 0) & (spoilt | (error > _WORTH_A_TRIAL)))
+        doubtful = doubtful | ((ridge > 0) & (spoilt | (error > WORTH_A_TRIAL)))
     solution = _judged(
         solution_for(factor, coef, whitener, basis, bk), error, noise, ridge, at_hand, basis, bk
     )
@@ -247,7 +251,7 @@ def _in_order(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> tuple[
         gap = safe_norm(apply(factor.upper, other - coef, xp), xp)
         is_real = fitted_error(factor, whitener, gap, basis, bk) > 10 * other_error
         closer = factor.error_of(other, xp) < factor.error_of(coef, xp)
-        better = (other_error <= _HARMLESS_FOLD) | (is_real & closer)
+        better = (other_error <= HARMLESS_FOLD) | (is_real & closer)
         coef, whitener = xp.where(better, other, coef), xp.where(better, folded, whitener)
         error = xp.where(better, other_error, error)
     error = xp.where(found.lost, xp.inf, error)

@@ -2,16 +2,18 @@
 
 import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gramfit._basis.polynomials import with_constant
 from gramfit._basis.terms import Basis, basis_for
+from gramfit._devices import Backend
 from gramfit._inputs.splits import Folds
-from gramfit._passes.records import copied, join, patch, pick
+from gramfit._passes.records import copied, join, map_fields, patch, pick
 from gramfit._passes.rows import Rows, Subsets
 from gramfit._passes.slabs import map_slabs
 from gramfit._solvers.driver import Step, escalate, solve
@@ -30,11 +32,48 @@ from gramfit._sums.rounding import SummationError
 from gramfit._types import Array, Indices, Selection
 from gramfit.kernels._algebra import apply_transposed, outer_over_rows, sum_squares
 
+Record = TypeVar("Record")
+
+
+def _pairs_merged(
+    record: Record, count: int, merged: Callable[[Record, Record], Record], bk: Backend
+) -> Record:
+    """Merge problems 0 and 1, 2 and 3 and so on. The last of an odd count stays as it is."""
+    pairs = merged(*(pick(record, np.arange(k, count - count % 2, 2), bk) for k in (0, 1)))
+    return (
+        join([pairs, pick(record, range(count - 1, count), bk)], [count // 2, 1], bk)
+        if count % 2
+        else pairs
+    )
+
+
+def _all_but_each(
+    record: Record, count: int, merged: Callable[[Record, Record], Record], bk: Backend
+) -> Record:
+    """Merge, for each of 2 problems or more, all the others. Nothing is ever subtracted."""
+    numbers = np.arange(count - count % 2)
+    partners = pick(record, numbers ^ 1, bk)
+    if count == 2:
+        return partners
+    outside = _all_but_each(_pairs_merged(record, count, merged, bk), (count + 1) // 2, merged, bk)
+    paired = merged(pick(outside, numbers // 2, bk), partners)
+    last = range(count // 2, count // 2 + 1)
+    return join([paired, pick(outside, last, bk)], [count - 1, 1], bk) if count % 2 else paired
+
 
 def _unions(pieces: Partial, basis: Basis, sets: Sequence[Indices]) -> Factor:
     """Merge each set of pieces, for the terms of `basis`, and put the results side by side."""
     bk = pieces.bk
     factor = restrict(pieces.factor, basis, bk)
+    if len(sets) == 1 and len(sets[0]) == (count := pieces.batch[0]):
+        while count > 1:
+            factor, count = (
+                _pairs_merged(factor, count, partial(merge, basis=basis, bk=bk), bk),
+                (count + 1) // 2,
+            )
+        return factor
+    if all(len(members) == 1 for members in sets):
+        return pick(factor, np.concatenate(sets), bk)
     # Sets that share a subtree of pieces share its merges.
     subtrees: dict[range, Factor] = {}
 
@@ -79,9 +118,14 @@ class FoldFitter:
 
     @functools.cached_property
     def _train(self) -> Partial:
-        sets = self._folds.train
-        factor = _unions(self._pieces, self._basis, sets)
-        return self._pieces._replace(factor=factor, batch=(len(sets),))
+        bk, sets, count = self._bk, self._folds.train, len(self._folds.test)
+        if sets is None:
+            factor = _all_but_each(
+                self._pieces.factor, count, partial(merge, basis=self._basis, bk=bk), bk
+            )
+        else:
+            factor = _unions(self._pieces, self._basis, sets)
+        return self._pieces._replace(factor=factor, batch=(count,))
 
     @functools.cached_property
     def _train_moments(self) -> Moments:
@@ -90,6 +134,14 @@ class FoldFitter:
         (n_pieces,), sets = self._pieces.batch, self._folds.train
         pieces = rescaled(self._pieces.factor, self._scaling, basis=self._basis, bk=bk)
         columns = xp.permute_dims(pieces.upper, (1, 2, 0))
+        own = Moments(
+            outer_over_rows(columns, columns, xp),
+            apply_transposed(pieces.upper, pieces.projected, xp),
+            pieces.rss + sum_squares(pieces.projected, xp),
+            pieces.n_obs,
+        )
+        if sets is None:
+            return _all_but_each(own, n_pieces, partial(map_fields, operator.add), bk)
         members = np.zeros((len(sets), n_pieces))
         for row, numbers in zip(members, sets, strict=True):
             row[numbers] = 1
@@ -100,12 +152,8 @@ class FoldFitter:
             sums = members @ xp.reshape(bk.floats(each), (n_pieces, -1))
             return xp.moveaxis(xp.reshape(sums, (len(sets), *values.shape[:-1])), 0, -1)
 
-        return Moments(
-            summed(outer_over_rows(columns, columns, xp)),
-            summed(apply_transposed(pieces.upper, pieces.projected, xp)),
-            summed(pieces.rss + sum_squares(pieces.projected, xp)),
-            xp.astype(summed(pieces.n_obs), bk.int_dtype),
-        )
+        total = map_fields(summed, own)
+        return total._replace(n_obs=xp.astype(total.n_obs, bk.int_dtype))
 
     def _solve_moments(self, folds: Indices, task: Task, _: None) -> Solution:
         """Solve by the normal equations. If any fit needs more, all take the factors."""
@@ -137,7 +185,7 @@ class FoldFitter:
 
         Returns the test errors (ridges, folds), in units of `y_scale` squared, and the statuses.
         """
-        bk, n_folds = self._bk, len(self._folds.train)
+        bk, n_folds = self._bk, len(self._folds.test)
         batch = (len(ridges) if ridges.any() else 1, n_folds)
         ridge = np.repeat(ridges, n_folds) if ridges.any() else None
         folds = np.arange(math.prod(batch)) % n_folds
@@ -147,7 +195,7 @@ class FoldFitter:
         strength = None if ridge is None else bk.constant(ridge)
         steps: dict[Stage, Step] = {
             Stage.GUESSED: partial(self._solve_moments, folds),
-            Stage.QR: lambda *_: self._train.solve(basis, ridge, batch),
+            Stage.QR: lambda *_: solve(self._train.task(basis, ridge, batch)),
         }
         task = Task(bk, len(folds), basis, strength, rounding, goal)
         solution = escalate(task, steps)
@@ -162,12 +210,12 @@ class FoldFitter:
             mse, status = patch((mse, copied(status, bk)), failed, again, len(folds), bk)
         return bk.xp.broadcast_to(bk.xp.reshape(mse, batch), (len(ridges), n_folds)), status
 
-    def _rows_of(self, sets: Sequence[Indices], folds: Indices) -> Rows:
+    def _rows_of(self, pieces_of: Callable[[int], Indices], folds: Indices) -> Rows:
         """Return one problem for each entry of `folds`, with the rows of that fold's set."""
         order, starts, lengths = self._folds.pieces
         wanted, places = np.unique(folds, return_inverse=True)
         rows = [
-            np.concatenate([order[starts[k] : starts[k] + lengths[k]] for k in sets[fold]])
+            np.concatenate([order[starts[k] : starts[k] + lengths[k]] for k in pieces_of(fold)])
             for fold in wanted
         ]
         counts = np.array([*map(len, rows)])
@@ -178,10 +226,10 @@ class FoldFitter:
 
     def _errors_by_rows(self, task: Task, folds: Indices) -> tuple[Array, Array]:
         """Fit and test on the rows, where a basis can be fitted to each training set."""
-        bk, test = self._bk, self._rows_of(self._folds.test, folds)
+        bk, test = self._bk, self._rows_of(self._folds.test.__getitem__, folds)
         solution = solve(
             Task.on_rows(
-                self._rows_of(self._folds.train, folds), task.basis, task.ridge, task.rounding
+                self._rows_of(self._folds.training, folds), task.basis, task.ridge, task.rounding
             )
         )
         tested = pick(self._test, folds, bk)
@@ -192,7 +240,7 @@ class FoldFitter:
         ) ** 2, solution.status
 
     def _errors_by_factors(self, solution: Solution, basis: Basis, count: int) -> Array:
-        bk, n_folds = self._bk, len(self._folds.train)
+        bk, n_folds = self._bk, len(self._folds.test)
         full = basis.with_constant
         scaling = pick(solution.scaling, range(n_folds), bk)
         test = rescaled(restrict(self._test, full, bk), scaling, basis=full, bk=bk)

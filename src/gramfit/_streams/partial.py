@@ -7,7 +7,8 @@ import numpy as np
 
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, pickled_by_host, run_within_memory
-from gramfit._inputs.labels import all_labels, kind_of, places_among
+from gramfit._inputs.kinds import DATES, Response, check_dates_differ
+from gramfit._inputs.labels import all_labels, kind_of, places_among, united_orders
 from gramfit._inputs.limits import check_matrices
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Problem
@@ -16,8 +17,7 @@ from gramfit._inputs.shapes import Layout
 from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.records import moved, pick
 from gramfit._passes.slabs import map_slabs
-from gramfit._solvers.driver import reduce_to_factor, solve
-from gramfit._solvers.solution import Solution
+from gramfit._solvers.driver import reduce_to_factor
 from gramfit._solvers.task import Task
 from gramfit._solvers.tolerances import Goal
 from gramfit._sums.columns import Range
@@ -34,8 +34,10 @@ def _feature_map(old: Column, new: Column) -> Any:
         return np.array([[0.0], [1.0]])
     mapping = np.zeros((1 + old.width, new.width))
     place = {level: k for k, level in enumerate(old.levels)}
-    for j, level in enumerate(new.levels[1:]):
-        if level in place:
+    for j, level in enumerate(new.indicated):
+        if level in place and not old.has_baseline:
+            mapping[1 + place[level], j] = 1
+        elif level in place:
             mapping[place[level], j] = 1
             # The old first level is the constant less all the other indicators.
             mapping[1:, j] -= place[level] == 0
@@ -55,6 +57,8 @@ class Partial(NamedTuple):
     """The relative precision of each column of X, on the host."""
     groups: Any = None
     targets: tuple[str, ...] | None = None
+    response: Response = Response()
+    group_orders: tuple[Any, ...] = ()
     n_merges: int = 0
 
     @classmethod
@@ -72,7 +76,13 @@ class Partial(NamedTuple):
             basis.size,
             refuse_gradient="a stream, the estimator or `cross_validate`",
         )
-        labels = (problem.precision, problem.groups, problem.targets)
+        labels = (
+            problem.precision,
+            problem.groups,
+            problem.targets,
+            problem.response,
+            problem.group_orders,
+        )
         return cls(rows.bk, factor, options, problem.schema, problem.batch, problem.layout, *labels)
 
     @property
@@ -150,8 +160,14 @@ class Partial(NamedTuple):
         factor = pick(self.factor, ids, bk).where_seen(seen, bk.xp)
         return self._replace(factor=factor, groups=groups, batch=(*lead, len(groups)))
 
+    def _kinds_with(self, other: "Partial") -> tuple[str, ...]:
+        pairs = zip(self.schema.kinds or (), other.schema.kinds or (), strict=False)
+        return tuple(ours or theirs for ours, theirs in pairs)
+
     def _check_agrees(self, other: "Partial") -> None:
         named = self.schema.columns is not None and other.schema.columns is not None
+
+        kinds = self._kinds_with(other)
 
         def facts(part: "Partial") -> dict[str, Any]:
             columns = [
@@ -162,6 +178,10 @@ class Partial(NamedTuple):
                 "degree and intercept": (part.options.degree, part.options.intercept),
                 "`linear` features": set(part.options.linear),
                 "columns": columns,
+                "kinds of the columns": [
+                    k or o for k, o in zip(part.schema.kinds or (), kinds, strict=False)
+                ],
+                "kind of `y`": part.response.kind or self.response.kind or other.response.kind,
                 "boolean columns": part.schema.flags if part.options.degree > 1 else (),
                 "targets": part.targets if self.targets and other.targets else None,
                 "leading axes": part.batch if part.groups is None else part.batch[:-1],
@@ -185,7 +205,8 @@ class Partial(NamedTuple):
             other_schema = schema
         else:
             other_schema = other.schema
-        groups = None if self.groups is None else all_labels(self.groups, other.groups)
+        orders = united_orders(self.group_orders, other.group_orders)
+        groups = None if self.groups is None else all_labels(self.groups, other.groups, orders)
         with bk.scope(self.basis.size):
             a = self._with_levels(schema).with_groups(groups)
             b = other.on(bk)._with_levels(other_schema).with_groups(groups)
@@ -200,33 +221,43 @@ class Partial(NamedTuple):
             )
         return a._replace(
             factor=factor,
-            schema=a.schema if a.schema.columns else b.schema,
+            schema=(a.schema if a.schema.columns else b.schema)._replace(
+                kinds=self._kinds_with(other)
+            ),
+            response=Response(
+                a.response.kind or b.response.kind, max(a.response.bits, b.response.bits)
+            ),
+            group_orders=orders,
             targets=a.targets or b.targets,
             precision=np.maximum(a.precision, b.precision),
             n_merges=max(a.n_merges, b.n_merges) + 1,
         )
 
-    def solve(self, basis: Basis, ridge: Any, batch: tuple[int, ...]) -> Solution:
-        """Fit `basis`, whose terms are among the factor's, with a flat ridge over `batch`."""
+    def task(self, basis: Basis, ridge: Any, batch: tuple[int, ...]) -> Task:
+        """Describe the fit of `basis`, whose terms are among the factor's, with a flat ridge."""
         bk = self.bk
-        with bk.scope(basis.size):
-            factor = restrict(self.factor, basis, bk)
-            factor = pick(factor, broadcast_ids(self.batch, batch), bk)
-            strength = None if ridge is None else bk.constant(ridge)
-            rounding = self.schema.rounding(self.precision, bk)[: basis.n_features]
-            return solve(
-                Task(
-                    bk,
-                    math.prod(batch),
-                    basis,
-                    strength,
-                    rounding,
-                    Goal.usual(bk),
-                    None,
-                    factor,
-                    self.n_merges,
+        factor = pick(restrict(self.factor, basis, bk), broadcast_ids(self.batch, batch), bk)
+        strength = None if ridge is None else bk.constant(ridge)
+        rounding = self.schema.rounding(self.precision, bk)[: basis.n_features]
+        count, goal = math.prod(batch), Goal.usual(bk)
+        return Task(bk, count, basis, strength, rounding, goal, None, factor, self.n_merges)
+
+    def check_dates_differ(self) -> None:
+        """Raise if some dates were too close together for floats to hold."""
+        columns = zip(
+            self.schema.names, self.schema.features_of(), self.schema.kinds or (), strict=False
+        )
+        for j, (name, features, kind) in enumerate(columns):
+            if (
+                kind.startswith(DATES)
+                and self.basis.n_features
+                and not any(self.schema.origins[j : j + 1])
+            ):
+                assert self.factor.resolution is not None
+                low, high = (
+                    self.bk.to_numpy(end)[features.start] for end in self.factor.resolution.x
                 )
-            )
+                check_dates_differ(name, high.max() - low.min())
 
 
 def merge_parts(a: Partial | None, b: Partial | None) -> Partial | None:

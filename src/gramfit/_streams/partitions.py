@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from gramfit._devices import HOST
-from gramfit._inputs.arrays import Values, is_dask
+from gramfit._inputs.arrays import Values, is_dask, is_labelled
+from gramfit._inputs.features import read_features
 from gramfit._inputs.frames import as_frame, is_series
 from gramfit._inputs.groups import check_one_label_each, code_groups
 from gramfit._inputs.labels import all_labels
@@ -17,6 +18,7 @@ from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import NoGroupsError, read_numbers, read_problem
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import arrange_weights, broadcast_batches, find_layout, rows_last
+from gramfit._inputs.stored import is_lazy
 from gramfit._passes.progress import progress_bar
 from gramfit._passes.records import join_classes
 from gramfit._passes.tiling import fold_pairwise
@@ -28,10 +30,11 @@ def as_dask(name: str, data: Data) -> Array:
     """Return an argument as a Dask array of known shape."""
     import dask.array as da
 
+    data = data.data if is_labelled(data) and is_lazy(data) else data
     if not is_dask(data):
         frame = as_frame(name, data)
         if name == "groups":
-            labels, codes = code_groups(data, frame, np.shape(data)[:1])
+            labels, codes, _ = code_groups(data, frame, np.shape(data)[:1])
             each = (
                 np.ma.array(labels.take(codes, mode="clip"), mask=codes < 0)
                 if len(labels)
@@ -123,6 +126,20 @@ def factor_dask(
     import dask
     import dask.array as da
 
+    # Blocks are plain arrays, so what the containers know is put back afterwards.
+    as_dask("X", X)
+    described = np.broadcast_to(np.zeros((), X.dtype), X.shape) if is_lazy(X) else X
+    schema = read_features(
+        X.copy(data=described) if is_lazy(X) and is_labelled(X) else described
+    ).schema
+    response = None if is_lazy(y) else read_numbers("y", y, as_frame("y", y)).response
+    orders = (
+        ()
+        if groups is None or is_lazy(groups)
+        else code_groups(groups, as_frame("groups", groups), np.shape(groups)[:1]).orders
+    )
+    if schema.columns and options.linear:
+        options = options._replace(linear=tuple(options.positions(schema)))
     X, y = as_dask("X", X), as_dask("y", y)
     layout = find_layout(X.shape, y.shape, axis)
     arrays = {"X": as_dask_features(X), "y": rows_last(Values("y", y, HOST), layout).array}
@@ -166,4 +183,8 @@ def factor_dask(
     if parts[0] is None:
         raise NoGroupsError
     boxes = [(*(slice(*edges[k][i : i + 2]) for k, i in enumerate(place)), ...) for place in places]
-    return _joined(parts, boxes, batch)._replace(layout=layout)
+    part = _joined(parts, boxes, batch)
+    if part.groups is not None:
+        with part.bk.scope():
+            part = part.with_groups(all_labels(part.groups, part.groups, orders))
+    return part._replace(layout=layout, schema=schema, response=response or part.response)

@@ -10,6 +10,7 @@ from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
 from gramfit._passes.records import map_fields, pick
 from gramfit._passes.rows import Rows, Tile, used_by_any
+from gramfit._passes.slabs import map_slabs
 from gramfit._passes.tiling import reduce_tiles, tile_grid
 from gramfit._sums.columns import Range
 from gramfit._sums.design import root_weights, scaled_features, scaled_target
@@ -17,7 +18,7 @@ from gramfit._sums.nodes import leja_points, newton_scaling, surplus_powers
 from gramfit._sums.powers_of_two import power_of_two_above
 from gramfit._sums.scaling import Scaling, no_scaling
 from gramfit._sums.whitening import mixing_for
-from gramfit._types import Array
+from gramfit._types import Array, Selection
 from gramfit.kernels._algebra import (
     apply,
     diagonal,
@@ -189,6 +190,22 @@ def _surveyed(rows: Rows, guess: Scaling, rounding: Array, basis: Basis) -> Choi
     return Choice(scaling, dependent)
 
 
+def _plain_totals(rows: Rows, n_features: int) -> _Means:
+    return reduce_tiles(
+        rows, _grid(rows), lambda tile, _: _plain_sums(tile, n_features=n_features, bk=rows.bk)
+    )
+
+
+def feature_means(rows: Rows) -> Array:
+    """Return the weighted means (features, B) of all the rows, or NaN where there are none."""
+
+    def slab(ids: Selection) -> Array:
+        sums = _plain_totals(rows.select(ids), rows.x.operand.n_features)
+        return sums.x / sums.weight
+
+    return map_slabs(slab, rows.classes(), 0, rows.bk)
+
+
 def sample_means(rows: Rows, basis: Basis, *, monomials: bool = True) -> Scaling:
     """Centre on the means of a few rows."""
     bk, xp = rows.bk, rows.bk.xp
@@ -197,10 +214,7 @@ def sample_means(rows: Rows, basis: Basis, *, monomials: bool = True) -> Scaling
     # High powers suffer more from a centre that is a little off.
     degree = basis.degree if monomials else 1
     size = 16 * max(1, degree - 1) ** 2 if rows.n_problems > 1 else _SAMPLE
-    sample = rows.sample(size)
-    sums = reduce_tiles(
-        sample, _grid(sample), lambda tile, _: _plain_sums(tile, n_features=basis.n_features, bk=bk)
-    )
+    sums = _plain_totals(rows.sample(size), basis.n_features)
     if not rows.weighted:
         return Scaling(sums.x / sums.weight, sums.y / sums.weight)
     sum_x, weight = sums.x, sums.weight

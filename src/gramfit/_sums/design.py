@@ -124,5 +124,10 @@ def design_of(
     columns = scaled_features(tile, scaling, bk)
     if root is None:
         return Design(columns, y, bk.ones_row(columns.shape[-1]) if basis.intercept else None)
-    columns = bk.compute_into(columns, ..., "multiply", columns, root)
+    # Autograd keeps both operands of this product.
+    columns = (
+        columns * root
+        if bk.tracks_gradient
+        else bk.compute_into(columns, ..., "multiply", columns, root)
+    )
     return Design(columns, y, root if basis.intercept else None)

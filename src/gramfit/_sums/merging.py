@@ -65,6 +65,11 @@ def _spreads(factor: Factor, basis: Basis, bk: Backend) -> tuple[Array, _Spread,
     )
 
 
+def factor_means(factor: Factor, basis: Basis, bk: Backend) -> Array:
+    """Return the features' weighted means (features, B), or NaN where there are no rows."""
+    return bk.xp.where(factor.n_obs > 0, _spreads(factor, basis, bk)[1].mean, float("nan"))
+
+
 def _covering(
     a: _Spread, b: _Spread, share_a: Array, share_b: Array, basis: Basis, bk: Backend
 ) -> tuple[Array, Array]:

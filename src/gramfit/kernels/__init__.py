@@ -2,8 +2,8 @@
 
 They run unchanged on NumPy, CuPy, PyTorch and JAX, under `jax.jit`, `vmap` and `grad`, and under
 torch autograd. Leading axes are a batch. They check nothing, never wait for a device, and work in
-the type that they are given. `gramfit.fit` and its companions call the same steps on each tile of
-rows, and add the checks and the error estimates.
+the type that they are given. `gramfit.fit` and its companions call the steps that these are made
+of, on sums taken a tile at a time, and add the checks and the error estimates.
 """
 
 from gramfit.kernels.gradient_descent import descend

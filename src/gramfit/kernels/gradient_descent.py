@@ -53,6 +53,7 @@ def descend(A: Array, y: Array, beta: Array, rate: Array, steps: int) -> tuple[A
     path = iterate(gram_gradient(gram, cross, xp), lambda g: rate * g, xp.zeros_like(cross))
     costs = []
     for move, gradient in itertools.islice(path, steps):
+        # A quadratic changes by the move times the mean of the gradients at its two ends.
         costs.append(at_start + xp.vecdot(move, gradient - cross) / 2)
     return beta + move, xp.stack(costs, axis=-1)
 

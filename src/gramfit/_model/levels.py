@@ -1,0 +1,89 @@
+"""Levels that some problems of a batch lack, so that each problem gives what it would alone.
+
+A lacking level has no coefficient and no prediction. Where the first level is lacking, the next
+takes its place, with a coefficient of 0. All this is small, and is worked out on the host.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gramfit._inputs.schema import Schema
+from gramfit._types import Indices
+
+# A share of the weight below this is the rounding of a mean.
+_LEAST_SHARE = 1e-13
+
+
+class _Category(NamedTuple):
+    features: slice
+    levels: slice
+    """Its place among the levels of all categories."""
+    has_baseline: bool
+
+
+def _categories(schema: Schema) -> Iterator[_Category]:
+    start = 0
+    for column, features in zip(schema.spelled_out(), schema.features_of(), strict=True):
+        if column.levels:
+            stop = start + len(column.levels)
+            yield _Category(
+                slice(features.start, features.stop), slice(start, stop), column.has_baseline
+            )
+            start = stop
+
+
+def find_lacking(means: Any, schema: Schema) -> Any:
+    """Tell which levels (levels, B) have no rows, given the features' means. None if all have."""
+    shares = [
+        np.vstack([1 - means[c.features].sum(axis=0)] * c.has_baseline + [means[c.features]])
+        for c in _categories(schema)
+    ]
+    lacking = np.vstack([np.empty((0, means.shape[-1])), *shares]) < _LEAST_SHARE
+    return lacking if lacking.any() else None
+
+
+def lacking_test(lacking: Any, schema: Schema) -> Any:
+    """Return a line (1 + features, B) in the features that counts a row's lacking levels."""
+    line = np.zeros((1 + schema.n_features, lacking.shape[-1]))
+    for c in _categories(schema):
+        own = lacking[c.levels].astype(float)
+        baseline = own[0] * c.has_baseline
+        line[0] += baseline
+        line[1:][c.features] = own[int(c.has_baseline) :] - baseline
+    return line
+
+
+class Rebased(NamedTuple):
+    """How the solver's terms become those of each problem alone. All are (1 + terms, B)."""
+
+    moves: list[tuple[Any, Any]]
+    """Pairs (a, b): the coefficients lose b times the one that a marks."""
+    dropped: Any
+    """What is dependent still."""
+    absent: Any
+
+
+def rebased(lacking: Any, dropped: Any, schema: Schema) -> Rebased:
+    """Work out the change, given the terms (1 + terms, B) that the solver dropped."""
+    shape = (len(dropped), max(lacking.shape[-1], dropped.shape[-1]))
+    dropped, absent, moves = np.broadcast_to(dropped, shape).copy(), np.zeros(shape, bool), []
+    constant: Indices = np.zeros(1, dtype=np.intp)
+    for c in _categories(schema):
+        own = np.broadcast_to(lacking[c.levels], (c.levels.stop - c.levels.start, shape[1]))
+        terms = np.arange(shape[0])[1:][c.features]
+        present = ~own[int(c.has_baseline) :]
+        absent[terms] = ~present
+        if not c.has_baseline:
+            constant = terms
+            continue
+        # Without its first level, a category's indicators add up to the constant.
+        moved = own[0] & ((dropped[terms] & present).sum(axis=0) == 1) & present.any(axis=0)
+        if moved.any():
+            first, direction = np.zeros(shape), np.zeros(shape)
+            first[terms] = present & (np.cumsum(present, axis=0) == 1) & moved
+            direction[terms], direction[constant] = present & moved, -1.0 * moved
+            dropped[terms] &= ~moved
+            moves.append((first, direction))
+    return Rebased(moves, dropped & ~absent, absent)

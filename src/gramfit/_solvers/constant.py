@@ -1,0 +1,67 @@
+"""With no intercept, the features may still add up to a constant. R² is then about the mean."""
+
+from gramfit._basis.terms import Basis, basis_for
+from gramfit._devices import Backend
+from gramfit._solvers.driver import solve
+from gramfit._solvers.solution import Solution
+from gramfit._solvers.task import Task
+from gramfit._solvers.tolerances import COEFFICIENTS
+from gramfit._sums.columns import column_spread
+from gramfit._sums.factor import Factor, restrict
+from gramfit._sums.scaling import Scaling
+from gramfit._types import Array
+
+_MOST_FEATURES = 2048
+
+
+def _fits_ones(task: Task) -> Array:
+    """Tell where a task whose y is 1 is fitted, by its features alone, to within their rounding."""
+    xp, ones = task.bk.xp, solve(task._replace(basis=_features_of(task.basis), ridge=None))
+    return ~(ones.rss > (COEFFICIENTS + 4 * xp.max(task.rounding)) ** 2 * ones.tss)
+
+
+def _features_of(basis: Basis) -> Basis:
+    return basis_for(basis.n_features, 1, (), False)
+
+
+def _centred(
+    solution: Solution, spans: Array, squares: Array, scaling: Scaling, bk: Backend
+) -> Solution:
+    ours, theirs = solution.scaling.units(bk), scaling.units(bk)
+    tss = squares * (theirs.y / ours.y * theirs.w / ours.w) ** 2
+    return solution._replace(tss=bk.xp.where(spans, tss, solution.tss), centred=spans)
+
+
+def centred_by_rows(solution: Solution, task: Task, *, known: bool) -> Solution:
+    """Measure y about its mean wherever the features span a constant, as may be `known`."""
+    bk, rows, n_features = task.bk, task.rows, task.basis.n_features
+    if task.basis.intercept or not (known or n_features <= _MOST_FEATURES):
+        return solution
+    spans, ones = bk.full((1,), True, bk.xp.bool), rows._replace(fits_ones=True)
+    if not known:
+        # What holds on all rows holds on a sample, which spares most fits a pass.
+        sample = ones.sample(n_features + 8) if rows.subsets is None else ones
+        spans = _fits_ones(task._replace(given_rows=sample))
+        if bk.to_numpy(spans).any() and sample.n_rows < rows.n_rows:
+            spans = _fits_ones(task._replace(given_rows=ones))
+    if not bk.to_numpy(spans).any():
+        return solution
+    spread = column_spread(rows)
+    return _centred(solution, spans, spread.squares, spread.scaling, bk)
+
+
+def centred_by_factor(solution: Solution, task: Task, whole: Factor) -> Solution:
+    """Do the same from a factor that has a constant."""
+    bk, xp, basis = task.bk, task.bk.xp, task.basis
+    if basis.intercept:
+        return solution
+    one = bk.full((1,), 1.0)
+    ones = whole._replace(
+        scaling=whole.scaling._replace(
+            y_center=one, y_scale=None if whole.scaling.y_scale is None else one
+        ),
+        projected=xp.zeros_like(whole.projected),
+        rss=xp.zeros_like(whole.rss),
+    )
+    spans = _fits_ones(task.on_factor(restrict(ones, _features_of(basis), bk)))
+    return _centred(solution, spans, whole.total(basis.with_constant, xp), whole.scaling, bk)
