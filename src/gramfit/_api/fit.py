@@ -29,6 +29,9 @@ from gramfit._sums.centering import feature_means
 from gramfit._sums.merging import factor_means
 from gramfit._types import Array, Data
 
+# Work on fewer values than this needs neither buffers nor a say in threads.
+_TINY = 2**12
+
 
 def fit(
     X: Data,
@@ -156,7 +159,10 @@ def fit_problem(
                 solution = centred_by_rows(solution, task, known=problem.schema.has_categories)
             return solution, costs, feature_means(here) if _may_lack_levels(problem) else None
 
-        solution, costs, means = run_within_memory(rows.bk.untracked, job, basis.size)
+        is_tiny = rows.n_problems * max(rows.n_rows, basis.size) * basis.size < _TINY
+        solution, costs, means = run_within_memory(
+            rows.bk.untracked, job, None if is_tiny else basis.size
+        )
     if rows.bk.tracks_gradient:
         with rows.bk.scope():
             solution = with_gradient(solution, rows, basis)

@@ -55,7 +55,7 @@ class CupyNamespace(Namespace):
         )
         rebuilt = self.abs(self.sum(lower * lower, axis=-1) - wanted) <= slack * wanted
         sound = self.all(rebuilt & (self.linalg.diagonal(lower) > 0), axis=-1)
-        return self.where(sound[:, None, None], lower, 0.0)
+        return self.where(sound[:, None, None], lower, float("nan"))
 
 
 NAMESPACE = CupyNamespace(cupy)

@@ -20,7 +20,11 @@ def tile_elements_for(free_bytes: int) -> int:
 
 
 def run_within_memory(
-    bk: Backend, job: Callable[[Backend], Result], size: int = 0, *, refuse_gradient: str = ""
+    bk: Backend,
+    job: Callable[[Backend], Result],
+    size: int | None = 0,
+    *,
+    refuse_gradient: str = "",
 ) -> Result:
     """Run `job` in the backend's scope, again with smaller blocks each time memory runs out.
 

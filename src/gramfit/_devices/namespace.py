@@ -1,9 +1,8 @@
 """The `xp` that gramfit computes with: a library's Array API, with a few functions replaced."""
 
+from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
-
-from array_api_compat import device
 
 from gramfit._types import Array
 
@@ -36,20 +35,24 @@ class Namespace:
         array[key] = values
         return array
 
-    def _cholesky(self, matrices: Array) -> Array:
-        """Return the lower factors of a stack (B, p, p). One that failed is 0 or holds NaN."""
+    def _or_nan(self, function: Callable[[Array], Array], matrices: Array) -> Array:
+        """Apply a function to a stack (B, p, p), with NaN for each matrix that makes it raise."""
         try:
-            return self.library.linalg.cholesky(matrices)
+            return function(matrices)
         except ValueError:
             if matrices.shape[0] == 1:
-                return self.zeros(matrices.shape, dtype=matrices.dtype, device=device(matrices))
+                return self.full_like(matrices, float("nan"))
         middle = matrices.shape[0] // 2
         halves = [matrices[:middle, ...], matrices[middle:, ...]]
-        return self.concat([self._cholesky(half) for half in halves])
+        return self.concat([self._or_nan(function, half) for half in halves])
+
+    def _cholesky(self, matrices: Array) -> Array:
+        """Return the lower factors of a stack (B, p, p). One that failed holds NaN."""
+        return self._or_nan(self.library.linalg.cholesky, matrices)
 
     def _inv(self, matrices: Array) -> Array:
-        """Invert matrices that are known not to be singular."""
-        return self.library.linalg.inv(matrices)
+        """Invert triangular matrices with no 0 on the diagonal. NaN spreads."""
+        return self._or_nan(self.library.linalg.inv, matrices)
 
     def _qr_r(self, matrices: Array) -> Array:
         """Return the triangular factors of reduced QR factorizations."""

@@ -23,7 +23,7 @@ class _TorchNamespace(Namespace):
 
     def _cholesky(self, matrices: Array) -> Array:
         lower, failed = torch.linalg.cholesky_ex(matrices)
-        return torch.where(failed[:, None, None] != 0, 0.0, lower)
+        return torch.where(failed[:, None, None] != 0, float("nan"), lower)
 
     def _inv(self, matrices: Array) -> Array:
         return torch.linalg.inv_ex(matrices).inverse

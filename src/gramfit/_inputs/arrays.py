@@ -61,7 +61,7 @@ class Values(NamedTuple):
     @property
     def response(self) -> Response:
         """What a model remembers of this argument, if it is y."""
-        return Response(self.kind, 64 if self.rounding < 1e-10 else 32)
+        return Response(self.kind, max(32, min(64, self.source.xp.finfo(self.float_type).bits)))
 
     def indexed(self, key: Any) -> "Values":
         """Apply a basic index."""
@@ -140,6 +140,8 @@ def mask_of(*containers: Any) -> Any:
 
 def is_stored(data: Data) -> bool:
     """Tell whether an argument is an array in a file, as those of zarr, h5py and netCDF4 are."""
+    if data is None or type(data) is np.ndarray:
+        return False
     is_chunked = hasattr(type(data), "chunks") or hasattr(type(data), "chunking")
     return is_chunked and hasattr(data, "shape") and not (is_dask(data) or is_labelled(data))
 

@@ -157,8 +157,10 @@ class Features(NamedTuple):
 
     def near_origins(self, *, may_move: bool) -> "Features":
         """Count dates that lie within a day from that day, so that floats can tell them apart."""
+        if not (columns := self._dates()):
+            return self
         origins = [0] * self.schema.n_columns
-        for j, dates in self._dates():
+        for j, dates in columns:
             known = dates[~np.isnat(dates)]
             span = as_days(known.max() - known.min()) if known.size else 0
             if may_move and 0 < span < 1:

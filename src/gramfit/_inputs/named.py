@@ -107,13 +107,12 @@ def check_same_dims(a: Dims | None, b: Dims | None) -> None:
 
 def check_coordinates(arguments: Mapping[str, Any]) -> None:
     """Refuse DataArrays that would be paired wrongly by position."""
-    if "xarray" not in sys.modules:
+    if not any(map(is_labelled, arguments.values())):
         return
     labelled = {name: data for name, data in arguments.items() if is_labelled(data)}
-    first = next(iter(labelled.values()), None)
-    _check_aligned(arguments, None if first is None else next(iter(first.dims), None), None)
+    first = next(iter(labelled.values()))
+    _check_aligned(arguments, next(iter(first.dims), None), None)
     for name, data in labelled.items():
-        assert first is not None
         if [d for d in data.dims if d in first.dims] != [d for d in first.dims if d in data.dims]:
             raise ValueError(
                 f"`{name}` has the dimensions {data.dims}, in another order than {first.dims}. "
@@ -205,6 +204,8 @@ def arranged(
     if not is_labelled(y) or hasattr(y, "data_vars"):
         if isinstance(axis, str):
             raise TypeError(f"`axis` is the name {axis!r}, so `y` must be an xarray DataArray.")
+        if not any(map(is_labelled, (X, weights, groups))):
+            return Arranged(X, y, weights, groups, axis)
         check_coordinates({"X": X, "y": y, "weights": weights, "groups": groups})
         X = _unwrapped(by_feature_names("X", X, schema)[0])
         return Arranged(X, y, _unwrapped(weights), _unwrapped(groups), axis)

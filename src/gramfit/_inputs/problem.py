@@ -174,16 +174,18 @@ def read_problem(
     if not (known.schema or allow_empty or isinstance(X, Features)):
         features = features.near_origins(may_move=intercept and not ridged)
     frames = {"X": features.frame}
-    frames |= {k: as_frame(k, v) for k, v in (("y", y), ("weights", weights), ("groups", groups))}
+    others = {"y": y, "weights": weights, "groups": groups}
+    frames |= {name: as_frame(name, data) for name, data in others.items()}
     check_indexes(frames)
-    check_coordinates({"X": X, "y": y, "weights": weights, "groups": groups})
+    check_coordinates({"X": X, **others})
 
     names = None
     if frames["y"] is not None and not is_series(frames["y"]):
         names = known.targets or tuple(column_names(frames["y"]))
         axis = 0 if axis is None and len(names) > 1 else axis
     target = read_numbers("y", y, frames["y"], names if names and len(names) > 1 else None)
-    check_kinds(["`y`"], [target.kind], [known.response.kind])
+    if known.response.kind:
+        check_kinds(["`y`"], [target.kind], [known.response.kind])
     y_shape, n_rows = target.shape, features.values.shape[-2]
     layout = find_layout(features.given_shape, y_shape, axis)
     target = rows_last(target, layout)

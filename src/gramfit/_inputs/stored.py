@@ -15,6 +15,8 @@ _MOST_READ_WHOLE = 4 * _BLOCK_BYTES
 
 def is_lazy(data: Data) -> bool:
     """Tell whether an argument is a Dask array, bare or in a DataArray."""
+    if type(data) is np.ndarray or data is None:
+        return False
     return is_dask(data) or (
         is_labelled(data) and data.chunks is not None and is_dask(getattr(data, "data", None))
     )

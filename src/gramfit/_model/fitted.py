@@ -111,9 +111,10 @@ def per_problem(values: Array, batch: tuple[int, ...], bk: Backend) -> Array:
     """Return the engine's (..., 1 or B) as the user's (*batch, ...), in memory of its own."""
     xp, rest = bk.xp, tuple(values.shape[:-1])
     with bk.scope():
-        values = xp.broadcast_to(values, (*rest, math.prod(batch)))
-        values = copied(xp.permute_dims(values, (len(rest), *range(len(rest)))), bk)
-        values = xp.reshape(values, (*batch, *rest))
+        if batch:
+            values = xp.broadcast_to(values, (*rest, math.prod(batch)))
+            values = xp.permute_dims(values, (len(rest), *range(len(rest))))
+        values = xp.reshape(copied(values, bk), (*batch, *rest))
     return bk.publish(values)
 
 

@@ -120,9 +120,13 @@ def gains_by_refining(
     if not (bk.on_host and bk.mutable):
         return costly & lacking(range(coef.shape[-1]))
     # On the host it costs nothing to look, and to work on those few problems alone.
+    if not xp.any(costly):
+        return costly
+    if coef.shape[-1] == 1:
+        return lacking(range(1))
     costly = copied(xp.broadcast_to(costly, coef.shape[-1:]), bk)
     ids = np.flatnonzero(bk.to_numpy(costly))
-    return bk.put_along(costly, ids, lacking(ids), -1) if len(ids) else costly
+    return bk.put_along(costly, ids, lacking(ids), -1)
 
 
 def relative_change(

@@ -36,11 +36,6 @@ def whitener_of(upper: Array, xp: Namespace) -> Array:
     return xp.where(usable, xp.permute_dims(inverse, (2, 1, 0)), float("nan"))
 
 
-def _by_library(gram: Array, xp: Namespace) -> Array:
-    upper = xp.permute_dims(xp.linalg.cholesky(batch_first(gram, xp)), (2, 1, 0))
-    return whitener_of(upper, xp)
-
-
 def _by_whole_arrays(gram: Array, xp: Namespace) -> Array:
     """Eliminate on [gram | I], which turns it into [R | W]."""
     size, _, count = gram.shape
@@ -63,7 +58,9 @@ def invert_cholesky(gram: Array, xp: Namespace) -> Array:
     W holds NaN or infinity where a matrix is not positive definite.
     """
     size = gram.shape[-1]
-    flat = batch_last(xp.reshape(gram, (-1, size, size)), xp)
-    many_and_small = size <= SMALL_MATRIX and flat.shape[-1] >= MANY_MATRICES
-    whitener = (_by_whole_arrays if many_and_small else _by_library)(flat, xp)
-    return xp.reshape(batch_first(whitener, xp), gram.shape)
+    flat = xp.reshape(gram, (-1, size, size))
+    if size <= SMALL_MATRIX and flat.shape[0] >= MANY_MATRICES:
+        whitener = batch_first(_by_whole_arrays(batch_last(flat, xp), xp), xp)
+    else:
+        whitener = invert_upper(xp.linalg.cholesky(flat).mT, xp).mT
+    return xp.reshape(whitener, gram.shape)
