@@ -178,3 +178,12 @@ def test_scalers_pass_categories_through_and_terms_keep_names(library):
     terms = gf.polynomial_features(table[["a", "b"]], 2, bias=True)
     assert list(terms.columns) == ["1", "a", "b", "a^2", "a b", "b^2"]
     assert list(terms["a b"]) == [30, 40, 30]
+
+
+def test_a_gap_in_a_category_of_one_level_is_still_a_gap():
+    table = TABLE.assign(kind=[None] + ["p"] * 119)
+    with pytest.raises(ValueError, match="NaN at row 0, column 'kind'"):
+        gf.fit(table, y)
+    model = gf.fit(table, y, missing="omit")
+    assert_same_fit(model, gf.fit(table[1:], y[1:]))
+    assert np.isnan(model.predict(table[:2])).tolist() == [True, False]

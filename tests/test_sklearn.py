@@ -72,3 +72,20 @@ def test_partial_fit_refuses_other_terms(change):
     regression = PolynomialRegression(linear=[0]).fit(X, y).set_params(**change)
     with pytest.raises(ValueError, match="must be the same in every chunk"):
         regression.partial_fit(X, y)
+
+
+class AsLinearRegression(PolynomialRegression):
+    def __init__(self, fit_intercept=True):
+        self.fit_intercept = fit_intercept
+        super().__init__(1, intercept=fit_intercept)
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+@pytest.mark.parametrize("intercept", [False, True])
+@pytest.mark.parametrize("shape", [(10, 5), (10, 20), (100, 100)])
+def test_scikit_learn_s_own_tests_of_weights(shape, intercept, monkeypatch):
+    theirs = pytest.importorskip("sklearn.linear_model.tests.test_base")
+    monkeypatch.setattr(theirs, "LinearRegression", AsLinearRegression)
+    theirs.test_linear_regression_sample_weight_consistency(shape, None, intercept, 42)
+    theirs.test_linear_regression_sample_weights(None, intercept, 42)
+    theirs.test_raises_value_error_if_sample_weights_greater_than_1d(*shape)

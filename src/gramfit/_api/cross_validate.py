@@ -159,10 +159,10 @@ def cross_validate(
             f"`cross_validate` takes one problem, but `X` and `y` hold a batch of shape "
             f"{problem.batch}. Call it for each."
         )
+    basis = highest.basis(problem.schema)
     split = _split(problem, folds, shuffle=check_flag("shuffle", shuffle), seed=seed)
     n_pieces = len(split.pieces.lengths)
-    size = highest.basis(problem.schema).with_constant.size
-    check_memory(highest.basis(problem.schema), 8 * size**2 * _MATRICES_PER_PIECE * n_pieces)
+    check_memory(basis, 8 * basis.with_constant.size**2 * _MATRICES_PER_PIECE * n_pieces)
     with progress_bar(progress, 0) as bar:
         rows = problem.rows._replace(n_problems=n_pieces, progress=bar).in_subsets(split.pieces)
         pieces = Partial.of(problem._replace(rows=rows, batch=(n_pieces,)), highest)

@@ -192,6 +192,11 @@ class Features(NamedTuple):
                     "left out. Drop that column."
                 )
 
+    def hidden_gaps(self) -> Any:
+        """Return a mask for the gaps of categories that have no indicator to show them, or None."""
+        lone = [j for j, column in enumerate(self.schema.columns or ()) if not column.width]
+        return np.isnan(self.values.array[:, lone]) if lone else None
+
     def without_unseen(self, *, as_first: bool = False) -> "Features":
         """Turn levels that the schema lacks into gaps, or into the first level."""
         assert self.table is not None

@@ -21,7 +21,7 @@ from gramfit._inputs.shapes import (
     find_layout,
     rows_last,
 )
-from gramfit._passes.finite import holds_nan
+from gramfit._passes.finite import check_finite, holds_nan
 from gramfit._passes.operand import Operand, View
 from gramfit._passes.rows import Rows, Subsets
 from gramfit._passes.tiling import tile_grid, write_tiles
@@ -234,6 +234,12 @@ def read_problem(
         features = _with_levels(
             features, rows, coded, known, intercept=intercept, whole=not allow_empty
         )
+        if (gaps := features.hidden_gaps()) is not None and gaps.any():
+            if not omit:
+                with bk.scope():
+                    check_finite(rows)
+            hidden = View.broadcast(Operand("X", gaps, HOST, has_features=True), batch)
+            rows = rows._replace(masks=(*rows.masks, hidden))
         rows = rows._replace(x=View.broadcast(features.operand(), batch))
     if coded:
         if not omit and coded.codes.min(initial=0) < 0:

@@ -71,6 +71,8 @@ def evaluate(
     elif fitted.schema.has_categories:
         features = features.without_unseen(as_first=unseen == "first")
     values, own = features.values, batch_of_rows(fitted)
+    if fitted.schema.has_categories:
+        values = values._replace(mask=features.hidden_gaps())
     batch = broadcast_batches(
         {f"`X` of shape {features.given_shape}": values.shape[:-2], "the model": own}
     )
@@ -83,7 +85,7 @@ def evaluate(
         if unseen == "raise":
             check_labelled(coded)
         elif (unknown := coded.codes < 0).any():
-            mask = np.broadcast_to(unknown[:, None], values.shape)
+            mask = unknown[:, None]
             values = values._replace(mask=mask if values.mask is None else mask | values.mask)
         codes = coded.codes.clip(0)
     home = backend_for_state(values.source, fitted.bk)
