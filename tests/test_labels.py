@@ -187,3 +187,8 @@ def test_a_gap_in_a_category_of_one_level_is_still_a_gap():
     model = gf.fit(table, y, missing="omit")
     assert_same_fit(model, gf.fit(table[1:], y[1:]))
     assert np.isnan(model.predict(table[:2])).tolist() == [True, False]
+
+
+def test_words_that_start_like_months_are_labels():
+    table = pd.DataFrame({"fuel": ["Octane 87", "Decile 01", "Market 10"] * 40})
+    assert len(gf.fit(table, y).terms) == 2

@@ -75,8 +75,8 @@ def test_partial_fit_refuses_other_terms(change):
 
 
 class AsLinearRegression(PolynomialRegression):
-    def __init__(self, fit_intercept=True):
-        self.fit_intercept = fit_intercept
+    def __init__(self, fit_intercept=True, tol=None):
+        self.fit_intercept, self.tol = fit_intercept, tol
         super().__init__(1, intercept=fit_intercept)
 
 

@@ -13,6 +13,7 @@ import xarray as xr
 from support.oracle import assert_close
 
 import gramfit as gf
+from gramfit.sklearn import PolynomialRegression
 
 RNG = np.random.default_rng(0)
 COORDS = {"time": np.arange(5.0), "lat": [10, 20, 30, 40, 50], "lon": list("abcde")}
@@ -97,6 +98,8 @@ MODEL = gf.fit(LINE, 1 + 2 * LINE)
         gf.coefficients,
         gf.normal_equation,
         MODEL.score,
+        gf.plot.residuals,
+        lambda X, y: MODEL.predict({"a": X, "b": y}),
         lambda X, y: gf.fit(X.to_series(), y),
         lambda X, y: gf.fit(X, X, weights=y),
     ],
@@ -170,3 +173,46 @@ def test_xarray_is_not_imported(tmp_path):
         [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.stdout == "[5.] False\n"
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        A.stack(p=["lat", "lon"])[:, 3:],
+        A.groupby_bins("lat", [0, 25, 60]).mean(),
+        A.rename(lat="term"),
+    ],
+)
+def test_batch_coordinates_of_any_kind_are_kept(y, tmp_path):
+    gf.fit(A.time, y).save(tmp_path / "model.npz")
+    model, dim = gf.load(tmp_path / "model.npz"), y.dims[1]
+    assert_close(model.score(A.time, y).values, model.r2.values)
+    assert len(set(model.coef.dims)) == y.ndim
+    assert [*map(str, model.coef.indexes[dim])] == [*map(str, y.indexes[dim])]
+    with pytest.raises(ValueError, match="different coordinates"):
+        model.score(A.time, y[:, ::-1])
+
+
+def test_a_model_takes_only_its_own_variables():
+    data = xr.Dataset({"a": LINE, "b": LINE**2, "bounds": (("t", "ends"), np.ones((6, 2)))})
+    model = gf.fit(data[["a"]], 2 * LINE)
+    assert_same(model.predict(data), 2 * LINE)
+    with pytest.raises(ValueError, match="lacks the features"):
+        model.predict(data[["b"]])
+    by_frame = gf.fit(data[["a", "b"]].to_dataframe(), 2 * LINE.values)
+    assert_close(by_frame.predict(data.isel(t=2)), [4])
+
+
+def test_a_scaler_checks_its_batch():
+    with pytest.raises(ValueError, match="different coordinates along 'time'"):
+        gf.fit_scaler(A).transform(A[::-1])
+
+
+def test_by_position_where_names_say_nothing():
+    X = RNG.normal(size=(30, 2))
+    y = X @ [[1, 3], [2, 4]]
+    assert_close(gf.fit(xr.DataArray(X), xr.DataArray(y), axis=0).coef, [[1, 2], [3, 4]])
+    X, y = xr.DataArray(X, dims=("t", "f")), xr.DataArray(y[:, 0], dims="t")
+    regression = PolynomialRegression(1).fit(X, y)
+    assert_close(regression.predict(X), y.values)
+    assert_close(regression.score(X, y), 1)

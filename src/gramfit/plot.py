@@ -10,6 +10,7 @@ import numpy as np
 from gramfit._api.cross_validate import CrossValidation
 from gramfit._api.transfer import to_numpy
 from gramfit._inputs.arrays import as_values, is_dask
+from gramfit._inputs.coordinates import check_coordinates
 from gramfit._inputs.frames import as_frame, check_indexes, column_names, is_series, series_to_numpy
 from gramfit._model.model import Model, predict_at_days
 from gramfit._passes.operand import as_days
@@ -64,6 +65,11 @@ def _vector(name: str, data: Data, column: str | None = None) -> Any:
             f"`{name}` must be one column to be drawn, but it has shape {values.shape}."
         )
     return values.ravel()
+
+
+def _check_paired(**arguments: Data) -> None:
+    check_indexes({name: as_frame(name, data) for name, data in arguments.items()})
+    check_coordinates(arguments)
 
 
 def _as_numbers(values: Any) -> Any:
@@ -145,7 +151,7 @@ def fitted_curve(
     sets = {"train": (X, y)} if X_test is None else {"train": (X, y), "test": (X_test, y_test)}
     ends = []
     for label, (xs, ys) in sets.items():
-        check_indexes({"X": as_frame("X", xs), "y": as_frame("y", ys)})
+        _check_paired(X=xs, y=ys)
         x = _vector("X", xs, feature)
         _points(ax, x, _as_numbers(_vector("y", ys)), label=label)
         ends += _extent(_as_numbers(x))
@@ -197,7 +203,7 @@ def cost_history(costs: Data | Model, *, ax: Axes | None = None) -> Axes:
 
 
 def _actual_and_predicted(y: Data, pred: Data) -> tuple[Any, Any]:
-    check_indexes({"y": as_frame("y", y), "pred": as_frame("pred", pred)})
+    _check_paired(y=y, pred=pred)
     actual, predicted = _as_numbers(_vector("y", y)), _as_numbers(_vector("pred", pred))
     if len(actual) != len(predicted):
         raise ValueError(f"`y` has {len(actual)} rows but `pred` has {len(predicted)}.")

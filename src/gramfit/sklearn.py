@@ -9,7 +9,7 @@ from array_api_compat import is_array_api_obj
 from gramfit._api.fit import fit_partial, fit_problem
 from gramfit._api.transfer import asarray, to_numpy
 from gramfit._devices import HOST, Backend, backend_of
-from gramfit._inputs.arrays import knows_more
+from gramfit._inputs.arrays import is_labelled, knows_more
 from gramfit._inputs.features import UnseenLevelError
 from gramfit._inputs.frames import as_frame, is_series
 from gramfit._inputs.options import ModelOptions
@@ -38,7 +38,7 @@ __all__ = ["PolynomialRegression"]
 
 
 def _backend(X: Data) -> Backend:
-    return backend_of(X) if as_frame("X", X) is None else HOST
+    return backend_of(X) if is_array_api_obj(X) else HOST
 
 
 def _is_on_a_gpu(data: Data) -> bool:
@@ -282,6 +282,7 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         X = self._checked_features(X, reset=False)
         self._check_same_library(X)
         values = predict_as_first(self.model_, X)
+        values = values.to_numpy() if is_labelled(values) else values
         # scikit-learn expects an error here, where `Model.predict` passes NaN through.
         bk = backend_of(values)
         if self.missing != "omit" and not bk.to_numpy(bk.xp.all(bk.xp.isfinite(values))):

@@ -10,8 +10,9 @@ import numpy as np
 from gramfit._api.fit import fit_partial
 from gramfit._devices import backend_named
 from gramfit._inputs.arrays import is_labelled
+from gramfit._inputs.coordinates import Dims, check_same_dims
 from gramfit._inputs.frames import as_frame
-from gramfit._inputs.named import Dims, arranged, check_same_dims
+from gramfit._inputs.named import arranged
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Known, NoGroupsError, read_problem
 from gramfit._model.model import Model, announced

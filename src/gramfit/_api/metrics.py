@@ -5,9 +5,9 @@ from typing import Any
 
 from gramfit._devices import Backend, compiled, run_within_memory
 from gramfit._inputs.arrays import choose_backend, is_labelled
+from gramfit._inputs.coordinates import check_coordinates, coords_of, with_labels
 from gramfit._inputs.frames import as_frame, check_indexes, column_names
 from gramfit._inputs.kinds import NUMBERS, check_kinds
-from gramfit._inputs.named import check_coordinates, coords_of, with_labels
 from gramfit._inputs.options import check_integer
 from gramfit._inputs.problem import make_rows, read_numbers
 from gramfit._model.fitted import per_problem
@@ -108,7 +108,7 @@ def _measure(y: Data, pred: Data, axis: Any, metric: Callable[[Rows], Array]) ->
     if named is None or not batch:
         return values
     dims = [dim for dim in named.dims if dim != named.dims[axis]]
-    return with_labels(values, dims, coords_of(named, dims))
+    return with_labels(values, dims, coords_of(named, dims), {})
 
 
 def mean_squared_error(y: Data, pred: Data, axis: int | str | None = None) -> Array:

@@ -6,7 +6,8 @@ from gramfit._basis.polynomials import fill_products
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled, run_within_memory
 from gramfit._inputs.features import Features, read_features
-from gramfit._inputs.frames import is_series, new_frame
+from gramfit._inputs.frame_results import new_frame
+from gramfit._inputs.frames import is_series
 from gramfit._inputs.limits import check_result
 from gramfit._inputs.options import ModelOptions, check_flag
 from gramfit._inputs.problem import make_rows

@@ -6,8 +6,10 @@ from typing import Any, Literal
 import numpy as np
 
 from gramfit._devices import HOST, Backend, backend_for_state, compiled, run_within_memory
+from gramfit._inputs.coordinates import Dims, check_same_dims, coords_of
 from gramfit._inputs.features import Features, read_features
-from gramfit._inputs.frames import as_frame, column_names, frame_like, is_category, is_series
+from gramfit._inputs.frame_results import frame_like
+from gramfit._inputs.frames import as_frame, column_names, is_category, is_series
 from gramfit._inputs.options import check_choice, check_integer
 from gramfit._inputs.problem import make_rows
 from gramfit._inputs.schema import Schema
@@ -77,6 +79,13 @@ def _rescale(
     return work if out.dtype == bk.dtype else bk.put(out, ..., bk.xp.astype(work, out.dtype))
 
 
+def _batch_dims(features: Features) -> Dims | None:
+    X = features.labelled
+    if X is None or X.ndim < 3:
+        return None
+    return Dims(X.dims[:-1], X.dims[-2], coords_of(X, X.dims[:-2]))
+
+
 @dataclass(frozen=True, eq=False)
 class Scaler:
     """Statistics of training rows, by which any rows are scaled. Get one from `fit_scaler`.
@@ -95,6 +104,7 @@ class Scaler:
     _schema: Schema
     _passed: tuple[str, ...] = ()
     """The categories of a frame, which pass through."""
+    _dims: Dims | None = None
 
     @property
     def center(self) -> Array:
@@ -140,6 +150,7 @@ class Scaler:
 
     def _apply(self, features: Features, *, inverse: bool) -> Data:
         values, frame = features.values, features.frame
+        check_same_dims(self._dims, _batch_dims(features))
         batch = broadcast_batches(
             {f"`X` of shape {features.given_shape}": values.shape[:-2], "the scaler": self._batch}
         )
@@ -189,6 +200,7 @@ class Scaler:
             self._batch,
             self._schema,
             self._passed,
+            self._dims,
         )
 
     @staticmethod
@@ -224,7 +236,12 @@ def _fit(features: Features, method: str, ddof: int) -> Scaler:
         return bk.xp.reshape(center, (-1, n_columns)).T, bk.xp.reshape(scale, (-1, n_columns)).T
 
     return Scaler(
-        values.source, run_within_memory(values.source, job), tuple(batch), features.schema, passed
+        values.source,
+        run_within_memory(values.source, job),
+        tuple(batch),
+        features.schema,
+        passed,
+        _batch_dims(features),
     )
 
 

@@ -8,15 +8,16 @@ import array_api_compat as compat
 import numpy as np
 
 from gramfit._devices import backend_of
-from gramfit._inputs.arrays import as_host_array, is_dask, is_labelled
+from gramfit._inputs.arrays import as_host_array, is_dask, is_labelled, refuse_dataset
+from gramfit._inputs.coordinates import check_coordinates
 from gramfit._inputs.frames import as_frame, check_indexes
-from gramfit._inputs.named import check_coordinates
 from gramfit._inputs.options import check_flag, check_integer, shuffled_rows
 from gramfit._types import Data, Indices
 
 
 def _splittable(name: str, data: Data) -> tuple[Any, Any]:
     """Return an argument with its values as they are, and its frame if it is one."""
+    refuse_dataset(name, data)
     frame = as_frame(name, data)
     if frame is not None:
         return frame, frame

@@ -8,10 +8,10 @@ from gramfit._api.fit import fit_problem
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, run_within_memory
 from gramfit._inputs.arrays import Values, is_labelled
+from gramfit._inputs.coordinates import check_coordinates
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import as_frame, check_indexes
 from gramfit._inputs.limits import check_result
-from gramfit._inputs.named import check_coordinates
 from gramfit._inputs.options import ModelOptions, check_integer, check_non_negative, check_seed
 from gramfit._inputs.problem import Problem, read_numbers, read_problem
 from gramfit._inputs.schema import Schema

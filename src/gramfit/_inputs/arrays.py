@@ -88,6 +88,17 @@ def is_labelled(data: Data) -> bool:
     return xarray is not None and isinstance(data, xarray.DataArray | xarray.Dataset)
 
 
+def is_dataset(data: Data) -> bool:
+    """Tell whether an argument is an xarray Dataset."""
+    return data is not None and is_labelled(data) and hasattr(type(data), "data_vars")
+
+
+def refuse_dataset(name: str, data: Data) -> None:
+    """Raise if an argument that must be one array is a Dataset."""
+    if is_dataset(data):
+        raise TypeError(f"`{name}` is an xarray Dataset. Pass one of its variables, or a frame.")
+
+
 def from_objects(name: str, objects: Any) -> tuple[Any, str]:
     """Convert Python objects to floats or to dates, and name their kind. None becomes a gap."""
     types = set(map(type, objects.flat))
@@ -223,8 +234,7 @@ def as_values(name: str, data: Data) -> Values:
             "Call `.compute()` on it first."
         )
     if is_labelled(data):
-        if not hasattr(data, "data"):
-            raise TypeError(f"`{name}` is an xarray Dataset. Pass one of its variables.")
+        refuse_dataset(name, data)
         return as_values(name, data.compute().data)
     if hasattr(data, "toarray") or hasattr(data, "todense"):
         raise TypeError(f"`{name}` is sparse, which is not supported. Convert it to a dense array.")

@@ -9,6 +9,7 @@ import array_api_compat as compat
 import numpy as np
 
 from gramfit._inputs.arrays import as_values, mask_of
+from gramfit._inputs.coordinates import check_coordinates
 from gramfit._inputs.kinds import NUMBERS, UNKNOWN, ZONED_DATES, kind_of_array
 from gramfit._inputs.labels import Coded, code_objects
 from gramfit._inputs.text import refuse_unparsed
@@ -70,6 +71,8 @@ def rows_as_frame(data: Data, names: Sequence[str]) -> Data:
         raise TypeError("A dict of columns needs pandas, Polars or pyarrow. Install one of them.")
     import narwhals as nw
 
+    check_indexes({name: as_frame(name, value) for name, value in data.items() if np.ndim(value)})
+    check_coordinates(data)
     length = max((len(value) for value in data.values() if np.ndim(value)), default=1)
     columns = {str(k): value if np.ndim(value) else [value] * length for k, value in data.items()}
     if any(
@@ -299,37 +302,3 @@ def is_category(series: Any) -> bool:
     if labels := _holds_labels(series):
         _read_categories("X", str(series.name), series, known=False)
     return labels
-
-
-def new_frame(frame: Any, array: Any, names: Sequence[Any]) -> Any:
-    """Return named columns (rows, columns) as a frame of the kind and index of `frame`."""
-    import narwhals as nw
-
-    if frame.implementation.is_pandas_like():
-        library, index = nw.get_native_namespace(frame), frame.to_native().index
-        return nw.from_native(library.DataFrame(array, index=index, columns=names, copy=False))
-    result = nw.from_dict(dict(zip(names, array.T, strict=True)), backend=frame.implementation)
-    return result.with_columns(nw.all().fill_nan(None)) if np.isnan(array).any() else result
-
-
-def frame_like(frame: Any, array: Any, names: Sequence[str]) -> Data:
-    """Return `frame` with these named columns (rows, columns) in place of its own."""
-    if is_series(frame):
-        native = new_frame(frame, array, [""])[:, 0].alias(frame.name)
-        return native.to_native()
-    own = dict(zip(column_names(frame), frame.columns, strict=True))
-    keys = (
-        frame.columns
-        if len(names) == len(own) == 1
-        else [own.get(name, key) for name, key in zip(names, frame.columns, strict=False)]
-    )
-    result = new_frame(frame, array, keys)
-    if list(keys) == frame.columns:
-        return result.to_native()
-    scaled = dict(zip(keys, result.iter_columns(), strict=True))
-    if frame.implementation.is_pandas_like():
-        native = frame.to_native().copy(deep=False)
-        for key, series in scaled.items():
-            native[key] = series.to_native().array
-        return native
-    return frame.with_columns(*scaled.values()).to_native()

@@ -1,46 +1,18 @@
-"""xarray arguments, matched by the names of their dimensions. xarray is never imported here."""
+"""xarray arguments, arranged by the names of their dimensions so that they pair by position."""
 
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from array_api_compat import array_namespace
+from array_api_compat import array_namespace, is_array_api_obj
 
-from gramfit._inputs.arrays import is_dask, is_labelled
+from gramfit._inputs.arrays import as_host_array, is_dask, is_dataset, is_labelled, refuse_dataset
+from gramfit._inputs.coordinates import Dims, check_aligned, check_coordinates, coords_of
+from gramfit._inputs.kinds import DATES, kind_of_array
 from gramfit._inputs.options import check_integer
 from gramfit._inputs.schema import Schema
-from gramfit._inputs.shapes import Layout, find_layout
-from gramfit._types import Array, Data
-
-Coords = dict[str, tuple[tuple[str, ...], Any]]
-"""The dimensions and the values of each coordinate."""
-
-
-class Dims(NamedTuple):
-    """The dimensions of y, and the coordinates of those that make the batch."""
-
-    order: tuple[str, ...]
-    rows: str
-    coords: Coords
-    features: str | None = None
-    """The dimension of X that holds several features."""
-
-    @property
-    def batch(self) -> tuple[str, ...]:
-        """The dimensions that hold problems."""
-        return tuple(dim for dim in self.order if dim != self.rows)
-
-    @property
-    def layout(self) -> Layout:
-        """Where the rows lie."""
-        axis = self.order.index(self.rows) - len(self.order)
-        return Layout(None if axis == -1 else axis)
-
-    def widened(self, n_axes: int, name: str) -> "Dims":
-        """Name further leading axes, up to `n_axes` of batch."""
-        extra = [f"{name}_{k}" if k else name for k in range(n_axes - len(self.batch))]
-        return self._replace(order=(*extra, *self.order))
+from gramfit._inputs.shapes import find_layout
+from gramfit._types import Data
 
 
 class Arranged(NamedTuple):
@@ -54,83 +26,17 @@ class Arranged(NamedTuple):
     dims: Dims | None = None
 
 
-def coords_of(array: Any, dims: Sequence[str]) -> Coords:
-    """Return the coordinates that lie along `dims` alone."""
-    return {
-        name: (coord.dims, coord.values)
-        for name, coord in array.coords.items()
-        if set(coord.dims) <= set(dims)
-        and coord.dims
-        and not hasattr(array.indexes.get(name), "levels")
-    }
-
-
-def with_labels(values: Array, dims: Sequence[str], coords: Coords) -> Data:
-    """Return a DataArray, unless the program has not imported xarray."""
-    xarray = sys.modules.get("xarray")
-    return values if xarray is None else xarray.DataArray(values, dims=tuple(dims), coords=coords)
-
-
-def _check_equal(dim: str, first: tuple[str, Any], other: tuple[str, Any]) -> None:
-    if not np.array_equal(np.asarray(first[1]), np.asarray(other[1])):
-        raise ValueError(
-            f"{first[0]} and {other[0]} have different coordinates along {dim!r}, so their values "
-            "may not match. Align them with `xr.align`, or pass `.values` to pair by position."
-        )
-
-
-def _check_aligned(arguments: Mapping[str, Any], rows: str | None, known: Dims | None) -> None:
-    seen = {
-        name: ("the model", values)
-        for name, (dims, values) in (known.coords if known else {}).items()
-        if dims == (name,)
-    }
-    for name, data in arguments.items():
-        indexes = (
-            {d: data.indexes[d] for d in data.dims if d in data.indexes}
-            if is_labelled(data)
-            else {}
-        )
-        if rows and not is_labelled(data) and hasattr(data, "iloc"):
-            indexes = {rows: data.index}
-        for dim, index in indexes.items():
-            _check_equal(dim, seen.setdefault(dim, (f"`{name}`", index)), (f"`{name}`", index))
-
-
-def check_same_dims(a: Dims | None, b: Dims | None) -> None:
-    """Raise unless two batches have the same dimensions and coordinates, where both have any."""
-    if a and b and a.batch != b.batch:
-        raise ValueError(f"One part has the dimensions {a.batch}, and the other has {b.batch}.")
-    for dim in set(a.batch) & set(a.coords) & set(b.coords) if a and b else ():
-        _check_equal(dim, ("One part", a.coords[dim][1]), ("the other", b.coords[dim][1]))  # type: ignore[union-attr]
-
-
-def check_coordinates(arguments: Mapping[str, Any]) -> None:
-    """Refuse DataArrays that would be paired wrongly by position."""
-    if not any(map(is_labelled, arguments.values())):
-        return
-    labelled = {name: data for name, data in arguments.items() if is_labelled(data)}
-    first = next(iter(labelled.values()))
-    _check_aligned(arguments, next(iter(first.dims), None), None)
-    for name, data in labelled.items():
-        if [d for d in data.dims if d in first.dims] != [d for d in first.dims if d in data.dims]:
-            raise ValueError(
-                f"`{name}` has the dimensions {data.dims}, in another order than {first.dims}. "
-                "Transpose it."
-            )
-
-
 def by_feature_names(
     name: str, X: Data, schema: Schema | None
 ) -> tuple[Data, tuple[str, ...] | None]:
     """Name a DataArray's features by its last coordinate, and put them in a model's order."""
     if not is_labelled(X):
         return X, None
-    X = _one_array(X)
+    X = _one_array(X, schema)
     if X.ndim < 2 or X.dims[-1] not in X.indexes:
         return X, None
     names = tuple(map(str, X.indexes[X.dims[-1]]))
-    if schema is None or schema.columns is None or schema.n_columns == len(names) == 1:
+    if schema is None or schema.columns is None:
         return X, names if len(set(names)) == len(names) else None
     if absent := [column for column in schema.names if column not in names]:
         raise ValueError(f"`{name}` lacks the features {absent[:20]} along {X.dims[-1]!r}.")
@@ -138,13 +44,25 @@ def by_feature_names(
     return X if same else X[..., [names.index(column) for column in schema.names]], names
 
 
-def _one_array(X: Data) -> Data:
-    """Make each variable of a Dataset a feature."""
-    if not hasattr(X, "data_vars"):
+def _one_array(X: Data, schema: Schema | None) -> Data:
+    """Make each variable of a Dataset a feature. A model takes only those that it knows."""
+    if not is_dataset(X):
         return X
-    if len({variable.dtype.kind in "mMO" and variable.dtype for variable in X.values()}) > 1:
-        raise TypeError("`X` is a Dataset that mixes dates with others. Convert them to numbers.")
+    if schema is not None and schema.columns is not None:
+        own = {str(name): name for name in X.data_vars}
+        if absent := [column for column in schema.names if column not in own]:
+            raise ValueError(f"`X` lacks the features {absent[:20]} among its variables.")
+        X = X[[own[column] for column in schema.names]]
+    kinds = {kind_of_array(v.data, v.dtype) if v.dtype != object else DATES for v in X.values()}
+    if len(kinds) > 1:
+        raise TypeError(
+            f"`X` is a Dataset that mixes {' and '.join(sorted(kinds))}. Convert them to numbers."
+        )
     return X.to_dataarray("feature").transpose(..., "feature")
+
+
+def _is_unnamed(data: Data) -> bool:
+    return data.dims == tuple(f"dim_{k}" for k in range(data.ndim)) and not data.indexes
 
 
 def _transposed(
@@ -201,7 +119,12 @@ def arranged(
 
     `known` and `schema` are those of a model, or of earlier chunks.
     """
-    if not is_labelled(y) or hasattr(y, "data_vars"):
+    for name, data in (("y", y), ("weights", weights), ("groups", groups)):
+        refuse_dataset(name, data)
+    if is_labelled(y) and not (known or isinstance(axis, str)) and _is_unnamed(y):
+        # Names that xarray made up say nothing of which axes belong together.
+        y = y.data
+    if not is_labelled(y):
         if isinstance(axis, str):
             raise TypeError(f"`axis` is the name {axis!r}, so `y` must be an xarray DataArray.")
         if not any(map(is_labelled, (X, weights, groups))):
@@ -210,9 +133,9 @@ def arranged(
         X = _unwrapped(by_feature_names("X", X, schema)[0])
         return Arranged(X, y, _unwrapped(weights), _unwrapped(groups), axis)
 
-    X = _one_array(X)
+    X = _one_array(X, schema)
     rows = known.rows if known and known.rows in y.dims else _rows_dim(X, y, axis)
-    _check_aligned({"X": X, "y": y, "weights": weights, "groups": groups}, rows, known)
+    check_aligned({"X": X, "y": y, "weights": weights, "groups": groups}, rows, known)
     kept = tuple(known.batch) if known else ()
     own = [dim for dim in X.dims if dim not in (*y.dims, *kept)] if is_labelled(X) else []
     features = known.features if known and known.features in own else next(reversed(own), None)
@@ -241,6 +164,7 @@ def arranged(
         is_vector = weights.dims == (rows,)
         weights = _transposed(weights, dims.batch, (rows,), whole=not is_vector).data
     elif np.ndim(weights) == y.ndim > 1:
+        weights = weights if is_array_api_obj(weights) else as_host_array(weights)
         weights = array_namespace(weights).moveaxis(weights, y.dims.index(rows), -1)
     y = _transposed(y, dims.batch, (rows,), whole=np.ndim(weights) > 1)
     return Arranged(X, y.data, weights, groups.data if is_labelled(groups) else groups, -1, dims)
@@ -252,10 +176,11 @@ def arranged_points(
     """Arrange new rows for a model. Also returns the dimensions of its predictions."""
     if not is_labelled(X):
         return X, _unwrapped(groups), known
-    X = _one_array(X)
+    X = _one_array(X, schema)
     if known is None:
         check_coordinates({"X": X, "groups": groups})
-        plain = Dims(X.dims[:1], X.dims[0], coords_of(X, X.dims[:1])) if 0 < X.ndim < 3 else None
+        is_table = X.ndim == 2 or X.ndim == schema.n_columns == 1
+        plain = Dims(X.dims[:1], X.dims[0], coords_of(X, X.dims[:1])) if is_table else None
         return _unwrapped(by_feature_names("X", X, schema)[0]), _unwrapped(groups), plain
     own = [dim for dim in X.dims if dim not in (*known.batch, known.features)]
     features = known.features
@@ -263,7 +188,7 @@ def arranged_points(
         features = own.pop() if schema.n_columns > 1 and own and own[-1] != known.rows else None
     rows = known.rows if known.rows in own or not own else own[-1]
     X = X if rows in X.dims else X.expand_dims(rows)
-    _check_aligned({"X": X, "groups": groups}, rows, known)
+    check_aligned({"X": X, "groups": groups}, rows, known)
     order = (
         *(dim for dim in own if dim != rows),
         *(rows if dim == known.rows else dim for dim in known.order),

@@ -7,12 +7,12 @@ import numpy as np
 
 from gramfit._devices import HOST, Backend
 from gramfit._inputs.arrays import Values, as_values, choose_backend
+from gramfit._inputs.coordinates import check_coordinates
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import as_frame, check_indexes, column_names, is_series, read_table
 from gramfit._inputs.groups import among_known, check_labelled, code_groups
 from gramfit._inputs.kinds import UNKNOWN, Response, check_kinds
 from gramfit._inputs.labels import Coded, order_by_code
-from gramfit._inputs.named import check_coordinates
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import (
     Layout,

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from gramfit._inputs.arrays import is_dask, is_labelled, is_stored
+from gramfit._inputs.arrays import is_dask, is_dataset, is_labelled, is_stored
 from gramfit._types import Data
 
 _BLOCK_BYTES = 2**23
@@ -15,11 +15,9 @@ _MOST_READ_WHOLE = 4 * _BLOCK_BYTES
 
 def is_lazy(data: Data) -> bool:
     """Tell whether an argument is a Dask array, bare or in a DataArray."""
-    if type(data) is np.ndarray or data is None:
-        return False
-    return is_dask(data) or (
-        is_labelled(data) and data.chunks is not None and is_dask(getattr(data, "data", None))
-    )
+    if is_labelled(data):
+        return not is_dataset(data) and data.chunks is not None and is_dask(data.data)
+    return data is not None and is_dask(data)
 
 
 def in_blocks(data: Data) -> Data:

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 
 _NUMBER = re.compile(r"[\s$€£¥+\-\u2212(]*[.,]?\d[\d\s.,'_]*([eE][+-]?\d+)?[\s%$€£¥)]*")
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_MONTH = (
+    r"(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?"
+    r"|oct(ober)?|(nov|dec)(ember)?)\.?"
+)
 _DAY = "|".join(
     [
         r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}",

@@ -10,8 +10,8 @@ import numpy as np
 
 from gramfit._basis.terms import Basis
 from gramfit._devices import HOST, Backend, backend_of, pickled_by_host
+from gramfit._inputs.coordinates import Dims, with_labels
 from gramfit._inputs.kinds import Response
-from gramfit._inputs.named import Dims, with_labels
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import Layout
 from gramfit._model.levels import Rebased, rebased
@@ -122,18 +122,12 @@ def labelled(values: Array, fitted: Fitted, dims: Dims | None, *trailing: str) -
     """Name the axes of results (*batch, *trailing), if y was a DataArray."""
     if dims is None or fitted.bk.tracks_gradient:
         return values
-    names, coords = dims.batch, dict(dims.coords)
-    if fitted.groups is not None:
-        labels, names = fitted.groups, (*names, "group")
-        keys = (
-            {key: labels[key] for key in labels.dtype.names}
-            if labels.dtype.names
-            else {"group": labels}
-        )
-        coords |= {key: (("group",), column) for key, column in keys.items()}
-    if "term" in trailing:
-        coords["term"] = (("term",), fitted.schema.term_names(fitted.basis))
-    return with_labels(backend_of(values).to_numpy(values), (*names, *trailing), coords)
+    own = {} if fitted.groups is None else {"group": fitted.groups}
+    own |= {
+        name: fitted.schema.term_names(fitted.basis) if name == "term" else None
+        for name in trailing
+    }
+    return with_labels(backend_of(values).to_numpy(values), dims.batch, dims.coords, own)
 
 
 def warn(message: str) -> None:

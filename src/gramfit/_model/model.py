@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from gramfit._devices import Backend, no_gradient
 from gramfit._inputs.arrays import is_dask, is_labelled
+from gramfit._inputs.coordinates import with_labels
 from gramfit._inputs.features import UnseenLevelError, read_features
 from gramfit._inputs.limits import check_memory
-from gramfit._inputs.named import arranged, arranged_points, with_labels
+from gramfit._inputs.named import arranged, arranged_points
 from gramfit._inputs.options import check_choice
 from gramfit._inputs.shapes import Layout
 from gramfit._inputs.stored import in_blocks, is_lazy
@@ -463,10 +464,8 @@ def _points(fitted: Fitted, X: Data, groups: Data) -> tuple[Data, Data, Callable
         n_axes = values.ndim - len(trailing) - 1
         if n_axes > len(dims.batch) and fitted.dims is None:
             return values
-        features = {name: ((name,), fitted.schema.feature_names()) for name in trailing}
-        return with_labels(
-            values, (*dims.widened(n_axes, "dim").order, *trailing), dims.coords | features
-        )
+        own = {name: fitted.schema.feature_names() for name in trailing}
+        return with_labels(values, dims.widened(n_axes, "dim").order, dims.coords, own)
 
     return X, groups, finish
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gramfit._devices import HOST, backend_for_state
-from gramfit._inputs.arrays import Values, is_dask, is_labelled
+from gramfit._inputs.arrays import Values
 from gramfit._inputs.features import read_features
 from gramfit._inputs.groups import check_one_label_each
 from gramfit._inputs.options import ModelOptions
@@ -18,13 +18,12 @@ from gramfit._inputs.shapes import (
     find_layout,
     rows_last,
 )
-from gramfit._inputs.stored import is_lazy
 from gramfit._model import prediction
 from gramfit._model.fitted import Fitted, per_problem
 from gramfit._model.inference import explained_share
 from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.records import pick
-from gramfit._streams.partitions import as_dask, as_dask_features, factor_dask
+from gramfit._streams.partitions import as_dask, as_dask_features, factor_dask, without_values
 from gramfit._types import Array, Data
 
 # Dask sorts the labels of axes, so these are numbers, as those of the batch are.
@@ -46,8 +45,7 @@ def _predict_block(
 
 def _prediction_type(fitted: Fitted, X: Array) -> Any:
     """Raise now what a block would raise later, and return the type of the predictions."""
-    described = np.broadcast_to(np.zeros((), X.dtype), X.shape) if is_dask(X) else X
-    values = read_features(described, fitted.schema._replace(origins=())).values
+    values = read_features(without_values("X", X), fitted.schema._replace(origins=())).values
     return prediction.prediction_type(values, fitted)
 
 
@@ -93,7 +91,7 @@ def predict(fitted: Fitted, X: Array, groups: Data, unseen: str = "raise") -> Ar
 
 def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Array:
     """Return R² from the factors of a constant, fitted to y and to the residuals."""
-    _prediction_type(fitted, X := X.data if is_lazy(X) and is_labelled(X) else X)
+    _prediction_type(fitted, X)
     fitted = fitted._replace(schema=fitted.schema._replace(kinds=None))
     X, y = as_dask("X", X), as_dask("y", y)
     layout = find_layout(X.shape, y.shape, prediction.axis_for_new_y(fitted))

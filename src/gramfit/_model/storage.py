@@ -14,8 +14,8 @@ import numpy as np
 from gramfit._basis.fitted import Shape
 from gramfit._basis.terms import basis_for
 from gramfit._devices import HOST
+from gramfit._inputs.coordinates import Dims
 from gramfit._inputs.kinds import UNKNOWN, Response
-from gramfit._inputs.named import Dims
 from gramfit._inputs.schema import Column, Schema
 from gramfit._inputs.shapes import Layout
 from gramfit._model.archive import read_array, write_archive

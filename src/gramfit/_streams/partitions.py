@@ -55,6 +55,15 @@ def as_dask(name: str, data: Data) -> Array:
     return data
 
 
+def without_values(name: str, data: Data) -> Data:
+    """Return what has the shape, type and labels of a lazy argument, and costs nothing to read."""
+    blocks = as_dask(name, data)
+    if not is_lazy(data):
+        return data
+    zeros = np.broadcast_to(np.zeros((), blocks.dtype), blocks.shape)
+    return data.copy(data=zeros) if is_labelled(data) else zeros
+
+
 def as_dask_features(X: Data) -> Array:
     """Return X as (..., rows, features), with each row in one chunk."""
     X = as_dask("X", X)
@@ -127,17 +136,11 @@ def factor_dask(
     import dask.array as da
 
     # Blocks are plain arrays, so what the containers know is put back afterwards.
-    as_dask("X", X)
-    described = np.broadcast_to(np.zeros((), X.dtype), X.shape) if is_lazy(X) else X
-    schema = read_features(
-        X.copy(data=described) if is_lazy(X) and is_labelled(X) else described
-    ).schema
-    response = None if is_lazy(y) else read_numbers("y", y, as_frame("y", y)).response
-    orders = (
-        ()
-        if groups is None or is_lazy(groups)
-        else code_groups(groups, as_frame("groups", groups), np.shape(groups)[:1]).orders
-    )
+    schema = read_features(without_values("X", X)).schema
+    orders: tuple[Any, ...] = ()
+    response = read_numbers("y", without_values("y", y), as_frame("y", y)).response
+    if groups is not None and not is_lazy(groups):
+        orders = code_groups(groups, as_frame("groups", groups), np.shape(groups)[:1]).orders
     if schema.columns and options.linear:
         options = options._replace(linear=tuple(options.positions(schema)))
     X, y = as_dask("X", X), as_dask("y", y)
@@ -187,4 +190,4 @@ def factor_dask(
     if part.groups is not None:
         with part.bk.scope():
             part = part.with_groups(all_labels(part.groups, part.groups, orders))
-    return part._replace(layout=layout, schema=schema, response=response or part.response)
+    return part._replace(layout=layout, schema=schema, response=response)
