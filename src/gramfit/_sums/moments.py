@@ -110,6 +110,8 @@ def sum_moments(rows: Rows, scaling: Scaling, basis: Basis, *, pooled: bool = Fa
             partial(_pooled_moments, basis=complete, repeats=repeats, only_gaps=rows.w is None),
             size + 2 * len(pairs.left),
             True,
+            # Each tile makes the table anew, and writes all of its problems' moments.
+            bk.tile_elements // 2048,
         )
     elif basis.is_linear:
         sums, first = summed(partial(_linear_moments, basis=basis), *shape)
