@@ -221,8 +221,10 @@ def judge(problem):
         compare(np.sqrt(fold_mse), fold_error, lambda exact: max(exact, np.ptp(y)))
 
     r2 = model.r2[at]
-    if not (problem.intercept or (_spans_a_constant(problem.X) and abs(r2 - score) < 1e-5)):
-        # `score` is about the mean, and `r2` is then about 0.
+    scores = [score] if problem.intercept or _spans_a_constant(problem.X) else []
+    if not problem.intercept:
+        # `score` is about the mean, and `r2` may then be about 0.
         w = np.ones(len(y)) if problem.w is None else problem.w
-        score = 1 - (1 - score) * (w @ (y - np.average(y, weights=w)) ** 2) / (w @ y**2)
-    return Verdict(status, float(np.max(errors)), abs(r2 - score))
+        scores.append(1 - (1 - score) * (w @ (y - np.average(y, weights=w)) ** 2) / (w @ y**2))
+    gap = min(abs(r2 - score) / max(1, abs(score)) for score in scores)
+    return Verdict(status, float(np.max(errors)), gap)

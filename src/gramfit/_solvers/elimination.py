@@ -11,7 +11,7 @@ import numpy as np
 
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
-from gramfit._solvers.noise import Noise
+from gramfit._solvers.noise import TYPICAL, Noise
 from gramfit._solvers.tolerances import CLEAR_OF_LOSS, CLEAR_OF_NOISE
 from gramfit._sums.factor import Factor
 from gramfit._sums.scaling import Scaling, about_user_origin
@@ -55,6 +55,8 @@ def eliminate(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> Elimin
     identity, no = bk.eye(size)[..., None], bk.full((count,), False, xp.bool)
     centred = safe_norm(factor.upper[1 - first :, ...], xp) if height > 1 else noise.own
     enters_once = bk.constant(np.isin(np.arange(size) + first - 1, basis.uncrossed))[:, None]
+    # With no constant, the earlier terms explain more of each than `expected` allows for.
+    margin = CLEAR_OF_LOSS ** (1 if basis.intercept else 2)
     # By term number, with the constant as 0.
     pivots, spreads = [bk.full((1,), xp.inf)] * first, [no] * first
     dropped, lost, by_noise, fits_rounding = [], no, no, no
@@ -82,7 +84,9 @@ def eliminate(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> Elimin
         given = xp.where(given * CLEAR_OF_NOISE < expected, given, expected / CLEAR_OF_NOISE)
         certain = inherited if known is None else inherited | known[k, :]
         drop = certain | ~(pivot > own + given)
-        lost = lost | (drop & ~certain & (fits_rounding | (own * CLEAR_OF_LOSS > expected)))
+        # Our rounding seldom comes near its bound, so a pivot that does is likely a term.
+        may_be_real = (own * margin > expected) | (pivot > 2 * TYPICAL * own + given)
+        lost = lost | (drop & ~certain & (fits_rounding | may_be_real))
         by_noise = by_noise | (drop & ~certain)
         fits_rounding = fits_rounding | (within_rounding & ~drop)
 
