@@ -274,3 +274,9 @@ def test_leaving_one_out_takes_memory_in_line_with_the_rows(n_rows):
     expected = (target - q @ (q.T @ target)) / (1 - (q * q).sum(axis=1))
     assert_close(cv.fold_mse[0, 0], expected**2, 1e-9)
     assert peak < 60e6
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+def test_a_million_terms_on_ten_rows():
+    X, target = sample(10, 1412)
+    assert_close(gf.fit(X, target, 2).predict(X), target, 1e-9)

@@ -117,6 +117,17 @@ def test_a_version_1_file_gives_what_it_always_gave(tmp_path):
         assert (model.method, model.dropped.any()) == (gf.Method.UNKNOWN, False)
 
 
+def test_version_2_files_keep_opening():
+    """The fixture holds y = t^2 + 3 [kind is c], by shop. The south has no kind a."""
+    model = gf.load(FIXTURES / "model-v2-groups.npz")
+    assert model.terms == ["t", "kind[b]", "kind[c]", "t^2"]
+    assert_close(answer(model), [[0, 0, 0, 3, 1], [0, 0, 0, 3, 1]])
+    new = pd.DataFrame({"t": pd.to_timedelta([2, 2], "D"), "kind": ["c", "a"]})
+    assert_close(model.predict(new, groups=["south"] * 2), [7, np.nan])
+    with pytest.raises(TypeError, match="durations"):
+        model.predict(new.assign(t=2), groups=["south"] * 2)
+
+
 def rewritten(path, **changes):
     with np.load(path) as archive:
         arrays = dict(archive)
