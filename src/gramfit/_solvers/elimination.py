@@ -84,8 +84,10 @@ def eliminate(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> Elimin
         given = xp.where(given * CLEAR_OF_NOISE < expected, given, expected / CLEAR_OF_NOISE)
         certain = inherited if known is None else inherited | known[k, :]
         drop = certain | ~(pivot > own + given)
-        # Our rounding seldom comes near its bound, so a pivot that does is likely a term.
-        may_be_real = (own * margin > expected) | (pivot > 2 * TYPICAL * own + given)
+        may_be_real = own * margin > expected
+        if factor.scaling.shape.mixing is not None and k + first > basis.n_features:
+            # Mixed products seldom round as far as their bound, so a pivot near it is a term.
+            may_be_real = may_be_real | (pivot > 2 * TYPICAL * own + given)
         lost = lost | (drop & ~certain & (fits_rounding | may_be_real))
         by_noise = by_noise | (drop & ~certain)
         fits_rounding = fits_rounding | (within_rounding & ~drop)
