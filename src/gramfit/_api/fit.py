@@ -176,12 +176,13 @@ def fit_partial(part: Partial, options: ModelOptions, at_hand: Problem | None = 
     part.check_dates_differ()
     with bk.scope(basis.size):
         task = part.task(basis, flat_over(options.ridge, batch), batch)
-        solution, whole = solve(task), pick(part.factor, broadcast_ids(part.batch, batch), bk)
-        is_final = at_hand is None or not bk.to_numpy(solution.pending).any()
+        solution = solve(task)
+    if at_hand is not None and bk.to_numpy(solution.pending).any():
+        return fit_problem(at_hand, options)
+    with bk.scope(basis.size):
+        whole = pick(part.factor, broadcast_ids(part.batch, batch), bk)
         solution = centred_by_factor(solution._replace(pending=None), task, whole)
         means = factor_means(whole, part.basis, bk) if _may_lack_levels(part) else None
-    if at_hand is not None and not is_final:
-        return fit_problem(at_hand, options)
     return _labelled(part._replace(batch=batch), bk, solution, basis, options, means)
 
 
