@@ -37,6 +37,11 @@ def place(array, backend):
     return gf.asarray(array, backend)
 
 
+def asking_for(way):
+    """Return the keywords that choose a backend which has no arrays of its own."""
+    return {"backend": way} if way == "numba" else {}
+
+
 def is_on_gpu(backend):
     device = str(place(np.zeros(1), backend).device).lower()
     return backend.startswith("cupy") or "cuda" in device or "gpu" in device

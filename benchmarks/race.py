@@ -81,6 +81,7 @@ def _run(work, name, function, timer):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", gf.FitWarning)
+        first = measure.best_time(function, 0)[1] if name.endswith("numba") else None
         answer, seconds = timer(function)
         found, answer = work.read(answer), None
         error = float(np.abs(found - work.reference).max() / (np.abs(work.reference).max() or 1))
@@ -88,6 +89,7 @@ def _run(work, name, function, timer):
     allowed = work.tolerance if is_ours else work.peer_tolerance
     failed = not error <= allowed
     notes = [f"WRONG: the error is over {allowed:.0e}"] * failed
+    notes += [f"first call {first:.1f} s"] if first else []
     notes += ["gave a FitWarning"] * any(w.category is gf.FitWarning for w in caught)
     return Timing(seconds, error, megabytes, "; ".join(notes), failed)
 

@@ -38,6 +38,28 @@ HEADLINES = [
 ]
 
 
+def _compiled(labelled):
+    job, cubics = partial(Job, setting=Setting(("numba", "numpy"))), Shape(64, 1, 3, 100_000)
+    over_numpy, narrow = {"gramfit on numpy": 4}, Shape(5_000_000, 6)
+    over_arrays = dict.fromkeys(("NumPy", "torch", "jax"), 12) | {"Numba loop": 0.33}
+    in_float32 = Setting(("numba", "numpy"), dtype="float32")
+    return [
+        job("numba-cubics", fit, cubics, peer_targets=over_arrays),
+        job("numba-weights", partial(fits.uneven, gaps=0), cubics, peer_targets=over_numpy),
+        job("numba-gaps", partial(fits.uneven, gaps=0.1), cubics, peer_targets=over_numpy),
+        job("numba-quintics", fit, Shape(1000, 1, 5, 10_000), peer_targets=over_numpy),
+        job("numba-quadratics", fit, Shape(100, 2, 2, 50_000), peer_targets=over_numpy),
+        job("numba-lines", fit, Shape(8, 1, 1, 1_000_000), peer_targets={"gramfit on numpy": 3}),
+        job("numba-batch-linear", fit, Shape(200, 8, 1, 20_000)),
+        job("numba-narrow", fit, narrow, 2),
+        job("numba-narrow-float32", fit, narrow, 2, setting=in_float32),
+        job("numba-groups", partial(fits.groups, n_groups=20_000), labelled, 3),
+        job("numba-groups-50", partial(fits.groups, n_groups=50), labelled, 2),
+        job("numba-mini-batch", descent.mini_batches, Shape(100_000, 19), 2, can_shrink=False),
+        job("numba-predict", transforms.prediction, Shape(500_000, 6, 4), 3),
+    ]
+
+
 def targets():
     backends = Setting(("numpy", *filter(installed, ("torch", "jax"))))
     fit_widely = partial(fit, with_default_pipeline=True)
@@ -73,6 +95,7 @@ def targets():
         Job("cube-whole", partial(fits.cube, gaps=0), images, 2),
         Job("groups", partial(fits.groups, n_groups=20_000), labelled, 3),
         Job("groups-50", partial(fits.groups, n_groups=50), labelled, 1),
+        *(_compiled(labelled) if installed("numba") else ()),
         Job("cross-validate", fits.cross_validation, Shape(50_000, 6, 4), 25),
         Job("predict", transforms.prediction, Shape(500_000, 6, 4), 3),
         Job("features", transforms.expansion, Shape(500_000, 6, 4), 1.2),
@@ -132,17 +155,17 @@ def gpu(card):
         job("host", fit, Shape(50_000_000, 16), setting=from_host, rate_target=("upload", 0.7)),
         job("predict", transforms.prediction, table),
         job("linear", fit, Shape(20_000_000, 32)),
-        job("groups", partial(fits.groups, n_groups=10**6), Shape(10**8, 1, 2)),
+        job("groups", partial(fits.groups, n_groups=10**6), Shape(10**8, 1, 2), 2),
         job(
             "poly-8-4",
             fit,
             table,
             setting=beside_numpy,
-            peer_targets={"torch.linalg.lstsq": 5, "cuML's algorithm": 2, "bare solve": 1},
+            peer_targets={"torch.linalg.lstsq": 5, "cuML's algorithm": 2, "bare solve": 2},
             megabytes_target=4000,
         ),
         job("batch-linear", fit, Shape(200, 8, 1, 100_000)),
-        job("batch-cubics", fit, Shape(64, 1, 3, 2_000_000), 2),
+        job("batch-cubics", fit, Shape(64, 1, 3, 2_000_000), 5, rate_target=("copy", 0.4)),
     ]
 
 

@@ -22,13 +22,13 @@ def pytest_addoption(parser):
         "--backends",
         default=os.environ.get("GRAMFIT_BACKENDS"),
         help=f"comma-separated, from {', '.join(LIBRARIES)}. Each must work. The default is all "
-        "that are installed.",
+        "that are installed, but for numba, which takes long to compile the whole suite.",
     )
 
 
 def pytest_configure(config):
     asked = config.getoption("--backends")
-    names = asked.split(",") if asked else list(LIBRARIES)
+    names = asked.split(",") if asked else [name for name in LIBRARIES if name != "numba"]
     config.libraries = []
     for name in names:
         try:
@@ -64,7 +64,9 @@ def xp(request, monkeypatch):
     library = request.param
     with library.active():
         if library.name.endswith("small-tiles"):
+            # This is also how the portable path is tested on a device.
             monkeypatch.setattr(backend_named(library.backend), "tile_elements", 2**13)
+            monkeypatch.setattr(backend_named(library.backend), "fusing", None)
         yield library
 
 

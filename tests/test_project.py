@@ -18,7 +18,7 @@ from gramfit.__main__ import main
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "gramfit"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LAYERS = ["_devices", "_basis", "kernels", "_passes", "_sums", "_solvers"]
+LAYERS = ["_devices", "_basis", "kernels", "_passes", "_fusing", "_sums", "_solvers"]
 LAYERS += ["_inputs", "_streams", "_model", "_api"]
 
 

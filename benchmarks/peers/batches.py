@@ -66,6 +66,12 @@ def stacked(X, y, shape, setting):
     return peers
 
 
+def weighted(x, y, w, degree):
+    design = np.polynomial.polynomial.polyvander(x, degree)
+    left = (design * w[..., None]).mT
+    return split(np.linalg.solve(left @ design, left @ np.where(w, y, 0)[..., None])[..., 0])
+
+
 def polyfit(x, y, degree):
     return split(np.polyfit(x, y, degree)[::-1].T)
 

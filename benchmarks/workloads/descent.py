@@ -6,7 +6,7 @@ import numpy as np
 
 import gramfit as gf
 from benchmarks import data, reference
-from benchmarks.devices import place
+from benchmarks.devices import asking_for, place
 from benchmarks.peers import descent
 from benchmarks.work import Work
 
@@ -27,7 +27,7 @@ def full_batch(shape, setting, *, n_steps=1500):
 
     def prepare(way):
         inputs = [place(array, way) for array in (X, y, start)]
-        return lambda: gf.gradient_descent(*inputs, alpha, n_steps)
+        return lambda: gf.gradient_descent(*inputs, alpha, n_steps, **asking_for(way))
 
     return Work(
         setting.describe(f"{n_steps:,} descent steps on {replace(shape, features=n_columns)}"),
@@ -50,13 +50,14 @@ def mini_batches(shape, setting, *, batch_size=256):
     def cost(beta):
         return np.mean((X @ gf.to_numpy(beta) - y) ** 2) / 2
 
-    def ours():
-        return gf.gradient_descent(X, y, start, rate * batch_size, 1, batch_size, seed=0)[0]
+    def prepare(way):
+        given = X, y, start, rate * batch_size, 1, batch_size
+        return lambda: gf.gradient_descent(*given, seed=0, backend=way)[0]
 
     return Work(
         f"mini-batches of {batch_size} on {len(y):,} × {n_columns}, to 1% of the least cost",
         cost(np.linalg.lstsq(X, y)[0]),
-        setting.ours(lambda _: ours),
+        setting.ours(prepare),
         descent.one_epoch(X, y, rate, batch_size),
         cost,
         tolerance=0.01,

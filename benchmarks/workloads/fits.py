@@ -7,7 +7,7 @@ import numpy as np
 
 import gramfit as gf
 from benchmarks import data, reference
-from benchmarks.devices import installed, place
+from benchmarks.devices import asking_for, installed, place
 from benchmarks.peers import batches, fits
 from benchmarks.work import Work, require
 
@@ -66,7 +66,7 @@ def _through(way, X, y, degree):
     if (backend := way.removesuffix(" from the host")) != way:
         return lambda: _finished(gf.fit(X, y, degree, backend=backend))
     X, y = place(X, way), place(y, way)
-    return lambda: _finished(gf.fit(X, y, degree))
+    return lambda: _finished(gf.fit(X, y, degree, **asking_for(way)))
 
 
 def _check(sample, *, by_coefficients):
@@ -113,6 +113,27 @@ def fit(shape, setting, *, with_default_pipeline=False):
     if with_default_pipeline and installed("sklearn"):
         work.also["default pipeline"] = lambda: fits.default_pipeline(X, y, degree)
     return work
+
+
+def uneven(shape, setting, *, gaps):
+    """A stack of curves with weights, or else with gaps."""
+    rng, degree, some = np.random.default_rng(0), shape.degree, slice(0, 200)
+    x = rng.normal(size=(shape.batch, shape.rows))
+    y, w = np.sin(x) + rng.normal(size=x.shape), rng.uniform(0.5, 2, x.shape)
+    w = rng.random(x.shape) > gaps if gaps else w
+    curves = zip(x[some], y[some], np.sqrt(w[some], dtype=float), strict=True)
+    expected = [np.polyfit(a, b, degree, w=root)[::-1] for a, b, root in curves]
+    y, options = np.where(w, y, np.nan), {"missing": "omit"} if gaps else {"weights": w}
+    return Work(
+        f"fit {shape}, degree {degree}, {f'{gaps:.0%} NaN' if gaps else 'weights'}",
+        np.stack(expected),
+        setting.ours(
+            lambda way: lambda: _finished(gf.fit(x[..., None], y, degree, backend=way, **options))
+        ),
+        {"NumPy batched solve": lambda: batches.weighted(x, y, w, degree)},
+        lambda answer: _coefficients_of(answer)[some],
+        bytes=(2 + (not gaps)) * x.nbytes,
+    )
 
 
 def stream(shape, setting):
@@ -202,7 +223,7 @@ def groups(shape, setting, *, n_groups):
 
     def prepare(way):
         on_x, on_y, on_labels = (place(array, way) for array in (x, y, labels))
-        return lambda: _finished(gf.fit(on_x, on_y, degree, groups=on_labels))
+        return lambda: _finished(gf.fit(on_x, on_y, degree, groups=on_labels, **asking_for(way)))
 
     return Work(
         f"{shape.rows:,} rows in {n_groups:,} skewed groups, degree {degree}",

@@ -7,7 +7,7 @@ import numpy as np
 
 import gramfit as gf
 from benchmarks import data, reference
-from benchmarks.devices import place
+from benchmarks.devices import asking_for, place
 from benchmarks.peers import fits, transforms
 from benchmarks.work import Work, require
 
@@ -49,7 +49,7 @@ def prediction(shape, setting):
     targets = sample.for_each_problem(np.resize(sample.y, (*sample.y.shape[:-1], len(taught))))
 
     def trained(way):
-        return gf.fit(place(taught, way), place(targets, way), degree, ridge=1.0)
+        return gf.fit(place(taught, way), place(targets, way), degree, ridge=1.0, **asking_for(way))
 
     def prepare(way):
         return functools.partial(trained(way).predict, place(X, way))

@@ -51,7 +51,7 @@ def _as_few_distinct_rows(fitted: Fitted, X: Data, y: Data, weights: Data) -> An
     scikit-learn requires that a row given twice equals a row of twice the weight.
     """
     solution, size = fitted.solution, fitted.basis.size
-    is_plain = type(X) is type(y) is np.ndarray and fitted.bk is HOST and not fitted.omit
+    is_plain = type(X) is type(y) is np.ndarray and fitted.bk.same_place(HOST) and not fitted.omit
     if not is_plain or size <= FEWEST_WIDE_TERMS or solution.dropped is None:
         return None
     if not (solution.dropped.any() and (solution.rss <= COEFFICIENTS * solution.tss).all()):

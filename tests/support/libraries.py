@@ -7,13 +7,16 @@ from functools import partial
 
 import array_api_compat as compat
 import numpy as np
+import pytest
 
 import gramfit as gf
+from gramfit._devices import HOST, backend_named
 from support import stand_in
 
 LIBRARIES = {
     "numpy": "numpy",
     "numpy:read-only": "numpy",
+    "numba": "numba",
     "strict": "array_api_strict",
     "strict:device1": "array_api_strict",
     "torch": "torch",
@@ -57,9 +60,21 @@ def _read_only(array):
     return array
 
 
+@contextlib.contextmanager
+def compiling_everything():
+    """Make Numba serve every call on NumPy arrays, however small."""
+    numba = backend_named("numba")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(HOST), "launch", type(numba).launch)
+        patch.setattr(HOST, "fusing", numba.fusing._replace(least_rows=0))
+        yield
+
+
 def load_library(name):
     if name.startswith("numpy"):
         return Library(name, _read_only if ":" in name else np.asarray, "numpy")
+    if name == "numba":
+        return Library(name, np.asarray, "numba", active=compiling_everything)
     if name.startswith("strict"):
         import array_api_strict as strict
 

@@ -81,7 +81,7 @@ def fit(
     solver : GradientDescent, optional
         Fit by descent. The default solves the normal equations, and moves on to refinement or
         QR for the problems whose error estimate calls for it.
-    backend : {"numpy", "cupy", "torch", "jax"}, optional
+    backend : {"numpy", "numba", "cupy", "torch", "jax"}, optional
         Where to work, with a device after a colon if needed. Data is moved there block by block.
         The default is where the inputs are.
     progress : bool, default False

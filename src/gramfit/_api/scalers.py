@@ -6,6 +6,8 @@ from typing import Any, Literal
 import numpy as np
 
 from gramfit._devices import HOST, Backend, backend_for_state, compiled, run_within_memory
+from gramfit._fusing.launch import fusable
+from gramfit._inputs.arrays import choose_backend
 from gramfit._inputs.coordinates import Dims, check_same_dims, coords_of
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frame_results import frame_like
@@ -77,6 +79,16 @@ def _rescale(
     for operation, values in steps:
         x = work = bk.by_column(work, operation, x, values)
     return work if out.dtype == bk.dtype else bk.put(out, ..., bk.xp.astype(work, out.dtype))
+
+
+@fusable
+def _rescaled(rows: Rows, statistics: Any, *, inverse: bool, dtype: Any, order: Any) -> Array:
+    bk, n_columns = rows.bk, rows.x.operand.n_features
+
+    def fill(tile: Tile, problems: range, _: range, out: Array) -> Array:
+        return _rescale(tile.x, out, *pick(statistics, problems, bk), inverse=inverse, bk=bk)
+
+    return fill_tiles(rows, tile_grid(rows, n_columns), fill, n_columns, dtype, order)
 
 
 def _batch_dims(features: Features) -> Dims | None:
@@ -169,15 +181,8 @@ class Scaler:
             statistics = pick(
                 moved(self._statistics, self._bk, bk), broadcast_ids(self._batch, batch), bk
             )
-
-            def fill(tile: Tile, problems: range, _: range, out: Array) -> Array:
-                return _rescale(
-                    tile.x, out, *pick(statistics, problems, bk), inverse=inverse, bk=bk
-                )
-
-            n_columns = values.shape[-1]
-            grid = tile_grid(rows, n_columns)
-            out = fill_tiles(rows, grid, fill, n_columns, values.float_type, features.memory_order)
+            options = {"dtype": values.float_type, "order": features.memory_order}
+            out = _rescaled(rows, statistics, inverse=inverse, **options)
             out = bk.xp.reshape(bk.xp.permute_dims(out, (1, 2, 0)), (*batch, *values.shape[-2:]))
             return out[..., 0] if len(features.given_shape) == 1 and frame is None else out
 
@@ -223,7 +228,7 @@ def _read(X: Data) -> Features:
     return read_features(X, numbers_only=True)
 
 
-def _fit(features: Features, method: str, ddof: int) -> Scaler:
+def _fit(features: Features, method: str, ddof: int, backend: str | None) -> Scaler:
     values, frame = features.values, features.frame
     passed = () if frame is None else tuple({*column_names(frame)} - {*features.schema.names})
     if 0 in values.shape:
@@ -235,9 +240,10 @@ def _fit(features: Features, method: str, ddof: int) -> Scaler:
         center, scale = _mean_and_deviation(rows, ddof) if method == "z" else _least_and_range(rows)
         return bk.xp.reshape(center, (-1, n_columns)).T, bk.xp.reshape(scale, (-1, n_columns)).T
 
+    bk = choose_backend(backend, values)
     return Scaler(
-        values.source,
-        run_within_memory(values.source, job),
+        bk,
+        run_within_memory(bk, job),
         tuple(batch),
         features.schema,
         passed,
@@ -245,7 +251,9 @@ def _fit(features: Features, method: str, ddof: int) -> Scaler:
     )
 
 
-def fit_scaler(X: Data, method: Literal["z", "minmax"] = "z", ddof: int = 1) -> Scaler:
+def fit_scaler(
+    X: Data, method: Literal["z", "minmax"] = "z", ddof: int = 1, *, backend: str | None = None
+) -> Scaler:
     """Measure each column, so that new rows can be scaled as these are.
 
     Parameters
@@ -257,6 +265,8 @@ def fit_scaler(X: Data, method: Literal["z", "minmax"] = "z", ddof: int = 1) -> 
         Scale by the mean and standard deviation, or by the minimum and range.
     ddof : int, default 1
         The variance divides by `rows - ddof`. scikit-learn's `StandardScaler` uses 0.
+    backend : str, optional
+        Where to measure, as for `fit`.
 
     Returns
     -------
@@ -269,10 +279,10 @@ def fit_scaler(X: Data, method: Literal["z", "minmax"] = "z", ddof: int = 1) -> 
     array([0.5])
     """
     method_name = check_choice("method", method, ("z", "minmax"))
-    return _fit(_read(X), method_name, check_integer("ddof", ddof, 0))
+    return _fit(_read(X), method_name, check_integer("ddof", ddof, 0), backend)
 
 
-def normalize_z(X: Data, ddof: int = 1) -> Data:
+def normalize_z(X: Data, ddof: int = 1, *, backend: str | None = None) -> Data:
     """Give each column a mean of 0 and a standard deviation of 1.
 
     Parameters
@@ -281,6 +291,8 @@ def normalize_z(X: Data, ddof: int = 1) -> Data:
         A constant column becomes 0, and NaN stays NaN.
     ddof : int, default 1
         The variance divides by `rows - ddof`.
+    backend : str, optional
+        Where to measure, as for `fit`.
 
     Returns
     -------
@@ -294,16 +306,20 @@ def normalize_z(X: Data, ddof: int = 1) -> Data:
     array([-1.,  0.,  1.])
     """
     features = _read(X)
-    return _fit(features, "z", check_integer("ddof", ddof, 0))._apply(features, inverse=False)
+    return _fit(features, "z", check_integer("ddof", ddof, 0), backend)._apply(
+        features, inverse=False
+    )
 
 
-def normalize_minmax(X: Data) -> Data:
+def normalize_minmax(X: Data, *, backend: str | None = None) -> Data:
     """Make each column run from 0 to 1.
 
     Parameters
     ----------
     X : array or frame, shape (..., rows, features) or (rows,)
         A constant column becomes 0, and NaN stays NaN.
+    backend : str, optional
+        Where to measure, as for `fit`.
 
     Returns
     -------
@@ -317,4 +333,4 @@ def normalize_minmax(X: Data) -> Data:
     array([0.  , 0.25, 1.  ])
     """
     features = _read(X)
-    return _fit(features, "minmax", 0)._apply(features, inverse=False)
+    return _fit(features, "minmax", 0, backend)._apply(features, inverse=False)

@@ -49,7 +49,12 @@ class _Start(NamedTuple):
 
 
 def _read_start(
-    X: Data, y: Data, beta: Data, axis: int | None, alpha_shape: tuple[int, ...] = ()
+    X: Data,
+    y: Data,
+    beta: Data,
+    axis: int | None,
+    alpha_shape: tuple[int, ...] = (),
+    backend: str | None = None,
 ) -> _Start:
     check_coordinates({"X": X, "y": y, "beta": beta if is_labelled(beta) else None})
     features = read_features(X, numbers_only=True)
@@ -67,7 +72,9 @@ def _read_start(
             f"be (..., {n_terms}) or ({n_terms}, 1). For a column of ones, use `add_intercept`."
         )
     batches = {f"`beta` of shape {given.shape}": values.shape[:-1], "`alpha`": alpha_shape}
-    problem = read_problem(features, y, axis=axis, other_batches=batches, also_placed=values)
+    problem = read_problem(
+        features, y, axis=axis, backend=backend, other_batches=batches, also_placed=values
+    )
     return _Start(problem, _AS_GIVEN.basis(problem.schema), values, is_column)
 
 
@@ -128,6 +135,7 @@ def gradient_descent(
     seed: int | None = None,
     *,
     axis: int | None = None,
+    backend: str | None = None,
 ) -> tuple[Array, Array]:
     """Repeat ``beta -= alpha / rows * X.T @ (X @ beta - y)``.
 
@@ -150,6 +158,8 @@ def gradient_descent(
         Makes the shuffling repeatable, and the same on every backend.
     axis : int, optional
         The rows axis of `y`, if it is not the last.
+    backend : str, optional
+        Where to work, as for `fit`.
 
     Returns
     -------
@@ -173,7 +183,7 @@ def gradient_descent(
     n_steps, seed = check_integer("num_iters", num_iters, 0), check_seed(seed)
     if batch_size is not None:
         batch_size = check_integer("batch_size", batch_size, 1)
-    start = _read_start(X, y, beta, axis, rates.shape)
+    start = _read_start(X, y, beta, axis, rates.shape, backend)
     problem, batch = start.problem, start.problem.batch
     count, rates = problem.rows.n_problems, flat_over(rates, batch)
     check_result(start.basis, 8 * count * n_steps, f"the costs of {n_steps:,} steps")
@@ -191,7 +201,9 @@ def gradient_descent(
     return final[..., None] if start.is_column else final, per_problem(history.costs, batch, bk)
 
 
-def normal_equation(X: Data, y: Data, *, axis: int | None = None) -> Array:
+def normal_equation(
+    X: Data, y: Data, *, axis: int | None = None, backend: str | None = None
+) -> Array:
     """Return the `beta` that minimizes ``sum((X @ beta - y)**2)``, as accurately as `fit` does.
 
     Parameters
@@ -200,6 +212,8 @@ def normal_equation(X: Data, y: Data, *, axis: int | None = None) -> Array:
     y : array, shape (..., rows) or (rows, 1)
     axis : int, optional
         The rows axis of `y`, if it is not the last.
+    backend : str, optional
+        Where to work, as for `fit`.
 
     Returns
     -------
@@ -213,7 +227,7 @@ def normal_equation(X: Data, y: Data, *, axis: int | None = None) -> Array:
     array([1., 2.])
     """
     check_coordinates({"X": X, "y": y})
-    problem = read_problem(read_features(X, numbers_only=True), y, axis=axis)
+    problem = read_problem(read_features(X, numbers_only=True), y, axis=axis, backend=backend)
     beta = plain_coefficients(announced(fit_problem(problem, _AS_GIVEN, needs_r2=False)))
     return beta[..., None] if problem.layout.column else beta
 

@@ -14,7 +14,7 @@ from gramfit._types import Array, Data
 
 
 def available_backends() -> list[str]:
-    """Return the names that `backend=` can take on this machine, the fastest first.
+    """Return the names that `backend=` can take on this machine, the best default first.
 
     Each installed library is imported, and CuPy counts only if it finds a working GPU.
 
@@ -55,13 +55,13 @@ def asarray(x: Data, backend: str | None = None) -> Array:
     """
     values = x if isinstance(x, Values) else read_numbers("x", x, as_frame("x", x))
     bk, array = choose_backend(backend, values), values.array
-    if values.source is HOST and (bk is not HOST or values.mask is not None):
+    if values.source is HOST and (not bk.same_place(HOST) or values.mask is not None):
         array = as_days(array) if array.dtype.kind in "mM" else array
         array = array if values.mask is None else np.where(values.mask, np.nan, array)
         array = array.astype(array.dtype.newbyteorder("="), copy=False)
     with bk.scope():
         array = bk.receive(array, values.source)
-    if bk is HOST:
+    if bk.same_place(HOST):
         return array
     result = bk.publish(array)
     if bk.xp.isdtype(result.dtype, "integral") and result.dtype != array.dtype:

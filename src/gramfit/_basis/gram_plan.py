@@ -23,6 +23,7 @@ _GATHER_COST = 6
 # A call is shared by a tile's rows, which are fewer the more terms there are.
 _CALL_COST_PER_TERM = 0.1
 _MATVEC_COST = 2.5
+_KEY_OF_Y = np.uint64(0x9E3779B97F4A7C15)
 
 _Block = tuple[slice | Indices, slice]
 
@@ -70,15 +71,16 @@ def _cheapest_blocks(basis: Basis) -> tuple[float, list[_Block]]:
     return cost + _block_cost(len(once), end, end), [(as_slice(once), slice(0, end)), *blocks]
 
 
-def _distinct(keys: Array, basis: Basis) -> tuple[Indices, Indices]:
+def _distinct(keys: Array, basis: Basis, *, with_y: bool = False) -> tuple[Indices, Indices]:
     """Return one position for each moment in `keys`, and each Gram entry's place among these."""
+    own = np.append(basis.keys, _KEY_OF_Y) if with_y else basis.keys
     distinct, positions = np.unique(keys, return_index=True)
-    n_crossed, n_once = len(basis.crossed), len(basis.uncrossed)
+    n_crossed, n_once = len(basis.crossed), len(basis.uncrossed) + with_y
     expected = math.comb(n_crossed + 2 * basis.degree, n_crossed)
     expected += n_once * math.comb(n_crossed + basis.degree, n_crossed) + math.comb(n_once + 1, 2)
     if len(distinct) != expected:
         raise RuntimeError(f"Two moments of {basis} share a hash. Please report this.")
-    return positions, np.searchsorted(distinct, np.add.outer(basis.keys, basis.keys).ravel())
+    return positions, np.searchsorted(distinct, np.add.outer(own, own).ravel())
 
 
 @functools.lru_cache(maxsize=16)
@@ -94,6 +96,30 @@ def gram_plan(basis: Basis, *, planned: bool) -> GramPlan:
     keys = [np.add.outer(basis.keys[left], basis.keys[right]).ravel() for left, right in blocks]
     positions, layout = _distinct(np.concatenate(keys), basis)
     return GramPlan(tuple(blocks), positions[layout])
+
+
+@functools.lru_cache(maxsize=16)
+def device_plan(basis: Basis) -> tuple[Indices, GramPlan]:
+    """Return an order of the terms and y in which two large products of slices cover them.
+
+    A device wants few products and no gathers. The layout is that of the Gram matrix with y last.
+    """
+    factors, size = basis.factors, basis.size
+    is_crossed, is_top = np.isin(factors[:, 0], basis.crossed), factors[:, -1] >= 0
+
+    def cut_at(feature: int) -> tuple[int, Indices, list[_Block]]:
+        early = is_crossed & (factors[:, 0] < feature)
+        kinds = [early & ~is_top, early, is_top & (factors[:, -1] < feature), is_top, ~is_crossed]
+        places = np.append(np.select(kinds, range(5), 5), 4)
+        a, b, c, _, d = np.cumsum(np.bincount(places, minlength=6))[:5].tolist()
+        blocks = [(slice(0, b), slice(a, d))] * (b > 0) + [(slice(b, size + 1), slice(c, d))]
+        return b * (d - a) + (size + 1 - b) * (d - c), np.argsort(places, kind="stable"), [*blocks]
+
+    _, order, blocks = min(map(cut_at, basis.crossed), key=lambda plan: plan[0])
+    own = np.append(basis.keys, _KEY_OF_Y)[order]
+    keys = [np.add.outer(own[left], own[right]).ravel() for left, right in blocks]
+    positions, layout = _distinct(np.concatenate(keys), basis, with_y=True)
+    return order, GramPlan(tuple(blocks), positions[layout])
 
 
 class MomentPairs(NamedTuple):

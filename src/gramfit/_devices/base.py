@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,10 @@ from gramfit._types import Array, Indices
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Arguments = ParamSpec("Arguments")
+Signature = ParamSpec("Signature")
+
+# The tables of a basis come up in every tile, so short ones are uploaded only once.
+_MOST_KEPT_INDICES = 4096
 
 
 def no_gradient(what: str) -> TypeError:
@@ -23,6 +26,16 @@ def no_gradient(what: str) -> TypeError:
         f"No gradient can flow through {what}. Call `.detach()` on tensors first, call it outside "
         "jax.jit, jax.vmap and jax.grad, or use `gramfit.kernels`."
     )
+
+
+class Fusing(NamedTuple):
+    """How a backend runs generated kernels."""
+
+    language: str
+    least_rows: int
+    """A job with fewer rows in all is not worth a kernel."""
+    lane_rows: int
+    """The most rows that one thread sums."""
 
 
 class Backend:
@@ -40,6 +53,12 @@ class Backend:
 
     tracks_gradient = False
     """Whether autograd or a JAX transformation is following the arrays."""
+    fusing: Any = None
+    """A `Fusing`, if there is a compiler."""
+    keeps_groups = False
+    """Whether group labels are sorted on the device."""
+    tracer: Any = None
+    """The backend itself if its arrays are symbols, from which a kernel will be made."""
 
     def __init__(self, name: str, xp: Namespace, device: Any, *, tile_elements: int = 2**22):
         self.name = name
@@ -85,6 +104,10 @@ class Backend:
     def call(self, function: Callable[..., Result], args: Any, static: dict[str, Any]) -> Result:
         """Run a pure function. `args` hold its arrays and `static` its hashable settings."""
         return function(*args, **static)
+
+    def launch(self, source: str, arguments: Sequence[Any], n_items: int) -> None:
+        """Compile a kernel, once, and run it on items of work."""
+        raise NotImplementedError
 
     def thread_count(self) -> int:
         """Return the number of blocks that may be worked on at once."""
@@ -136,6 +159,18 @@ class Backend:
         elif array.dtype.kind in "iu" and self.int_dtype != self.xp.int64:
             array = array.astype(np.int32)
         return self.xp.asarray(array, device=self.device)
+
+    def indices(self, index: Indices | Array) -> Array:
+        """Put positions on the device, unless they are there. They must not be written to."""
+        if not isinstance(index, np.ndarray):
+            return index
+        if self.on_host or self.tracer or not self.mutable or index.size > _MOST_KEPT_INDICES:
+            return self.from_numpy(index)
+        return self._kept_indices(index.tobytes(), index.dtype, index.shape)
+
+    @functools.lru_cache(maxsize=1024)  # noqa: B019
+    def _kept_indices(self, content: bytes, dtype: Any, shape: tuple[int, ...]) -> Array:
+        return self.from_numpy(np.frombuffer(content, dtype).reshape(shape).copy())
 
     def to_numpy(self, array: Array) -> Any:
         """Read an array back to the host. This is the only place where we wait for a device."""
@@ -217,7 +252,7 @@ class Backend:
         """Select along one axis."""
         if isinstance(index, slice):
             return array[..., index] if axis == -1 else array[(*[slice(None)] * axis, index, ...)]
-        return self.xp.take(array, self.from_numpy(index), axis=axis)
+        return self.xp.take(array, self.indices(index), axis=axis)
 
     def take_to_scratch(self, array: Array, index: slice | Indices, purpose: str) -> Array:
         """Select along the first axis, into a `scratch` buffer if that saves time."""
@@ -263,6 +298,12 @@ class Backend:
         self.compute_into(stored, ..., operation, stored if block is out else others[0], others[1])
         return out
 
+    def order_by_code(self, codes: Array, n_codes: int) -> tuple[Array, Indices]:
+        """Sort rows by their codes, stably. Also returns how many have each code from -1 up."""
+        order = self.xp.argsort(codes, stable=True)
+        ends = self.xp.searchsorted(self.take(codes, order), self.indices(np.arange(n_codes + 1)))
+        return order, np.diff(self.to_numpy(ends), prepend=0)
+
     def keep_where(self, keep: Array, values: Array) -> Array:
         """Return `values` where `keep` is true and 0 elsewhere, whatever was there."""
         return self.xp.where(keep, values, 0.0)
@@ -272,10 +313,10 @@ class IndexedBackend(Backend):
     """A library with NumPy's index arrays and `out=` arguments."""
 
     def gather(self, array: Array, index: tuple[Indices, ...]) -> Array:
-        return array[tuple(self.from_numpy(part) for part in index)]
+        return array[tuple(map(self.indices, index))]
 
     def _scatter(self, array: Array, index: Indices, values: Array, axis: int) -> Array:
-        positions = self.from_numpy(index)
+        positions = self.indices(index)
         return self.put(array, positions if axis == 0 else (..., positions), values)
 
     def compute_into(self, out: Array, key: Any, operation: str, a: Array, b: Array) -> Array:
@@ -286,14 +327,14 @@ class IndexedBackend(Backend):
         return out
 
 
-def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def compiled(function: Callable[Signature, Result]) -> Callable[Signature, Result]:
     """Mark a pure function that a compiling backend may treat as one operation.
 
     Arrays, and tuples of them, go by position. Settings go by keyword, `bk` among them.
     """
 
     @functools.wraps(function)
-    def run(*args: Arguments.args, **static: Arguments.kwargs) -> Result:
+    def run(*args: Signature.args, **static: Signature.kwargs) -> Result:
         bk: Any = static["bk"]
         result: Result = bk.call(function, args, static)
         return result

@@ -1,8 +1,9 @@
 """CuPy on one GPU, with uploads that overlap the work on earlier blocks."""
 
+import functools
 import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ import cupy
 import cupyx
 import numpy as np
 
-from gramfit._devices.base import IndexedBackend
+from gramfit._devices.base import Fusing, IndexedBackend
 from gramfit._devices.cupy_namespace import NAMESPACE
 from gramfit._devices.layout import in_memory_order
 from gramfit._devices.memory import tile_elements_for
@@ -19,7 +20,13 @@ from gramfit._types import Array
 
 _SLOT_BYTES = 2**25
 _SLOTS = 4
+_THREADS = 128
 _SMALL_UPLOAD_BYTES = 2**16
+
+
+@functools.cache
+def _compiled(source: str) -> Any:
+    return cupy.RawKernel(source, "kernel")
 
 
 class _Uploader:
@@ -74,6 +81,9 @@ class _Uploader:
 class CupyBackend(IndexedBackend):
     """CuPy."""
 
+    fusing = Fusing("cuda", least_rows=0, lane_rows=256)
+    keeps_groups = True
+
     def __init__(self, device_id: int) -> None:
         self._uploader: _Uploader | None = None
         super().__init__("cupy", NAMESPACE, cupy.cuda.Device(device_id))
@@ -105,6 +115,10 @@ class CupyBackend(IndexedBackend):
             np.errstate(all="ignore"),
         ):
             yield
+
+    def launch(self, source: str, arguments: Sequence[Any], n_items: int) -> None:
+        given = tuple(np.int64(a) if isinstance(a, int) else a for a in arguments)
+        _compiled(source)((-(-n_items // _THREADS),), (_THREADS,), given)
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, cupy.cuda.memory.OutOfMemoryError)

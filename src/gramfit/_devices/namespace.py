@@ -13,6 +13,9 @@ class Namespace:
     Each replacement means what the standard says, except that no factorization raises.
     """
 
+    many_matrices = 48
+    """From this many small matrices, whole-array steps outrun a library's loop over them."""
+
     def __init__(self, library: ModuleType) -> None:
         self.library = library
         self.linalg = SimpleNamespace(

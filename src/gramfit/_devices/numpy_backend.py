@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gramfit._devices import numpy_packed, threads
+from gramfit._devices import numpy_packed, numpy_sorting, threads
 from gramfit._devices.base import IndexedBackend
 from gramfit._devices.numpy_namespace import SMALL_ARRAY, NumpyNamespace, ones_row
 from gramfit._types import Array, Indices
@@ -18,6 +18,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _WORTH_BLAS_THREADS = 1200
+_NAMESPACE = NumpyNamespace()
 
 _buffers: contextvars.ContextVar[dict[tuple[int, str], Array] | None] = contextvars.ContextVar(
     "buffers", default=None
@@ -29,8 +30,8 @@ class NumpyBackend(IndexedBackend):
 
     on_host = True
 
-    def __init__(self) -> None:
-        super().__init__("numpy", NumpyNamespace(), "cpu", tile_elements=2**20)
+    def __init__(self, name: str = "numpy") -> None:
+        super().__init__(name, _NAMESPACE, "cpu", tile_elements=2**20)
 
     def scope(self, size: int | None = None) -> AbstractContextManager[Any]:
         return np.errstate(all="ignore") if size is None else self._passes_scope(size)
@@ -113,6 +114,9 @@ class NumpyBackend(IndexedBackend):
 
     def gather(self, array: Array, index: tuple[Indices, ...]) -> Array:
         return self.take(array, index[0]) if len(index) == 1 else array[index]
+
+    def order_by_code(self, codes: Array, n_codes: int) -> tuple[Array, Indices]:
+        return numpy_sorting.order_by_code(codes, n_codes, self.map)
 
     def keep_where(self, keep: Array, values: Array) -> Array:
         # `where` branches on each element, which is slow on scattered gaps.

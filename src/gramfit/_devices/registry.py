@@ -16,10 +16,11 @@ from gramfit._types import Array
 
 HOST = NumpyBackend()
 
-# Best first, for fitting. Each library is imported only when it is asked for.
-NAMES = ("cupy", "numpy", "torch", "jax")
+# The best default first. Each library is imported only when it is asked for.
+NAMES = ("cupy", "numpy", "numba", "torch", "jax")
 _INSTALL = {
     "cupy": "Install the `cuda12` or `cuda13` extra on a machine with an NVIDIA GPU.",
+    "numba": "Install the `numba` extra.",
     "torch": "Install `torch`.",
     "jax": "Install `jax`.",
 }
@@ -52,7 +53,7 @@ def namespace_of(array: Array) -> Namespace:
     """Return the algebra of an array's library. This asks nothing of its device."""
     if isinstance(array, np.ndarray):
         return HOST.xp
-    for name in _INSTALL:
+    for name in ("cupy", "torch", "jax"):
         if getattr(compat, f"is_{name}_array")(array):
             found: Namespace = _module_for(name).NAMESPACE
             return found
@@ -78,7 +79,7 @@ def backend_of(array: Array) -> Backend:
 def backend_for_state(source: Backend, holder: Backend) -> Backend:
     """Return where to apply a fit that `holder` keeps to arrays of `source`, gradient and all."""
     if not holder.tracks_gradient:
-        return source
+        return holder if holder.fusing and holder.same_place(source) else source
     if not holder.same_place(source):
         raise no_gradient(f"a move from {holder.place} to {source.place}")
     return holder

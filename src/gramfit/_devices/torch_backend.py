@@ -121,7 +121,7 @@ class TorchBackend(IndexedBackend):
             return super().take(array, index, axis)
         if array.dtype in _SIGNED:
             return self.take(array.view(_SIGNED[array.dtype]), index, axis).view(array.dtype)
-        return torch.index_select(array, axis, self.from_numpy(index))
+        return torch.index_select(array, axis, self.indices(index))
 
     def compute_into(self, out: Array, key: Any, operation: str, a: Array, b: Array) -> Array:
         if not self.mutable:

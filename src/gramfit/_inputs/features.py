@@ -47,6 +47,9 @@ class _Indicators(Operand):
             codes = [place.get(level, -1) for level in column.indicated]
             self._codes.append(np.array(codes)[:, None, None] if found else None)
 
+    def as_stored(self, bk: Backend) -> None:
+        return None
+
     def _decoded(self, block: Array) -> Array:
         out = np.empty((self.n_features, *block.shape[:2]))
         for j, (features, codes) in enumerate(zip(self._features, self._codes, strict=True)):

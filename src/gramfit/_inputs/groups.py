@@ -5,7 +5,7 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from gramfit._devices import backend_of
+from gramfit._devices import HOST, Backend, backend_of
 from gramfit._inputs.arrays import as_host_array, is_dask, mask_of
 from gramfit._inputs.frames import (
     code_series,
@@ -80,16 +80,33 @@ def _code_keys(frame: Any) -> Coded:
     return Coded(labels, codes, tuple(key.orders[0] for key in keys))
 
 
-def code_groups(groups: Data, frame: Any, x_shape: tuple[int, ...], known: Any = None) -> Coded:
+def _code_on_device(groups: Data, bk: Backend) -> Coded | None:
+    """Code labels where they are. Only the distinct ones come to the host."""
+    if not (bk.keeps_groups and compat.is_cupy_array(groups) and bk.same_place(backend_of(groups))):
+        return None
+    with bk.scope():
+        distinct = bk.xp.unique_values(groups)
+        labels = bk.to_numpy(distinct)
+        return (
+            None if np.isnan(labels).any() else Coded(labels, bk.xp.searchsorted(distinct, groups))
+        )
+
+
+def code_groups(
+    groups: Data, frame: Any, x_shape: tuple[int, ...], known: Any = None, bk: Backend = HOST
+) -> Coded:
     """Code each row's label. `frame` is the narwhals form of `groups`, if it has one.
 
-    Several keys are matched by name to those of the `known` labels.
+    Several keys are matched by name to those of the `known` labels. The rows are all on `bk`.
     """
     if isinstance(groups, str):
         raise TypeError(
             f"`groups` must hold a label for each row, but it is the text {groups!r}. "
             f"Pass the column itself, as in `groups=table[{groups!r}]`, and leave it out of `X`."
         )
+    if coded := _code_on_device(groups, bk):
+        check_one_label_each(groups.shape, x_shape)
+        return coded
     if frame is None:
         vector = on_host(groups)
         check_one_label_each(vector.shape, x_shape)
@@ -109,6 +126,8 @@ def code_groups(groups: Data, frame: Any, x_shape: tuple[int, ...], known: Any =
 
 def check_labelled(coded: Coded, in_use: Any = None) -> None:
     """Raise if a row in use, which by default is any, has no label."""
+    if not coded.has_gaps:
+        return
     unlabelled = coded.codes < 0 if in_use is None else (coded.codes < 0) & in_use
     if unlabelled.any():
         raise ValueError(
@@ -126,4 +145,8 @@ def among_known(coded: Coded, known: Any, *, strict: bool = True) -> Coded:
             f"`groups` holds labels that the model was not fitted on, such as {unseen}. "
             "It knows those in `model.groups`."
         )
-    return Coded(known, np.append(places, -1)[coded.codes])
+    if isinstance(coded.codes, np.ndarray) or (places < 0).any():
+        return Coded(known, np.append(places, -1)[on_host(coded.codes)])
+    bk = backend_of(coded.codes)
+    with bk.scope():
+        return Coded(known, bk.take(bk.from_numpy(places), coded.codes))

@@ -1,4 +1,4 @@
-"""Labels, as in groups and categories, turned into integer codes on the host."""
+"""Labels, as in groups and categories, turned into integer codes."""
 
 import contextlib
 import datetime
@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gramfit._devices import HOST, Backend
 from gramfit._inputs.arrays import from_objects, is_missing
-from gramfit._types import Indices
+from gramfit._passes.rows import Subsets
+from gramfit._types import Array, Indices
 
 _KINDS = {"U": "text", "S": "bytes", "M": "dates", "m": "durations"}
 
@@ -18,9 +20,15 @@ class Coded(NamedTuple):
     """The distinct labels, and each row's place among them, or -1 if it has none."""
 
     labels: Any
-    codes: Indices
+    codes: Array
+    """On the host, unless labels on a device were all present."""
     orders: tuple[Any, ...] = ()
     """For each key, its labels in their declared order, or None if they sort."""
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some row has no label."""
+        return isinstance(self.codes, np.ndarray) and self.codes.min(initial=0) < 0
 
 
 def kind_of(labels: Any) -> str:
@@ -80,13 +88,19 @@ def code_array(values: Any) -> Coded:
     kind = values.dtype.kind
     if kind in "OUT":
         return sorted_labels(code_objects(values.tolist()))
-    if kind in "iu" and values.size and int(values.max()) - int(values.min()) < 4 * values.size:
-        # Counting is several times quicker than sorting.
-        low = values.min()
-        offsets = np.subtract(values, low, dtype=np.intp, casting="unsafe")
-        seen = np.bincount(offsets) > 0
+    is_whole = kind in "iu" and values.size
+    if is_whole and (span := int(values.max()) - int(low := values.min())) < 4 * values.size:
+        # Marking is several times quicker than sorting.
+        offsets = values.astype(np.intp, copy=False)
+        offsets = offsets - low.astype(np.intp) if low else offsets
+        seen = np.zeros(span + 1, bool)
+        # A sample often shows that the labels leave no number out.
+        for part in (offsets[::64], offsets):
+            seen[part] = True
+            if seen.all():
+                break
         labels = np.flatnonzero(seen).astype(values.dtype) + low
-        return Coded(labels, (np.cumsum(seen) - 1)[offsets])
+        return Coded(labels, offsets if seen.all() else (np.cumsum(seen) - 1)[offsets])
     labels = np.unique(values)
     if kind not in "fmM":
         return Coded(labels, np.searchsorted(labels, values))
@@ -130,18 +144,10 @@ def all_labels(a: Any, b: Any, orders: tuple[Any, ...] = ()) -> Any:
     return both[declared_order(both, orders)]
 
 
-def order_by_code(codes: Indices, n_codes: int) -> tuple[Indices, Indices, Indices]:
-    """Sort rows by code, stably. Returns the order, and where each code starts and its length."""
-    counts = np.bincount(codes + 1, minlength=n_codes + 1)
-    # Packing the row into the key allows a plain sort, which is far quicker than a stable argsort.
-    bits = len(codes).bit_length()
-    if bits + n_codes.bit_length() < 63:
-        keys = (codes << bits) | np.arange(len(codes))
-        keys.sort()
-        order = keys & ((1 << bits) - 1)
-    else:
-        order = np.argsort(codes, kind="stable")
-    return order, np.cumsum(counts)[:-1], counts[1:]
+def subsets_by_code(codes: Array, n_codes: int, bk: Backend = HOST) -> Subsets:
+    """Give each code its rows, in their order. Those with the code -1 are left out."""
+    order, counts = bk.order_by_code(codes, n_codes)
+    return Subsets(order, np.cumsum(counts)[:-1], counts[1:])
 
 
 def united_orders(a: tuple[Any, ...], b: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import as_frame, check_indexes, column_names, is_series, read_table
 from gramfit._inputs.groups import among_known, check_labelled, code_groups
 from gramfit._inputs.kinds import UNKNOWN, Response, check_kinds
-from gramfit._inputs.labels import Coded, order_by_code
+from gramfit._inputs.labels import Coded, subsets_by_code
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import (
     Layout,
@@ -117,9 +117,12 @@ def rows_in_use(rows: Rows, groups: Coded | None) -> Any:
     return counted if in_use is None else counted & in_use
 
 
-def _subsets(groups: Coded, batch: tuple[int, ...]) -> Subsets:
-    order, starts, lengths = order_by_code(groups.codes, len(groups.labels))
-    return Subsets(order, *(np.broadcast_to(a, batch).ravel() for a in (starts, lengths)))
+def _subsets(groups: Coded, batch: tuple[int, ...], home: Backend, bk: Backend) -> Subsets:
+    """Sort the rows on the device if that is their `home`, and otherwise on the host."""
+    sorter = home if home.keeps_groups else bk if bk.same_place(HOST) else HOST
+    with sorter.scope():
+        order, *parts = subsets_by_code(sorter.indices(groups.codes), len(groups.labels), sorter)
+    return Subsets(order, *(np.broadcast_to(a, batch).ravel() for a in parts))
 
 
 def _before_groups(values: Values) -> Values:
@@ -198,9 +201,11 @@ def read_problem(
         by_name = given == set(names or ())
         w = read_numbers("weights", weights, frames["weights"], names if by_name else None)
         w = arrange_weights(w, y_shape, layout, n_rows)
-    coded = None
+    bk = choose_backend(backend, features.values, target, w, also_placed)
+    is_home = all(bk.same_place(v.source) for v in (features.values, target, w) if v)
+    coded, home = None, bk if is_home else HOST
     if groups is not None:
-        coded = code_groups(groups, frames["groups"], features.given_shape, known.groups)
+        coded = code_groups(groups, frames["groups"], features.given_shape, known.groups, home)
         coded = (
             coded
             if known.groups is None or known.levels_may_grow
@@ -224,7 +229,6 @@ def read_problem(
     if 0 in batch:
         raise ValueError(f"The leading axes have shape {batch}, so there are no problems to fit.")
 
-    bk = choose_backend(backend, features.values, target, w, also_placed)
     rows = make_rows(bk, batch, features.operand(as_codes=True), features.values.mask, target, w)
     if omit and n_rows:
         rows = with_gaps(rows)
@@ -242,9 +246,9 @@ def read_problem(
             rows = rows._replace(masks=(*rows.masks, hidden))
         rows = rows._replace(x=View.broadcast(features.operand(), batch))
     if coded:
-        if not omit and coded.codes.min(initial=0) < 0:
+        if not omit and coded.has_gaps:
             check_labelled(coded, rows_in_use(rows, None))
-        rows = rows.in_subsets(_subsets(coded, batch))
+        rows = rows.in_subsets(_subsets(coded, batch, home, bk))
     return Problem(
         rows,
         batch,

@@ -90,10 +90,10 @@ class Schema(NamedTuple):
         return list(itertools.starmap(range, itertools.pairwise(ends)))
 
     def rounding(self, precision: Any, bk: Backend) -> Array:
-        """Return the relative precision of each feature, given that of each column."""
+        """Return each feature's relative precision (features, 1), given each column's."""
         if self.has_categories:
             precision = np.repeat(precision, [column.width for column in self.spelled_out()])
-        return bk.constant(np.maximum(precision, bk.eps))
+        return bk.constant(np.maximum(precision, bk.eps)[:, None])
 
     def feature_names(self) -> list[str]:
         """Return the name of each feature."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gramfit._inputs.groups import on_host
-from gramfit._inputs.labels import order_by_code
+from gramfit._inputs.labels import subsets_by_code
 from gramfit._inputs.options import check_integer, shuffled_rows
 from gramfit._passes.rows import Subsets
 from gramfit._types import Indices
@@ -36,7 +36,7 @@ def k_folds(n_folds: Any, in_use: Indices, *, shuffle: bool, seed: int | None) -
     codes = np.repeat(pieces, n_rows // n_folds + (pieces < n_rows % n_folds))
     if shuffle:
         codes[shuffled_rows(n_rows, seed)] = codes.copy()
-    order, starts, lengths = order_by_code(codes, n_folds)
+    order, starts, lengths = subsets_by_code(codes, n_folds)
     return Folds(Subsets(in_use[order], starts, lengths), None, list(pieces[:, None]), pieces)
 
 
@@ -83,6 +83,4 @@ def given_folds(splits: Iterable[Any], n_rows: int) -> Folds:
             own = list(np.arange(len(lengths))[:, None])
             return Folds(pieces, own[:-1:2], own[1::2], own[-1])
     members = [np.flatnonzero(np.bincount(codes[rows])) for rows in sets]
-    return Folds(
-        Subsets(*order_by_code(codes, n_pieces)), members[::2], members[1::2], np.arange(n_pieces)
-    )
+    return Folds(subsets_by_code(codes, n_pieces), members[::2], members[1::2], np.arange(n_pieces))

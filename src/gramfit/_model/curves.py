@@ -8,14 +8,15 @@ import numpy as np
 from gramfit._basis.fitted import derivative
 from gramfit._basis.polynomials import with_constant
 from gramfit._basis.terms import Basis
-from gramfit._devices import Backend, compiled
+from gramfit._devices import Backend, backend_of, compiled
+from gramfit._fusing.launch import fused
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import tile_grid, write_tiles
 from gramfit._sums.design import Design, design_of, mixed_features, scaled_features
 from gramfit._sums.nested import NestedDesign, design_to_multiply, terms_held
 from gramfit._sums.scaling import Scaling
-from gramfit._types import Array, Indices, Selection
+from gramfit._types import Array, Selection
 from gramfit.kernels._algebra import apply_to_rows, sum_over_terms, sum_squares, transposed
 
 
@@ -43,7 +44,7 @@ class Points(NamedTuple):
     fits: Selection
     """The fit for each of the rows' problems. With groups, it is counted in runs of groups."""
     dtype: Any
-    groups: Indices | None = None
+    groups: Array = None
     """Each row's group."""
     n_groups: int = 1
 
@@ -154,11 +155,12 @@ def _over_points(
             values = at(tile.x, fits)
         else:
             # Each row becomes a problem of one point.
-            ids = np.asarray(fits)[:, None] * points.n_groups + points.groups[run.start : run.stop]
-            shape = (len(problems), len(run))
+            shape, codes = (len(problems), len(run)), points.groups[run.start : run.stop]
+            first = np.broadcast_to(np.asarray(fits) * points.n_groups, shape[:1])[:, None]
+            ids = backend_of(codes).indices(first) + codes
             x = xp.broadcast_to(tile.x, (tile.x.shape[0], *shape))
             x = xp.reshape(x, (x.shape[0], shape[0] * shape[1], 1))
-            values = at(x, np.broadcast_to(ids, shape).ravel())
+            values = at(x, ids.ravel())
             values = xp.reshape(values, (n_outputs, *shape))
         return values if tile.w is None else xp.where(tile.w != 0, values, float("nan"))
 
@@ -171,9 +173,18 @@ def _over_points(
     return write_tiles(rows, tile_grid(rows, width, shared=shared), block, n_outputs, points.dtype)
 
 
+def _own_values(rows: Rows, curves: Curves, *, basis: Basis, dtype: Any) -> Array:
+    return values_at(Points(rows, range(rows.n_problems), dtype), curves, basis)
+
+
 def values_at(points: Points, curves: Curves, basis: Basis) -> Array:
     """Return the fitted values: (1, problems, rows)."""
     bk, width = points.rows.bk, terms_held(basis, points.rows.n_problems * points.n_groups) + 1
+    if bk.fusing and points.groups is None:
+        own = pick(curves, points.fits, bk)
+        values = fused(_own_values, points.rows, own, basis=basis, dtype=points.dtype)
+        if values is not None:
+            return values
     return _over_points(
         points, curves, lambda x, c: _predict(x, c, basis=basis, bk=bk), 1, width, bk
     )

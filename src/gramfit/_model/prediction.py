@@ -80,14 +80,14 @@ def evaluate(
     if groups is not None:
         frame = as_frame("groups", groups)
         check_indexes({"X": features.frame, "groups": frame})
-        coded = code_groups(groups, frame, features.given_shape, fitted.groups)
+        coded = code_groups(groups, frame, features.given_shape, fitted.groups, values.source)
         coded = among_known(coded, fitted.groups, strict=unseen == "raise")
         if unseen == "raise":
             check_labelled(coded)
-        elif (unknown := coded.codes < 0).any():
-            mask = unknown[:, None]
+        elif coded.has_gaps:
+            mask = coded.codes[:, None] < 0
             values = values._replace(mask=mask if values.mask is None else mask | values.mask)
-        codes = coded.codes.clip(0)
+        codes = coded.codes.clip(0) if coded.has_gaps else coded.codes
     home = backend_for_state(values.source, fitted.bk)
     curves = curves_for(home)
 

@@ -61,6 +61,10 @@ class Operand:
         axes = [axis for axis in zip(self.batch, strides, strict=False) if axis[0] > 1]
         return all(outer == n * inner for (_, outer), (n, inner) in itertools.pairwise(axes))
 
+    def as_stored(self, bk: Backend) -> Array | None:
+        """Return the array (*problems, rows, ...), if `bk` can read it as it lies."""
+        return self._array if bk.same_place(self.source) else None
+
     def _decoded(self, block: Array) -> Array:
         return as_days(block) if self.source is HOST and block.dtype.kind in "mM" else block
 

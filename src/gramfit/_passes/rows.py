@@ -1,10 +1,10 @@
 """The rows of a flat batch of problems, read one tile at a time."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gramfit._devices import HOST, Backend
+from gramfit._devices import HOST, Backend, backend_of
 from gramfit._passes.operand import Operand, View
 from gramfit._passes.progress import Progress
 from gramfit._passes.records import as_index
@@ -44,15 +44,20 @@ def used_by_any(w: Array, bk: Backend) -> Array:
 class Subsets(NamedTuple):
     """Gives problem i the rows `order[starts[i] : starts[i] + lengths[i]]`."""
 
-    order: Indices
+    order: Array
+    """On the host, or on the device that holds all the rows."""
     starts: Indices
     lengths: Indices
 
-    def positions(self, problems: range, places: Indices) -> tuple[Indices, Any]:
-        """Return row numbers (problems, places), and which of them are not padding."""
-        starts = self.starts[problems.start : problems.stop, None]
-        real = places < self.lengths[problems.start : problems.stop, None]
-        return self.order.take(starts + places, mode="clip"), real
+    def positions(self, problems: range, places: Indices) -> tuple[Array, Array]:
+        """Return row numbers (problems, places), and which are padding, or None if none is."""
+        bk, which = backend_of(self.order), (slice(problems.start, problems.stop), None)
+        starts, lengths = self.starts[which], self.lengths[which]
+        is_whole, places = places.max() < lengths.min(), bk.indices(places)
+        if is_whole:
+            return self.order[bk.indices(starts) + places], None
+        padding = places >= bk.indices(lengths)
+        return self.order[bk.xp.where(padding, 0, bk.indices(starts) + places)], padding
 
 
 class Rows(NamedTuple):
@@ -82,7 +87,7 @@ class Rows(NamedTuple):
 
     @property
     def weighted(self) -> bool:
-        """Whether tiles carry weights."""
+        """Whether tiles may carry weights."""
         return bool(self.w or self.masks or self.gaps or self.subsets or not self.n_rows)
 
     @property
@@ -167,14 +172,14 @@ class Rows(NamedTuple):
                 if isinstance(index, slice)
                 else index
             )
-            index, real = self.subsets.positions(problems, places)
-            absent.append(bk.from_numpy(~real))
+            index, padding = self.subsets.positions(problems, places)
+            absent += [] if padding is None else [bk.indices(padding)]
 
         x = bk.operand(self.x.read(problems, index, bk))
         x = xp.permute_dims(x, (2, 0, 1)) if x.ndim == 3 else x[None, ...]
         y = self.y and bk.operand(self.y.read(problems, index, bk))
         target = bk.full(tuple(y.shape), 1.0) if y is not None and self.fits_ones else y
-        if not self.weighted:
+        if not (self.w or self.masks or self.gaps or absent):
             return Tile(x, target, None)
 
         w = self.w and bk.floats(self.w.read(problems, index, bk))

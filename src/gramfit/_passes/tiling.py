@@ -16,6 +16,8 @@ _FEWEST_ROWS = 64
 # Temporaries that are as large as a tile of targets.
 _COPIES_OF_TARGETS = 2
 _RUNS_PER_THREAD = 4
+_LONG_SUBSET = 2048
+_SUBSET_SHRINK = 2
 _WORTH_A_THREAD = 2**19
 
 
@@ -48,6 +50,12 @@ def tile_grid(
         n_problems = min(rows.n_problems, most)
         floor = max(min_rows, min(_FEWEST_ROWS, budget // width))
         tile_rows = max(floor, budget // (width + _COPIES_OF_TARGETS * n_problems))
+    elif rows.subsets is not None and n_rows > _LONG_SUBSET:
+        # Short runs of many subsets read nearby rows, and seldom reach the padding.
+        tile_rows = max(
+            min_rows, _LONG_SUBSET, budget // (_SUBSET_SHRINK * width * rows.n_problems)
+        )
+        n_problems = max(1, budget // (width * tile_rows))
     else:
         tile_rows = max(min_rows, budget // width)
         n_problems = max(1, budget // (width * n_rows))
@@ -96,6 +104,9 @@ def reduce_tiles(
 ) -> Record:
     """Compute a record for each tile, combine these along the rows, and join the problems."""
     bk = rows.bk
+    if tracer := bk.tracer:
+        traced: Record = tracer.over_rows(function(tracer.any_row(rows), range(1)), combine)
+        return traced
     problem_runs, row_runs = grid
     visit = _visitor(rows, lambda tile, problems, _: function(tile, problems))
     if len(problem_runs) == len(row_runs) == 1:
@@ -117,7 +128,7 @@ def reduce_tiles(
         fold_pairwise(partial[start : start + n_shares], combine)
         for start in range(0, len(partial), n_shares)
     ]
-    return join(parts, [len(run) for run in problem_runs], bk, same_if_shared=True)
+    return join(parts, [len(run) for run in problem_runs], bk, same_if_shared=rows.subsets is None)
 
 
 def count_present(rows: Rows) -> Array:
@@ -143,6 +154,10 @@ def fill_tiles(
     bk, xp = rows.bk, rows.bk.xp
     problem_runs, row_runs = grid
     shape = (n_outputs, rows.n_problems, rows.n_rows)
+    if bk.tracer:
+        traced = function(bk.tracer.any_row(rows), range(1), range(1), bk.empty(shape, dtype))
+        traced.memory_order = order
+        return traced
     if not all(shape):
         return bk.empty(shape, dtype)
 

@@ -10,8 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._basis.terms import Basis
+from gramfit._fusing.launch import fused
 from gramfit._passes.finite import check_finite
 from gramfit._passes.records import patch, pick
+from gramfit._passes.rows import Rows
 from gramfit._solvers.noise import rounding_floor
 from gramfit._solvers.normal import solve_normal
 from gramfit._solvers.refinement import extend, recount, refine
@@ -26,11 +29,14 @@ from gramfit._solvers.solution import (
     recode,
 )
 from gramfit._solvers.task import Task
+from gramfit._solvers.tolerances import Goal
 from gramfit._solvers.triangular import solve_as_given, solve_by_elimination
 from gramfit._solvers.wide import is_wide, rows_as_factor, solve_dual, solve_least_norm
 from gramfit._status import Method, Status
 from gramfit._sums.centering import (
     Choice,
+    at_means,
+    centring_sample,
     guess_scaling,
     is_one_large_design,
     measure_scaling,
@@ -42,6 +48,7 @@ from gramfit._sums.factor import Factor, factor_rows, in_monomial_columns
 from gramfit._sums.moments import sum_moments
 from gramfit._sums.resolution import resolution_of
 from gramfit._sums.rounding import summation_error
+from gramfit._sums.scaling import no_scaling
 
 Step = Callable[[Task, Any], Solution]
 """Takes some problems, and their solutions so far if there are any."""
@@ -113,9 +120,29 @@ def _guess(task: Task) -> Choice:
     return guess_scaling(task.rows, task.rounding, task.basis, nodes=not task.goal.for_merging)
 
 
+def _from_sample(sample: Rows, rows: Rows, *given: Any, basis: Basis, goal: Goal) -> Solution:
+    """Chain the steps that `_guess` and `_normal` take on plain problems, to fuse them."""
+    choice, bk = Choice(at_means(sample, basis)), rows.bk
+    moments = sum_moments(rows, choice.scaling, basis)
+    solution = solve_normal(moments, choice, *given, guessed=True, basis=basis, goal=goal, bk=bk)
+    return mark_empty(solution, bk) if rows.weighted else solution
+
+
+def _in_one_kernel(task: Task) -> Solution | None:
+    rows, basis, fusing = task.rows, task.basis, task.bk.fusing
+    if not fusing or rows.n_rows > fusing.lane_rows or takes_newton_basis(basis):
+        return None
+    given = task.ridge, task.rounding, summation_error(rows, no_scaling(basis, task.bk), basis)
+    return fused(
+        _from_sample, centring_sample(rows, basis), rows, *given, basis=basis, goal=task.goal
+    )
+
+
 def _guessed(task: Task, _: None) -> Solution:
     if not (pools_targets(task.rows) and takes_newton_basis(task.basis)):
-        return task.in_slabs(lambda part: _normal(part, _guess(part), guessed=True))
+        return _in_one_kernel(task) or task.in_slabs(
+            lambda part: _in_one_kernel(part) or _normal(part, _guess(part), guessed=True)
+        )
     choice = _guess(task)
     return task.in_slabs(partial(_normal, guessed=True), choice)._replace(scaling=choice.scaling)
 

@@ -42,7 +42,7 @@ def feature_noise(
         farness = (
             origin * origin / (terms / squares[0, :] + floor**2) if basis.intercept else 0.0 * terms
         )
-        return rounding[:, None] * xp.sqrt(1 + xp.where(terms > 0, farness, 0.0))
+        return rounding * xp.sqrt(1 + xp.where(terms > 0, farness, 0.0))
     if shape.nodes is not None and shape.stretch is not None:
         own = with_crossed(terms, bk.take(terms, index) / shape.stretch[0, ...] ** 2, basis, bk)
         origin = with_crossed(origin, bk.take(origin, index) + shape.nodes[0, ...], basis, bk)
@@ -50,7 +50,7 @@ def feature_noise(
     if shape.mixing is not None:
         unmixed = apply(unmixing(shape, basis, bk) ** 2, bk.take(own, index), xp)
         spread = with_crossed(own, unmixed, basis, bk)
-    noise = rounding[:, None] ** 2 * spread
+    noise = rounding**2 * spread
     if basis.intercept:
         noise = noise * (1 + origin**2 / (spread / squares[0, :] + floor**2))
     if shape.mixing is not None:
@@ -111,7 +111,7 @@ def gains_by_refining(
     tolerance = DIGITS / 8 if basis.is_linear else DIGITS
 
     # On few values the last digits are often exact, and so worth a pass. Elsewhere the contract is.
-    ease = (DIGITS / COEFFICIENTS) ** (1 - summation.may_repeat)
+    ease = summation.may_repeat + (1 - summation.may_repeat) * (DIGITS / COEFFICIENTS)
 
     def lacking(ids: Selection) -> Array:
         own, factors, units = pick((coef, entry_error * bk.eps * ease * inflated, scaling), ids, bk)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, Namespace, compiled
+from gramfit._fusing.launch import fusable
 from gramfit._solvers.estimates import feature_noise, gains_by_refining, inflation, may_be_dependent
 from gramfit._solvers.solution import Solution, Stage, all_ok, code, recode, with_dropped
 from gramfit._solvers.tolerances import IN_RANGE, OFF_CENTRE, Goal
@@ -80,6 +81,7 @@ def _penalty(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array
     )
 
 
+@fusable
 @compiled
 def solve_normal(
     moments: Moments,

@@ -2,6 +2,7 @@
 
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
+from gramfit._fusing.launch import fusable
 from gramfit._solvers.estimates import lacks_digits
 from gramfit._solvers.solution import Solution, Stage, code, recode, solve_with
 from gramfit._solvers.task import Task
@@ -16,6 +17,7 @@ from gramfit.kernels._algebra import apply, apply_transposed, dot_over_terms, su
 _EXTENDED_STEPS = 2
 
 
+@fusable
 @compiled
 def _corrected(
     solution: Solution, sums: Residuals, ridge: Array | None, *, basis: Basis, bk: Backend

@@ -10,6 +10,7 @@ import numpy as np
 from gramfit._basis.polynomials import with_constant
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, Namespace, compiled
+from gramfit._fusing.launch import fusable
 from gramfit._solvers.tolerances import IN_RANGE
 from gramfit._status import Status
 from gramfit._sums.factor import Factor
@@ -148,6 +149,7 @@ def with_dropped(
     )
 
 
+@fusable
 @compiled
 def user_coefficients(solution: Solution, *, basis: Basis, bk: Backend) -> Array:
     """Return the intercept and coefficients in the user's units: (1 + terms, B).

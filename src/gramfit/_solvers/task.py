@@ -24,7 +24,7 @@ class Task(NamedTuple):
     ridge: Array | None
     """(1 or B,)"""
     rounding: Array
-    """(features,): the input's relative precision."""
+    """(features, 1): the input's relative precision."""
     goal: Goal
     given_rows: Rows | None = None
     factor: Factor | None = None
@@ -34,7 +34,7 @@ class Task(NamedTuple):
     @classmethod
     def on_rows(cls, rows: Rows, basis: Basis, ridge: Array | None, rounding: Array) -> "Task":
         """Describe a fit of rows that are at hand."""
-        used = rounding[: basis.n_features]
+        used = rounding[: basis.n_features, :]
         return cls(rows.bk, rows.n_problems, basis, ridge, used, Goal.usual(rows.bk), rows)
 
     def on_factor(self, factor: Factor) -> "Task":

@@ -23,7 +23,7 @@ from gramfit._solvers.task import Task
 from gramfit._solvers.tolerances import Goal
 from gramfit._status import Status
 from gramfit._streams.partial import Partial
-from gramfit._sums.centering import Choice, sample_means
+from gramfit._sums.centering import Choice, at_means, centring_sample
 from gramfit._sums.factor import Factor, restrict
 from gramfit._sums.merging import merge, rescaled
 from gramfit._sums.moments import Moments
@@ -100,7 +100,7 @@ class FoldFitter:
 
     def __init__(self, pieces: Partial, folds: Folds, rows: Rows) -> None:
         self._pieces, self._folds, self._rows = pieces, folds, rows
-        self._scaling = sample_means(rows, pieces.basis)
+        self._scaling = at_means(centring_sample(rows, pieces.basis), pieces.basis)
         self._bk, self._basis = pieces.bk, pieces.basis
         self._test = _unions(pieces, self._basis, folds.test)
         mean = _unions(pieces, basis_for(0, 0), [folds.everything])
@@ -189,7 +189,7 @@ class FoldFitter:
         batch = (len(ridges) if ridges.any() else 1, n_folds)
         ridge = np.repeat(ridges, n_folds) if ridges.any() else None
         folds = np.arange(math.prod(batch)) % n_folds
-        rounding = self._pieces.schema.rounding(self._pieces.precision, bk)[: basis.n_features]
+        rounding = self._pieces.schema.rounding(self._pieces.precision, bk)[: basis.n_features, :]
         # The training RSS is of no interest, and there are no rows to refine against.
         goal = Goal.usual(bk)._replace(rss=None)
         strength = None if ridge is None else bk.constant(ridge)

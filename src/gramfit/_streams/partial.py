@@ -238,7 +238,7 @@ class Partial(NamedTuple):
         bk = self.bk
         factor = pick(restrict(self.factor, basis, bk), broadcast_ids(self.batch, batch), bk)
         strength = None if ridge is None else bk.constant(ridge)
-        rounding = self.schema.rounding(self.precision, bk)[: basis.n_features]
+        rounding = self.schema.rounding(self.precision, bk)[: basis.n_features, :]
         count, goal = math.prod(batch), Goal.usual(bk)
         return Task(bk, count, basis, strength, rounding, goal, None, factor, self.n_merges)
 

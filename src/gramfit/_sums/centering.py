@@ -8,6 +8,7 @@ from gramfit._basis.fitted import Shape, is_far, nodes_through_origin
 from gramfit._basis.polynomials import with_crossed
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
+from gramfit._fusing.launch import fusable
 from gramfit._passes.records import map_fields, pick
 from gramfit._passes.rows import Rows, Tile, used_by_any
 from gramfit._passes.slabs import map_slabs
@@ -150,9 +151,7 @@ def _whitened(
     # Mixing a feature of few values would hide which of its powers are dependent.
     is_number = bk.from_numpy(~np.isin(basis.crossed, basis.flags))[:, None]
     mixable = is_number & (bk.take(n_distinct, index) > basis.degree)
-    noise = bk.take(rounding[:, None], index) * xp.sqrt(
-        bk.take(scaling.offset, index) ** 2 + square
-    )
+    noise = bk.take(rounding, index) * xp.sqrt(bk.take(scaling.offset, index) ** 2 + square)
     mixing, shares = mixing_for(pairs, mixable, noise, bk=bk)
     shape = Shape(mixing)
     if not basis.intercept:
@@ -190,6 +189,7 @@ def _surveyed(rows: Rows, guess: Scaling, rounding: Array, basis: Basis) -> Choi
     return Choice(scaling, dependent)
 
 
+@fusable
 def _plain_totals(rows: Rows, n_features: int) -> _Means:
     return reduce_tiles(
         rows, _grid(rows), lambda tile, _: _plain_sums(tile, n_features=n_features, bk=rows.bk)
@@ -206,15 +206,19 @@ def feature_means(rows: Rows) -> Array:
     return map_slabs(slab, rows.classes(), 0, rows.bk)
 
 
-def sample_means(rows: Rows, basis: Basis, *, monomials: bool = True) -> Scaling:
-    """Centre on the means of a few rows."""
+def centring_sample(rows: Rows, basis: Basis, *, monomials: bool = True) -> Rows:
+    """Return enough rows to find a centre."""
+    # High powers suffer more from a centre that is a little off.
+    degree = basis.degree if monomials else 1
+    return rows.sample(16 * max(1, degree - 1) ** 2 if rows.n_problems > 1 else _SAMPLE)
+
+
+def at_means(rows: Rows, basis: Basis) -> Scaling:
+    """Centre on the means of the rows, which are a sample."""
     bk, xp = rows.bk, rows.bk.xp
     if not basis.centred:
         return no_scaling(basis, bk)
-    # High powers suffer more from a centre that is a little off.
-    degree = basis.degree if monomials else 1
-    size = 16 * max(1, degree - 1) ** 2 if rows.n_problems > 1 else _SAMPLE
-    sums = _plain_totals(rows.sample(size), basis.n_features)
+    sums = _plain_totals(rows, basis.n_features)
     if not rows.weighted:
         return Scaling(sums.x / sums.weight, sums.y / sums.weight)
     sum_x, weight = sums.x, sums.weight
@@ -229,7 +233,7 @@ def guess_scaling(rows: Rows, rounding: Array, basis: Basis, *, nodes: bool = Tr
     Without `nodes`, the terms are monomials of the features or of a mixture of them.
     """
     newton = nodes and takes_newton_basis(basis)
-    guess = sample_means(rows, basis, monomials=not newton)
+    guess = at_means(centring_sample(rows, basis, monomials=not newton), basis)
     if newton:
         # A sample must reach close to the ends of the range, where the nodes crowd.
         sample, crossed = rows.sample(16 * basis.degree**2), np.array(basis.crossed)
@@ -307,11 +311,7 @@ def measure_scaling(rows: Rows, rounding: Array, basis: Basis, *, nodes: bool = 
     scaling, means, (low, high) = _measured(rows, basis)
     if not basis.n_features:
         return Choice(scaling)
-    constant = (
-        high - low <= rounding[:, None] * xp.abs(low)
-        if basis.intercept
-        else (high == 0) & (low == 0)
-    )
+    constant = high - low <= rounding * xp.abs(low) if basis.intercept else (high == 0) & (low == 0)
     n_distinct = xp.where(constant, bk.constant(1.0), xp.inf)
     if basis.crossed:
         points = leja_points(rows, np.array(basis.crossed), rounding, basis)

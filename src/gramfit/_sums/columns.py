@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gramfit._devices import Backend, Namespace, compiled
+from gramfit._fusing.launch import fusable
 from gramfit._passes.finite import check_finite
 from gramfit._passes.records import patch, pick
 from gramfit._passes.rows import Rows, Tile, count_rows
@@ -61,6 +62,7 @@ def _grid(rows: Rows) -> tuple[list[range], list[range]]:
     return tile_grid(rows, 3, shared=True)
 
 
+@fusable
 def column_range(rows: Rows) -> Range:
     """Return the range of each column, in one pass."""
     bk = rows.bk
@@ -80,12 +82,18 @@ def _tile_sums(tile: Tile, scaling: Scaling, *, bk: Backend) -> tuple[Array, ...
     return xp.vecdot(weighted, root), xp.vecdot(weighted, weighted), xp.vecdot(root, root), count
 
 
+@fusable
+def _sums_about(rows: Rows, scaling: Scaling) -> tuple[Array, ...]:
+    bk = rows.bk
+    return reduce_tiles(
+        rows, _grid(rows), lambda t, ids: _tile_sums(t, pick(scaling, ids, bk), bk=bk)
+    )
+
+
 def _spread_about(rows: Rows, scaling: Scaling) -> tuple[Spread, Array]:
     """Also returns whether the centre was so near the mean that no digit cancelled."""
-    bk, unit = rows.bk, 1.0 if scaling.y_scale is None else scaling.y_scale
-    total, squares, weight, n_obs = reduce_tiles(
-        rows, _grid(rows), lambda tile, ids: _tile_sums(tile, pick(scaling, ids, bk), bk=bk)
-    )
+    unit = 1.0 if scaling.y_scale is None else scaling.y_scale
+    total, squares, weight, n_obs = _sums_about(rows, scaling)
     mean, centred = about_the_mean(scaling.y_center / unit, total, squares, weight)
     return Spread(scaling, mean * unit, centred, n_obs), centred >= squares / 2
 

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from gramfit._basis.gram_plan import gram_plan, moment_pairs
+import numpy as np
+
+from gramfit._basis.gram_plan import device_plan, gram_plan, moment_pairs
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
+from gramfit._fusing.launch import fusable, fused_on_tile
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile, count_rows, used_by_any
 from gramfit._passes.tiling import reduce_tiles, tile_grid
@@ -66,6 +69,26 @@ def _planned_moments(
     return _with_target(flat[0] if len(flat) == 1 else xp.concat(flat), design, tile, bk)
 
 
+def _in_plan_order(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) -> Array:
+    design = design_of(tile, scaling, basis, bk)
+    y = bk.xp.broadcast_to(design.y, (1, *design.columns.shape[1:]))
+    return bk.take(bk.xp.concat([design.columns, y]), device_plan(basis)[0])
+
+
+def _device_moments(
+    tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend
+) -> tuple[Array, Array]:
+    """Return the distinct moments of the terms and y, and the count of rows."""
+    xp, columns = bk.xp, fused_on_tile(_in_plan_order, tile, scaling, basis=basis, bk=bk)
+    products = (
+        outer_over_rows(columns[left, ...], columns[right, ...], xp)
+        for left, right in device_plan(basis)[1].blocks
+    )
+    return xp.concat([xp.reshape(p, (-1, columns.shape[1])) for p in products]), count_rows(
+        tile, bk
+    )
+
+
 @compiled
 def _pooled_moments(
     tile: Tile, scaling: Scaling, *, basis: Basis, repeats: bool, only_gaps: bool, bk: Backend
@@ -86,6 +109,7 @@ def _pooled_moments(
     return Moments(gram, dot_over_rows(terms, weighted, xp), xp.vecdot(weighted, y), n_obs)
 
 
+@fusable
 def sum_moments(rows: Rows, scaling: Scaling, basis: Basis, *, pooled: bool = False) -> Moments:
     """Read the rows once. Targets on one X can be `pooled` if they share its scaling too."""
     bk, size, (complete, kept) = rows.bk, basis.size, basis.complete
@@ -103,7 +127,7 @@ def sum_moments(rows: Rows, scaling: Scaling, basis: Basis, *, pooled: bool = Fa
     layout: Indices | None
     # Only in a complete basis of monomials is each product of terms one of a few moments.
     repeats = scaling.shape.nodes is None and not complete.flags
-    if pooled:
+    if pooled and not bk.tracer:
         pairs = moment_pairs(complete, repeats=repeats)
         layout = pairs.layout
         sums = summed(
@@ -113,10 +137,20 @@ def sum_moments(rows: Rows, scaling: Scaling, basis: Basis, *, pooled: bool = Fa
             # Each tile makes the table anew, and writes all of its problems' moments.
             bk.tile_elements // 2048,
         )
+    elif bk.tracer:
+        sums = summed(partial(_planned_moments, basis=complete, planned=False), *shape)
+        # A trace leaves out the products that nothing uses.
+        pairs = moment_pairs(complete, repeats=repeats)
+        layout = (pairs.left * complete.size + pairs.right)[pairs.layout]
     elif basis.is_linear:
         sums, first = summed(partial(_linear_moments, basis=basis), *shape)
         gram = sums.gram if first is None else _bordered(sums.gram, first, bk=bk)
         return Moments(gram, sums.cross, sums.yy, sums.n_obs)
+    elif repeats and basis.crossed and not bk.on_host and (rows.n_problems == 1 or not shape[1]):
+        entries, n_obs = summed(partial(_device_moments, basis=complete), *shape)
+        places = np.reshape(device_plan(complete)[1].layout, (complete.size + 1, -1))  # type: ignore[arg-type]
+        cross, layout = bk.take(entries, places[-1]), places[:-1, :-1].ravel()
+        sums = Moments(entries, cross[:-1, :], cross[-1, :], n_obs)
     else:
         # Planning costs about as much as these rows do. XLA is slow on the plan's thin slices.
         planned = bk.mutable and rows.n_problems * rows.n_rows > 1000 + size * (1 + size // 250)

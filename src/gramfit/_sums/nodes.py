@@ -53,7 +53,7 @@ def _choose(x: Array, root: Array, rounding: Array, *, basis: Basis, bk: Backend
         found.append((node[..., 0], own[..., 0], peak[..., 0]))
         if k < basis.degree:
             gap = xp.abs(x - node)
-            size = size / peak * bk.keep_where(gap > rounding[:, None, None] * xp.abs(node), gap)
+            size = size / peak * bk.keep_where(gap > rounding[..., None] * xp.abs(node), gap)
     return Leja(*(xp.stack(list(field)) for field in zip(*found, strict=True)))
 
 

@@ -15,7 +15,7 @@ from gramfit.kernels._algebra import (
     sum_squares,
     transposed,
 )
-from gramfit.kernels._cholesky import MANY_MATRICES, invert_upper
+from gramfit.kernels._cholesky import invert_upper
 
 _SWEPT_COLUMNS = 8
 # On longer columns the host's library outruns whole-array steps, even though it loops.
@@ -65,7 +65,7 @@ def upper_factor(columns: Array, bk: Backend) -> Array:
     size, count, length = columns.shape
     # A device's library takes one matrix at a time. So does the host's, but its calls are cheap.
     if not bk.on_host or (
-        size <= _SWEPT_COLUMNS and count >= MANY_MATRICES and length <= _SHORT_RUN
+        size <= _SWEPT_COLUMNS and count >= bk.xp.many_matrices and length <= _SHORT_RUN
     ):
         return _gram_schmidt(columns, size, bk)[1]
     return padded(batch_last(bk.xp.linalg.qr_r(batch_last(columns, bk.xp)), bk.xp), size, 0, bk)

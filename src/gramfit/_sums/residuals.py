@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
+from gramfit._fusing.launch import fusable
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import add_records, reduce_tiles, tile_grid
@@ -87,6 +88,7 @@ def _summed(
     )
 
 
+@fusable
 def sum_residuals(
     rows: Rows, scaling: Scaling, coef: Array, basis: Basis, *, with_y: bool = True
 ) -> Residuals:

@@ -57,7 +57,7 @@ def _of_tile(tile: Tile, rounding: Array, *, bk: Backend) -> Resolution:
     )
     ordered = xp.concat([ordered, ordered[..., -1:]], axis=-1)
     gaps = ordered[..., 1:] - ordered[..., :-1]
-    real = xp.isfinite(gaps) & (gaps > rounding[:, None, None] * xp.abs(ordered[..., 1:]))
+    real = xp.isfinite(gaps) & (gaps > rounding[..., None] * xp.abs(ordered[..., 1:]))
     count = xp.sum(xp.astype(real, bk.int_dtype), axis=-1, dtype=bk.int_dtype)
     # The median gap times their number is about the range, but ignores outliers and empty space.
     middle = xp.astype(bk.floats(count) / 2 - 0.25, bk.int_dtype)[..., None]

@@ -8,7 +8,6 @@ from gramfit.kernels._algebra import apply_transposed, batch_first, batch_last, 
 
 SMALL_MATRIX = 32
 """Libraries loop over a stack, so many matrices up to this size are worked by whole-array steps."""
-MANY_MATRICES = 48
 _INVERSE_BLOCK = 48
 
 
@@ -59,7 +58,7 @@ def invert_cholesky(gram: Array, xp: Namespace) -> Array:
     """
     size = gram.shape[-1]
     flat = xp.reshape(gram, (-1, size, size))
-    if size <= SMALL_MATRIX and flat.shape[0] >= MANY_MATRICES:
+    if size <= SMALL_MATRIX and flat.shape[0] >= xp.many_matrices:
         whitener = batch_first(_by_whole_arrays(batch_last(flat, xp), xp), xp)
     else:
         whitener = invert_upper(xp.linalg.cholesky(flat).mT, xp).mT

@@ -11,7 +11,8 @@ import types
 
 import numpy as np
 
-from support.stand_in import arrays, cuda, linalg
+from gramfit._devices import backend_named
+from support.stand_in import arrays, cuda, kernels, linalg
 from support.stand_in.arrays import counts
 
 __all__ = ["counts", "installed"]
@@ -35,6 +36,7 @@ _cupy = _module(
     **arrays.FUNCTIONS,
     **{name: getattr(np, name) for name in arrays.CONSTANTS},
     ndarray=arrays.ndarray,
+    RawKernel=kernels.RawKernel,
     linalg=_linalg,
     cuda=_cuda,
     fft=_module("cupy.fft"),
@@ -55,6 +57,8 @@ def installed():
     hidden = {name: sys.modules.get(name) for name in _MODULES}
     sys.modules.update(_MODULES)
     try:
+        if not kernels.COMPILER:
+            backend_named("cupy").fusing = None
         yield _cupy
     finally:
         for name, module in hidden.items():

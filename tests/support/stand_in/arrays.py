@@ -8,7 +8,7 @@ import numpy as np
 from support.stand_in.cuda import Device
 
 counts = collections.Counter()
-"""Launches, bytes, waits, uploads, overlap copies, and calls of each library factorization."""
+"""Launches, bytes, waits, bytes downloaded, uploads, overlap copies, and factorizations."""
 
 # Some of the exponents at which CUDA's pow(2, n) is one unit in the last place too low.
 _INEXACT_POWERS = [-67, -60, -57, -52, -32, -19, -17, -14, -12, -9, -4, 11, 21, 29, 31, 39, 44, 54]
@@ -166,7 +166,7 @@ class ndarray:
             return launched(self.values.astype(dtype), self.values, order="K")
 
     def get(self):
-        counts.update(waits=1)
+        counts.update(waits=1, downloaded=self.nbytes)
         return self.values.copy()
 
     def set(self, host, stream=None):
@@ -181,7 +181,8 @@ _UFUNCS = """abs add bitwise_and bitwise_or ceil divide equal exp expm1 floor gr
     hypot invert isfinite isinf isnan less less_equal log log1p log2 maximum minimum multiply
     negative not_equal sign sqrt square subtract""".split()  # noqa: SIM905
 _REDUCTIONS = ["all", "any", "argmax", "max", "mean", "min", "sum"]
-_KERNELS = """arange concatenate copy cumsum eye full full_like ones ones_like round sort stack take
+_KERNELS = """arange argsort searchsorted unique
+    concatenate copy cumsum eye full full_like ones ones_like round sort stack take
     take_along_axis tile tril triu where zeros zeros_like""".split()  # noqa: SIM905
 _VIEWS = ["broadcast_to", "diagonal", "expand_dims", "flip", "moveaxis", "reshape", "transpose"]
 CONSTANTS = """bool_ complex64 complex128 complexfloating dtype finfo float16 float32 float64

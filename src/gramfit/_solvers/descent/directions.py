@@ -1,27 +1,28 @@
 """The steps that the descent solver takes. Each follows from gradients alone."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from gramfit._devices import Namespace
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Tile
 from gramfit._passes.tiling import reduce_tiles, tile_grid
 from gramfit._solvers.descent.objectives import Objective, Slope
-from gramfit._solvers.descent.steps import largest_eigenvalue, mini_batches
+from gramfit._solvers.descent.steps import Epoch, largest_eigenvalue
 from gramfit._sums.design import design_of
 from gramfit._sums.qr import padded
 from gramfit._types import Array
 from gramfit.kernels._algebra import (
     apply,
     apply_transposed,
-    dot_over_rows,
     dot_over_terms,
     finite_or_zero,
     nonzero,
-    sum_over_terms,
     sum_squares,
 )
+from gramfit.kernels._cholesky import SMALL_MATRIX
 
 _POWER_STEPS = 8
 _ROOM_AT_ONCE = 16
@@ -44,6 +45,25 @@ def _largest_row(objective: Objective) -> Array:
     return reduce_tiles(rows, tile_grid(rows, 3 * basis.size), largest, bk.xp.maximum)
 
 
+def _for_a_kernel(linear: Callable[[Array], Array], objective: Objective) -> Any:
+    """Return a linear map's matrices (p, p, B), where a kernel could use them. Else the map."""
+    bk, size = objective.bk, objective.basis.size
+    if not bk.fusing or size > SMALL_MATRIX:
+        return linear
+    units = bk.eye(size)[..., None] + bk.full((objective.rows.n_problems,), 0.0)
+    return bk.xp.stack([linear(units[k, ...]) for k in range(size)], axis=1)
+
+
+def _corrected_step(move: Array, bent: Array, n_rows: Array, given: Any, xp: Namespace) -> Array:
+    gradient, rate, batch_size, all_rows, standardized, pull = given
+
+    def mapped(linear: Any, values: Array) -> Array:
+        return linear(values) if callable(linear) else apply(linear, values, xp)
+
+    left = gradient if pull is None else gradient - mapped(pull, move)
+    return move + rate * mapped(standardized, (n_rows * left - all_rows * bent) / batch_size)
+
+
 class Epochs:
     """Turns a full gradient into the move of one epoch of mini-batches.
 
@@ -55,8 +75,11 @@ class Epochs:
         self, objective: Objective, batch_size: int, rate: float | None, seed: int | None
     ) -> None:
         self._objective, self._batch_size = objective, batch_size
-        self._rng = np.random.default_rng(seed)
-        self._rate = rate or self._safe_rate()
+        rng = np.random.default_rng(seed)
+        self._epoch = Epoch(objective.rows, objective.scaling, objective.basis, batch_size, rng)
+        self._rate = float(rate) if rate else self._safe_rate()
+        pull = None if objective.ridge is None else lambda move: objective.penalty(move).gradient
+        self._maps = [f and _for_a_kernel(f, objective) for f in (objective.standardized, pull)]
 
     def _safe_rate(self) -> Array:
         objective, bk = self._objective, self._objective.bk
@@ -71,17 +94,11 @@ class Epochs:
 
     def __call__(self, gradient: Array) -> Array:
         """Return the move (p, B) to subtract."""
-        objective, xp, size = self._objective, self._objective.bk.xp, self._batch_size
-        rows, move = objective.rows, xp.zeros_like(gradient)
-        for terms, _ in mini_batches(rows, objective.scaling, objective.basis, size, self._rng):
-            change = dot_over_rows(terms, sum_over_terms(move, terms, xp), xp) * (
-                rows.n_rows / size
-            )
-            share = terms.shape[-1] / size
-            if objective.ridge is not None:
-                change = change + share * objective.penalty(move).gradient
-            move = move + self._rate * objective.standardized(share * gradient - change)
-        return move
+        epoch = self._epoch
+        given = gradient, self._rate, float(epoch.batch_size), float(epoch.rows.n_rows), *self._maps
+        return epoch.run(
+            _corrected_step, given, epoch.rows.bk.xp.zeros_like(gradient), with_y=False
+        )
 
 
 class Steps:

@@ -3,16 +3,17 @@
 import itertools
 import operator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._devices import Backend, compiled
+from gramfit._devices import Backend, Namespace, compiled
+from gramfit._fusing.launch import fused_steps
 from gramfit._passes.finite import check_if_spoilt
 from gramfit._passes.records import copied, pick
 from gramfit._passes.slabs import map_slabs
 from gramfit._passes.tiling import count_present
-from gramfit._solvers.descent.steps import largest_eigenvalue, mini_batches
+from gramfit._solvers.descent.steps import Epoch, largest_eigenvalue
 from gramfit._solvers.driver import reduce_to_factor
 from gramfit._solvers.task import Task
 from gramfit._sums.factor import Factor
@@ -23,9 +24,8 @@ from gramfit.kernels._algebra import (
     apply,
     apply_transposed,
     batch_first,
-    dot_over_rows,
+    batch_last,
     product,
-    sum_over_terms,
     sum_squares,
     transposed,
 )
@@ -72,6 +72,11 @@ def _some_steps(
     return transposed(xp.reshape(xp.concat(betas), (n_steps, size, count)), xp)
 
 
+def _one_step(gram: Array, cross: Array, rate: Array, beta: Array, *, bk: Backend) -> Array:
+    given = batch_first(gram, bk.xp), cross.T, rate[:, None], beta.T
+    return _some_steps(*given, n_steps=1, bk=bk)[:, 0, :]
+
+
 def _on_the_gram_matrix(
     factor: Factor, beta: Array, rate: Array, n_steps: int, bk: Backend
 ) -> _Path:
@@ -87,11 +92,20 @@ def _on_the_gram_matrix(
     for done in range(0, n_steps, _STEPS_AT_ONCE):
         # Descent runs on the move from here, whose rounding shrinks as the steps do.
         cross, count = apply_transposed(upper, residual, xp).T, min(_STEPS_AT_ONCE, n_steps - done)
-        moves = _some_steps(gram, cross, rate[:, None], start, n_steps=count, bk=bk)
+        given = batch_last(gram, xp), cross.T, rate, start.T
+        if bk.fusing and (path := fused_steps(_one_step, *given, n_steps=count, bk=bk)) is not None:
+            moves = xp.permute_dims(path, (0, 2, 1))
+        else:
+            moves = _some_steps(gram, cross, rate[:, None], start, n_steps=count, bk=bk)
         rss.append(sum_squares(product(upper, moves, xp) - residual[:, None, :], xp) + outside)
         beta = beta + moves[:, -1, :]
         residual = projected - apply(upper, beta, xp)
     return _Path(beta, xp.concat(rss))
+
+
+def _plain_step(beta: Array, gradient: Array, n_rows: Array, given: Any, _: Namespace) -> Array:
+    (alpha,) = given
+    return beta - alpha / n_rows * gradient
 
 
 def _on_the_rows(
@@ -110,11 +124,8 @@ def _on_the_rows(
         start, gradient = here
         if batch_size is None:
             return rate * gradient
-        beta, full_rate = start, rate * rows.n_rows / batch_size
-        for terms, y in mini_batches(rows, scaling, basis, batch_size, rng):
-            pace = full_rate if y.shape[-1] == batch_size else rate * rows.n_rows / y.shape[-1]
-            beta = beta - pace * dot_over_rows(terms, sum_over_terms(beta, terms, xp) - y, xp)
-        return start - beta
+        epoch = Epoch(rows, scaling, basis, batch_size, rng)
+        return start - epoch.run(_plain_step, (rate * rows.n_rows,), start, with_y=True)
 
     if not n_steps:
         gradient_at(beta)

@@ -1,0 +1,138 @@
+"""The lines that CUDA C and Python share. Only numbers and our own names ever enter them.
+
+A kernel works on problem `b`, in one `lane` of its rows. Row `i` of those is at `row` in memory.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from gramfit._fusing.arguments import Source
+from gramfit._fusing.graph import NEUTRAL, Node, Scalar
+from gramfit._fusing.program import Output, Program
+
+_FORMS = {
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "multiply": "{} * {}",
+    "divide": "{} / {}",
+    "negative": "-({})",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "equal": "{} == {}",
+    "not_equal": "{} != {}",
+    "logical_and": "{} & {}",
+    "logical_or": "{} | {}",
+    "logical_not": "{} == 0",
+    "sqrt": "sqrt({})",
+    "abs": "fabs({})",
+    "minimum": "minimum({}, {})",
+    "maximum": "maximum({}, {})",
+    "where": "choose({}, {}, {})",
+}
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    """Move lines one level in."""
+    return [f"    {line}" for line in lines]
+
+
+class Printer(ABC):
+    """Writes one program. A subclass gives a language's syntax and its way to share the work."""
+
+    constants: ClassVar[dict[str, str]]
+    """How the language spells what Python prints as True, False, inf and nan."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    @abstractmethod
+    def body(self) -> list[str]:
+        """Return the kernel's statements."""
+
+    @abstractmethod
+    def source(self, body: list[str], parameters: dict[str, Any]) -> str:
+        """Return the whole kernel, given each parameter's dtype, or None for an integer."""
+
+    @abstractmethod
+    def let(self, name: str, value: str, kind: str = "float") -> str:
+        """Define a float, a bool or an int."""
+
+    @abstractmethod
+    def converted(self, value: str, dtype: Any) -> str:
+        """Convert a value to a NumPy type."""
+
+    @abstractmethod
+    def for_rows(self, body: list[str]) -> list[str]:
+        """Repeat for each row `i` from `start` up to `stop`."""
+
+    def text(self, value: Scalar) -> str:
+        """Return how to refer to a value."""
+        if isinstance(value, Node):
+            return f"v{value.number}"
+        word = repr(value if isinstance(value, bool) else abs(float(value)))
+        word = self.constants.get(word, word)
+        return f"(-{word})" if math.copysign(1, value) < 0 else word
+
+    def loaded(self, name: str, dtype: Any, place: str) -> str:
+        """Read an array's element, as a float unless it is a truth value."""
+        return (
+            f"({name}[{place}] != 0)"
+            if dtype.kind == "b"
+            else self.converted(f"{name}[{place}]", float)
+        )
+
+    def _row_value(self, source: Source, feature: int) -> str:
+        name = source.name
+        start = (
+            f"{name}_starts[b * {name}_starts_problem]"
+            if source.is_listed
+            else f"b * {name}_problem"
+        )
+        if source.is_packed:
+            place = f"row * {source.n_features or 1} + {feature}"
+        else:
+            place = f"row * {name}_row" + f" + {feature} * {name}_feature" * bool(feature)
+        return self.loaded(name, source.dtype, f"{start} + {place}")
+
+    def defined(self, node: Node) -> str:
+        """Compute one node."""
+        if node.op == "load":
+            value = self._row_value(*node.args[:2])
+        else:
+            value = _FORMS[node.op].format(*map(self.text, node.args))
+        return self.let(f"v{node.number}", value, "bool" if node.is_truth else "float")
+
+    def place_in(self, name: str, entry: Any, along: str = "lane") -> str:
+        """Return where a field or an output has one of its entries."""
+        return f"{entry} * {name}_entry + b * {name}_problem + {along} * {name}_along"
+
+    def stored(self, output: Output, along: str) -> list[str]:
+        """Write all of an output's entries."""
+        return [
+            f"{output.name}[{self.place_in(output.name, k, along)}] = "
+            + self.converted(self.text(value), output.symbols.dtype)
+            for k, value in enumerate(output.values)
+        ]
+
+    def row_loop(self, loop: int) -> list[str]:
+        """Run one loop over this lane's rows."""
+        program, form = self.program, self.program.loops[loop]
+        name, sums, count, row = form.name, program.sums(loop), f"{form.name}_count", "i"
+        if form.is_ordered:
+            length, first = (f"{name}_{k}[b * {name}_{k}_problem]" for k in ("lengths", "starts"))
+            count = f"min({count}, quotient({length} + {name}_step - 1, {name}_step))"
+            row = f"{name}_order[{first} + i * {name}_step]"
+        inside = [self.let("row", row, "int")]
+        inside += [self.defined(node) for node in program.nodes if node.loop == loop]
+        for total in sums:
+            op = total.args[0].replace("add", "accumulate")
+            inside.append(f"v{total.number} = {op}(v{total.number}, {self.text(total.args[1])})")
+        for output in program.outputs:
+            inside += self.stored(output, "i") if output.loop == loop else []
+        return [
+            *(self.let(f"v{total.number}", self.text(NEUTRAL[total.args[0]])) for total in sums),
+            f"stop = min({count}, start + lane_span)",
+            *self.for_rows(inside),
+        ]

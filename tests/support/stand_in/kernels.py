@@ -1,0 +1,69 @@
+"""`RawKernel`: CUDA source, built by the host's compiler and run one thread after another."""
+
+import ctypes
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from support.stand_in.arrays import _bytes, counts, ndarray
+
+COMPILER = shutil.which("cc")
+launched = set()
+"""The source of each kernel that has run."""
+
+_CUDA_IN_C = """
+#include <stdbool.h>
+#define __global__ static
+#define __device__
+#define sqrt __builtin_sqrt
+#define fabs __builtin_fabs
+#define min(a, b) ((a) < (b) ? (a) : (b))
+#define __longlong_as_double(bits) ((union { long long i; double d; }){bits}.d)
+static _Thread_local struct { unsigned x; } blockIdx, blockDim, threadIdx;
+"""
+# Threads run backwards, as a card promises no order.
+_LAUNCHER = """
+void launch(unsigned n_blocks, unsigned n_threads, long long *given) {
+    blockDim.x = n_threads;
+    for (blockIdx.x = n_blocks; blockIdx.x--;)
+        for (threadIdx.x = n_threads; threadIdx.x--;) %s(%s);
+}
+"""
+
+
+def _built(text):
+    folder = Path(__file__).parents[3] / ".pytest_cache" / "kernels"
+    path = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.so"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        handle, draft = tempfile.mkstemp(dir=folder)
+        os.close(handle)
+        command = [COMPILER, "-x", "c", "-", "-pipe", "-shared", "-fPIC", "-o", draft, "-lm"]
+        subprocess.run(command, input=text, text=True, check=True)
+        Path(draft).replace(path)
+    return ctypes.CDLL(str(path))
+
+
+class RawKernel:
+    def __init__(self, code, name):
+        self._code = code
+        parameters = re.search(rf"void {name}\((.*)\) {{", code)[1].split(", ")
+        self._is_array = ["*" in parameter for parameter in parameters]
+        given = ", ".join(f"{'(void *)' * a}given[{k}]" for k, a in enumerate(self._is_array))
+        body = code.replace('extern "C" ', "")
+        self._launch = _built(_CUDA_IN_C + body + _LAUNCHER % (name, given)).launch
+
+    def __call__(self, grid, block, args):
+        # CuPy checks nothing here, and passes the bytes of each argument as they are.
+        assert [type(a) for a in args] == [ndarray if a else np.int64 for a in self._is_array]
+        launched.add(self._code)
+        arrays = [a.values for a in args if isinstance(a, ndarray)]
+        counts.update(launches=1, fused=1, bytes=_bytes(arrays))
+        given = np.array([a.values.ctypes.data if isinstance(a, ndarray) else a for a in args])
+        self._launch(*grid, *block, ctypes.c_void_p(given.ctypes.data))
