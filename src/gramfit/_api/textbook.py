@@ -23,7 +23,7 @@ from gramfit._passes.records import pick
 from gramfit._passes.tiling import count_present
 from gramfit._solvers.descent.textbook import History, run_textbook
 from gramfit._solvers.task import Task
-from gramfit._sums.residuals import sum_residuals
+from gramfit._sums.residuals import residual_squares
 from gramfit._sums.scaling import no_scaling
 from gramfit._types import Array, Data
 
@@ -103,7 +103,7 @@ def compute_cost(X: Data, y: Data, beta: Data, *, axis: int | None = None) -> Ar
 
     def job(bk: Backend) -> Array:
         rows, basis = start.problem.rows._replace(bk=bk), start.basis
-        rss = sum_residuals(rows, no_scaling(basis, bk), start.flat_beta(bk), basis).rss
+        rss = residual_squares(rows, no_scaling(basis, bk), start.flat_beta(bk), basis)
         check_if_spoilt(rows, rss)
         return rss / (2 * bk.floats(count_present(rows)))
 

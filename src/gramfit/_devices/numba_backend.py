@@ -104,7 +104,8 @@ class NumbaBackend(NumpyBackend):
         given = np.array(
             [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments], np.int64
         )
-        # Starting a thread costs about as much as a few dozen items.
-        n_shares = max(1, min(n_items // 32, _SHARES_PER_THREAD * self.thread_count()))
+        # Starting a thread costs about as much as a dozen items.
+        n_threads = self.thread_count()
+        n_shares = min(n_items // (12 * n_threads), _SHARES_PER_THREAD) * n_threads or 1
         ends = [n_items * share // n_shares for share in range(n_shares + 1)]
         self.map(lambda items: kernel(given, *items), list(itertools.pairwise(ends)))

@@ -31,8 +31,16 @@ def _extreme(name: str) -> Any:
     return _on_floats(emit)
 
 
+def _prefetch(builder: Any, array: Any, place: Any) -> None:
+    address = builder.bitcast(builder.gep(array, [place]), cgutils.voidptr_t)
+    kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+    # The three numbers ask for a read of data into every level of the cache.
+    hint = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+    builder.call(hint, [address, *map(cgutils.int32_t, (0, 3, 1))])
+
+
 def _choose(_: Any, condition: Any, a: Any, b: Any) -> Any:
-    kind = types.boolean if isinstance(a, types.Boolean) else _NUMBER
+    kind = types.unliteral(a)
     return kind(types.boolean, kind, kind), lambda _, builder, __, args: builder.select(*args)
 
 
@@ -48,6 +56,7 @@ PRIMITIVES = {
     "accumulate": _on_floats(
         lambda builder, a, b: builder.fadd(a, b, flags=["reassoc", "contract"])
     ),
+    "plus": _on_floats(lambda builder, a, b: builder.fadd(a, b, flags=["contract"])),
     "minimum": _extreme("llvm.minimum"),
     "maximum": _extreme("llvm.maximum"),
     "quotient": _instruction(lambda *_: types.int64(types.int64, types.int64), ir.IRBuilder.sdiv),
@@ -55,6 +64,7 @@ PRIMITIVES = {
         lambda _, like: types.CPointer(like)(types.int64, like),
         lambda builder, address, like: builder.inttoptr(address, like.type.as_pointer()),
     ),
+    "prefetch": _instruction(lambda array, _: types.void(array, types.int64), _prefetch),
     "choose": intrinsic(_choose),
     "on_stack": intrinsic(prefer_literal=True)(_on_stack),
     "sqrt": sqrt,

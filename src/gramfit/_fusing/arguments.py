@@ -90,10 +90,9 @@ class Arguments:
             raise UntraceableError
         self.rows.append(rows)
         if rows.shuffle is not None:
-            subsets = Subsets(rows.shuffle, np.zeros(1, np.intp), np.array([len(rows.shuffle)]))
+            subsets = Subsets(rows.shuffle, np.zeros(1, np.intp), np.array([rows.n_rows]))
         self.values[f"{name}_count"] = rows.n_rows
         if subsets is not None:
-            self.values[f"{name}_step"] = rows.step
             for part, indices in zip(subsets._fields, subsets, strict=True):
                 self.bind(f"{name}_{part}", bk.indices(indices), "problem")
         taken = slice(None) if subsets else slice(0, rows.n_rows * rows.step, rows.step)

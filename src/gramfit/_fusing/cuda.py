@@ -14,6 +14,7 @@ typedef long long Index;
 #define UNDEFINED __longlong_as_double(0x7ff8000000000000LL)
 #define choose(condition, a, b) ((condition) ? (a) : (b))
 #define accumulate(a, b) ((a) + (b))
+#define plus accumulate
 #define quotient(a, b) ((a) / (b))
 static __device__ double minimum(double a, double b) { return a < b || a != a ? a : b; }
 static __device__ double maximum(double a, double b) { return a > b || a != a ? a : b; }
@@ -51,7 +52,7 @@ class CudaPrinter(Printer):
         return super().text(value)
 
     def body(self) -> list[str]:
-        program, lines = self.program, ["Index start = lane * lane_gap, stop"]
+        program, lines = self.program, ["Index share, start, stop"]
         for loop in range(len(program.loops) + 1):
             lines += map(self.defined, program.before(loop))
             lines += self.row_loop(loop) if loop < len(program.loops) else []

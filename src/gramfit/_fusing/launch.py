@@ -95,7 +95,7 @@ class _Call:
         self.bind(output.name, array := stored.transpose(*map(order.index, range(3))))
         return array
 
-    def run(self, *, n_lanes: int, n_steps: int, lane_rows: int) -> None:
+    def run(self, *, n_lanes: int = 1, n_steps: int = 1, lane_rows: int = 0) -> None:
         # A GPU's lanes take turns at the rows, so that neighbouring threads read neighbours.
         gap = n_lanes if n_steps == 1 and not self.bk.on_host else 1
         self.arguments.values.update(
@@ -103,8 +103,7 @@ class _Call:
             n_lanes=n_lanes,
             n_steps=n_steps,
             row_gap=gap,
-            lane_gap=1 if gap > 1 else lane_rows,
-            lane_span=lane_rows * gap,
+            lane_rows=lane_rows,
             problems_lie_together=int(self.arguments.problems_lie_together),
         )
         self.kernel.run(self.arguments.values, self.bk)
@@ -131,7 +130,7 @@ def fused(function: Callable[..., Result], *args: Any, **settings: Any) -> Resul
         return None
     arrays = {output: call.room_for(output, n_lanes) for output in program.outputs}
     if arrays:
-        call.run(n_lanes=n_lanes, n_steps=1, lane_rows=lane_rows)
+        call.run(n_lanes=n_lanes)
 
     def finished(part: Any) -> Array:
         if isinstance(part, Field):
@@ -201,5 +200,5 @@ def fused_steps(
     later = states if batch_size else states[..., 1:]
     call.bind(list(call.arguments.fields)[-1], states)
     call.bind(call.program.outputs[0].name, later)
-    call.run(n_lanes=1, n_steps=n_steps, lane_rows=batch_size)
+    call.run(n_steps=n_steps, lane_rows=batch_size)
     return later

@@ -8,10 +8,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from gramfit._fusing.arguments import Source
+from gramfit._fusing.arguments import RowsForm, Source
 from gramfit._fusing.graph import NEUTRAL, Node, Scalar
 from gramfit._fusing.program import Output, Program
 
+_MOST_INTERLEAVED = 7
 _FORMS = {
     "add": "{} + {}",
     "subtract": "{} - {}",
@@ -83,7 +84,8 @@ class Printer(ABC):
             else self.converted(f"{name}[{place}]", float)
         )
 
-    def _row_value(self, source: Source, feature: int) -> str:
+    def in_row(self, source: Source, feature: int, row: str = "row") -> str:
+        """Return where a source has one feature of a row."""
         name = source.name
         start = (
             f"{name}_starts[b * {name}_starts_problem]"
@@ -91,15 +93,18 @@ class Printer(ABC):
             else f"b * {name}_problem"
         )
         if source.is_packed:
-            place = f"row * {source.n_features or 1} + {feature}"
-        else:
-            place = f"row * {name}_row" + f" + {feature} * {name}_feature" * bool(feature)
-        return self.loaded(name, source.dtype, f"{start} + {place}")
+            return f"{start} + {row} * {source.n_features or 1} + {feature}"
+        return f"{start} + {row} * {name}_row" + f" + {feature} * {name}_feature" * bool(feature)
+
+    def looking_ahead(self, form: RowsForm, row: str) -> list[str]:
+        """Ask for a row that will be needed soon."""
+        return []
 
     def defined(self, node: Node) -> str:
         """Compute one node."""
         if node.op == "load":
-            value = self._row_value(*node.args[:2])
+            source, feature, _ = node.args
+            value = self.loaded(source.name, source.dtype, self.in_row(source, feature))
         else:
             value = _FORMS[node.op].format(*map(self.text, node.args))
         return self.let(f"v{node.number}", value, "bool" if node.is_truth else "float")
@@ -120,19 +125,27 @@ class Printer(ABC):
         """Run one loop over this lane's rows."""
         program, form = self.program, self.program.loops[loop]
         name, sums, count, row = form.name, program.sums(loop), f"{form.name}_count", "i"
+        inside = []
         if form.is_ordered:
             length, first = (f"{name}_{k}[b * {name}_{k}_problem]" for k in ("lengths", "starts"))
-            count = f"min({count}, quotient({length} + {name}_step - 1, {name}_step))"
-            row = f"{name}_order[{first} + i * {name}_step]"
-        inside = [self.let("row", row, "int")]
+            count, row = length, f"{name}_order[{first} + i]"
+            inside += self.looking_ahead(form, f"{name}_order[{first} + min(i + 24, {length} - 1)]")
+        inside.append(self.let("row", row, "int"))
         inside += [self.defined(node) for node in program.nodes if node.loop == loop]
+        # Vectors of rows would have to be gathered, which is slower than one row at a time.
+        is_scattered = form.is_ordered or any(
+            s and s.is_packed and (s.n_features or 0) > _MOST_INTERLEAVED for s in form.sources
+        )
         for total in sums:
-            op = total.args[0].replace("add", "accumulate")
+            op = total.args[0].replace("add", "plus" if is_scattered else "accumulate")
             inside.append(f"v{total.number} = {op}(v{total.number}, {self.text(total.args[1])})")
         for output in program.outputs:
             inside += self.stored(output, "i") if output.loop == loop else []
         return [
             *(self.let(f"v{total.number}", self.text(NEUTRAL[total.args[0]])) for total in sums),
-            f"stop = min({count}, start + lane_span)",
+            # Lanes take turns at the rows, or runs of `lane_rows`, or else equal shares of them.
+            f"share = choose(lane_rows > 0, lane_rows, quotient({count} + n_lanes - 1, n_lanes))",
+            "start = choose(row_gap > 1, lane, lane * share)",
+            f"stop = min({count}, start + share * row_gap)",
             *self.for_rows(inside),
         ]

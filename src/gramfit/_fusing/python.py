@@ -11,11 +11,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from gramfit._fusing.arguments import RowsForm, Source
 from gramfit._fusing.graph import Node, Scalar, is_truth
 from gramfit._fusing.printing import Printer, indented
 from gramfit._fusing.program import Program
 
 BLOCK = 32
+_CACHE_LINE = 64
+
+
+def _in_each_cache_line(source: Source) -> list[int]:
+    last = (source.n_features or 1) - 1
+    return [*range(0, last, _CACHE_LINE // source.dtype.itemsize if source.is_packed else 1), last]
 
 
 def _for_problems(body: list[str]) -> list[str]:
@@ -46,6 +53,14 @@ class PythonPrinter(Printer):
     def for_rows(self, body: list[str]) -> list[str]:
         return ["for i in range(start, stop):", *indented(body)]
 
+    def looking_ahead(self, form: RowsForm, row: str) -> list[str]:
+        return [f"ahead = {row}"] + [
+            f"prefetch({source.name}, {self.in_row(source, feature, 'ahead')})"
+            for source in form.sources
+            if source and source.dtype is not None
+            for feature in _in_each_cache_line(source)
+        ]
+
     def text(self, value: Scalar) -> str:
         if not isinstance(value, Node) or not (value.op == "field" or value in self._held):
             return super().text(value)
@@ -74,7 +89,7 @@ class PythonPrinter(Printer):
         return [f"for k in range({size}):", *indented(_for_problems([statement.format(**ends)]))]
 
     def body(self) -> list[str]:
-        program, lines, last = self.program, ["start = lane * lane_gap"], len(self.program.loops)
+        program, lines, last = self.program, [], len(self.program.loops)
         for field, first in self._fields.items():
             lines += self._copied(field.name, first, math.prod(field.lead), "{held} = {array}")
         for loop in range(last):

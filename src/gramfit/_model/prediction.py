@@ -22,7 +22,7 @@ from gramfit._passes.records import copied, map_fields, moved, pick
 from gramfit._passes.slabs import map_slabs
 from gramfit._sums.centering import feature_means
 from gramfit._sums.columns import column_spread
-from gramfit._sums.residuals import sum_residuals
+from gramfit._sums.residuals import residual_squares
 from gramfit._types import Array, Data, Selection
 from gramfit.kernels._algebra import dot_over_terms
 
@@ -194,7 +194,7 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
 
         def slab(ids: Selection) -> Array:
             own = pick(curves, ids, bk)
-            return sum_residuals(rows.select(ids), own.scaling, own.coef, fitted.basis).rss
+            return residual_squares(rows.select(ids), own.scaling, own.coef, fitted.basis)
 
         rss = map_slabs(slab, rows.classes(), int(not rows.shares_design), bk)
         check_if_spoilt(rows, rss)

@@ -16,6 +16,8 @@ _SHARED_RUN_VALUES = 2**15
 _CLASSES_PER_DOUBLING = 2
 # This much padding in all costs less than the calls that further classes would make.
 _FREE_PADDING = 2**16
+LONG_SUBSET = 2048
+_DOUBLINGS_PER_ROUGH_CLASS = 6
 
 
 class Tile(NamedTuple):
@@ -41,6 +43,11 @@ def used_by_any(w: Array, bk: Backend) -> Array:
     return bk.xp.sum(w.T, axis=-1)[None, :] != 0
 
 
+def _by_label(labels: Array) -> list[Selection]:
+    order = np.argsort(labels, kind="stable")
+    return list(np.split(order, np.flatnonzero(np.diff(labels[order])) + 1))
+
+
 class Subsets(NamedTuple):
     """Gives problem i the rows `order[starts[i] : starts[i] + lengths[i]]`."""
 
@@ -48,6 +55,25 @@ class Subsets(NamedTuple):
     """On the host, or on the device that holds all the rows."""
     starts: Indices
     lengths: Indices
+
+    def sample(self, size: int) -> "Subsets":
+        """Return up to `size` evenly spaced rows of each."""
+        bk, lengths = backend_of(self.order), np.minimum(self.lengths, size)
+        places = (
+            np.minimum(np.arange(size), lengths[:, None] - 1)
+            * (self.lengths // size).clip(1)[:, None]
+        )
+        order = self.order[bk.indices((self.starts[:, None] + places).ravel())]
+        return Subsets(order, np.arange(len(lengths)) * size, lengths)
+
+    def classes(self, *, roughly: bool) -> list[Selection]:
+        """Sort the problems by length. For a pass, long ones need only be `roughly` alike."""
+        doublings = np.log2(np.maximum(self.lengths, 1 + _FREE_PADDING // len(self.lengths)))
+        labels = np.ceil(_CLASSES_PER_DOUBLING * doublings)
+        if roughly:
+            beyond = -1 - (doublings.max() - doublings) // _DOUBLINGS_PER_ROUGH_CLASS
+            labels = np.where(self.lengths > LONG_SUBSET, beyond, labels)
+        return _by_label(labels)
 
     def positions(self, problems: range, places: Indices) -> tuple[Array, Array]:
         """Return row numbers (problems, places), and which are padding, or None if none is."""
@@ -133,26 +159,23 @@ class Rows(NamedTuple):
         """Return `size` evenly spaced rows, or all if skipping would save nothing."""
         if self.n_rows <= 4 * size:
             return self._replace(progress=None)
+        if self.subsets is not None:
+            return self._replace(progress=None).in_subsets(self.subsets.sample(size))
         return self._replace(n_rows=size, step=self.n_rows // size, progress=None)
 
-    def classes(self) -> list[Selection]:
+    def classes(self, *, roughly: bool = True) -> list[Selection]:
         """Sort the problems into sets that are best worked together."""
         everything: list[Selection] = [range(self.n_problems)]
         if self.n_problems == 1:
             return everything
         if self.subsets is not None:
-            shortest = 1 + _FREE_PADDING // self.n_problems
-            labels = np.ceil(
-                _CLASSES_PER_DOUBLING * np.log2(np.maximum(self.subsets.lengths, shortest))
-            )
-        elif isinstance(self.x.ids, range):
-            return everything
-        elif self.n_problems * self.n_rows >= _SHARED_RUN_VALUES * self.x.operand.count:
-            labels = self.x.ids
-        else:
-            return everything
-        order = np.argsort(labels, kind="stable")
-        return list(np.split(order, np.flatnonzero(np.diff(labels[order])) + 1))
+            return self.subsets.classes(roughly=roughly)
+        is_worth_it = self.n_problems * self.n_rows >= _SHARED_RUN_VALUES * self.x.operand.count
+        return (
+            _by_label(self.x.ids)
+            if is_worth_it and not isinstance(self.x.ids, range)
+            else everything
+        )
 
     def read(self, problems: range, rows: range) -> Tile:
         """Return a tile, with every kind of absent row turned into a weight of 0."""

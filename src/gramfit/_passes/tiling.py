@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from gramfit._devices import stop_if_abandoned
-from gramfit._passes.records import join, map_fields
-from gramfit._passes.rows import Rows, Tile, count_rows
+from gramfit._passes.records import as_index, join, join_classes, map_fields
+from gramfit._passes.rows import LONG_SUBSET, Rows, Tile, count_rows
 from gramfit._types import Array
 
 Record = TypeVar("Record")
@@ -16,8 +16,7 @@ _FEWEST_ROWS = 64
 # Temporaries that are as large as a tile of targets.
 _COPIES_OF_TARGETS = 2
 _RUNS_PER_THREAD = 4
-_LONG_SUBSET = 2048
-_SUBSET_SHRINK = 2
+_SUBSET_SHRINK = 4
 _WORTH_A_THREAD = 2**19
 
 
@@ -50,11 +49,9 @@ def tile_grid(
         n_problems = min(rows.n_problems, most)
         floor = max(min_rows, min(_FEWEST_ROWS, budget // width))
         tile_rows = max(floor, budget // (width + _COPIES_OF_TARGETS * n_problems))
-    elif rows.subsets is not None and n_rows > _LONG_SUBSET:
+    elif rows.subsets is not None and n_rows > LONG_SUBSET:
         # Short runs of many subsets read nearby rows, and seldom reach the padding.
-        tile_rows = max(
-            min_rows, _LONG_SUBSET, budget // (_SUBSET_SHRINK * width * rows.n_problems)
-        )
+        tile_rows = max(min_rows, LONG_SUBSET, budget // (_SUBSET_SHRINK * width * rows.n_problems))
         n_problems = max(1, budget // (width * tile_rows))
     else:
         tile_rows = max(min_rows, budget // width)
@@ -108,6 +105,19 @@ def reduce_tiles(
         traced: Record = tracer.over_rows(function(tracer.any_row(rows), range(1)), combine)
         return traced
     problem_runs, row_runs = grid
+    if (
+        rows.subsets
+        and len(row_runs) > 1
+        and len(classes := rows.subsets.classes(roughly=False)) > 1
+    ):
+        room = len(problem_runs[0]) * len(row_runs[0])
+
+        def of_like_length(ids: Any) -> Record:
+            part, tile_rows = rows.select(ids), max(len(row_runs[0]), room // len(ids))
+            own = _runs(len(ids), room // tile_rows), _runs(part.n_rows, tile_rows)
+            return reduce_tiles(part, own, lambda t, run: function(t, ids[as_index(run)]), combine)
+
+        return join_classes(bk.map(of_like_length, classes), classes, bk)
     visit = _visitor(rows, lambda tile, problems, _: function(tile, problems))
     if len(problem_runs) == len(row_runs) == 1:
         return visit(problem_runs[0], row_runs[0])

@@ -8,7 +8,12 @@ from gramfit._solvers.solution import Solution, Stage, code, recode, solve_with
 from gramfit._solvers.task import Task
 from gramfit._solvers.tolerances import LARGEST_STEP, WORTH_EXTENDING
 from gramfit._status import Method
-from gramfit._sums.residuals import Residuals, sum_extended_residuals, sum_residuals
+from gramfit._sums.residuals import (
+    Residuals,
+    residual_squares,
+    sum_extended_residuals,
+    sum_residuals,
+)
 from gramfit._sums.rounding import holds_short_numbers, repeats_whole_rows
 from gramfit._sums.scaling import penalty_root
 from gramfit._types import Array
@@ -56,7 +61,7 @@ def refine(task: Task, solution: Solution) -> Solution:
 
 def recount(task: Task, solution: Solution) -> Solution:
     """Take a slab's residual sums of squares straight from the rows."""
-    rss = sum_residuals(task.rows, solution.scaling, solution.coef, task.basis).rss
+    rss = residual_squares(task.rows, solution.scaling, solution.coef, task.basis)
     return solution._replace(rss=rss, pending=code(Stage.DONE, task.bk))
 
 

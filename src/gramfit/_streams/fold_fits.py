@@ -27,7 +27,7 @@ from gramfit._sums.centering import Choice, at_means, centring_sample
 from gramfit._sums.factor import Factor, restrict
 from gramfit._sums.merging import merge, rescaled
 from gramfit._sums.moments import Moments
-from gramfit._sums.residuals import sum_residuals
+from gramfit._sums.residuals import residual_squares
 from gramfit._sums.rounding import SummationError
 from gramfit._types import Array, Indices, Selection
 from gramfit.kernels._algebra import apply_transposed, outer_over_rows, sum_squares
@@ -234,7 +234,7 @@ class FoldFitter:
         )
         tested = pick(self._test, folds, bk)
         scaling = solution.scaling._replace(w_scale=tested.scaling.w_scale)
-        rss = sum_residuals(test, scaling, solution.coef, task.basis).rss
+        rss = residual_squares(test, scaling, solution.coef, task.basis)
         return rss * (
             scaling.units(bk).y / self.y_scale / tested.upper[0, 0, :]
         ) ** 2, solution.status

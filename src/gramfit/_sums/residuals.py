@@ -98,6 +98,20 @@ def sum_residuals(
     return sums
 
 
+@compiled
+def _tile_squares(tile: Tile, scaling: Scaling, coef: Array, *, basis: Basis, bk: Backend) -> Array:
+    design = design_to_multiply(tile, scaling, coef, basis, bk)
+    residual = design.y - design.times(coef, bk.xp)
+    return bk.xp.vecdot(residual, residual)
+
+
+@fusable
+def residual_squares(rows: Rows, scaling: Scaling, coef: Array, basis: Basis) -> Array:
+    """Read the rows once, for the residual sum of squares alone: (B,)."""
+    width = terms_held(basis, rows.n_problems) + 2
+    return _summed(rows, scaling, coef, width, partial(_tile_squares, basis=basis))
+
+
 def sum_extended_residuals(rows: Rows, scaling: Scaling, coef: Array, basis: Basis) -> Residuals:
     """Read the rows once, with about 20 more bits."""
     function, width = partial(_extended_residuals, basis=basis), _SHORTER_TILES * (basis.size + 2)

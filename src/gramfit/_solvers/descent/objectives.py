@@ -21,7 +21,7 @@ from gramfit._solvers.triangular import with_penalty
 from gramfit._status import Method, Status
 from gramfit._sums.centering import measure_units
 from gramfit._sums.design import design_of
-from gramfit._sums.residuals import sum_residuals
+from gramfit._sums.residuals import residual_squares, sum_residuals
 from gramfit._sums.scaling import Scaling, about_user_origin, penalty_root, penalty_weights
 from gramfit._types import Array
 from gramfit.kernels._algebra import (
@@ -229,7 +229,7 @@ class RowsObjective(Objective):
             self.scaling,
             coef,
             bk.full((1, size, 1), float("nan")),
-            sum_residuals(self.rows, self.scaling, coef, self.basis).rss,
+            residual_squares(self.rows, self.scaling, coef, self.basis),
             self.tss,
             self.n_obs,
             rank,

@@ -167,7 +167,7 @@ def _minimize(objective: Objective, settings: GradientDescent) -> tuple[Solution
 
 def solve_by_descent(task: Task, settings: GradientDescent) -> tuple[Solution, Array]:
     """Fit every problem, and return the cost after each step or epoch too: (steps, B)."""
-    bk, size, classes = task.bk, task.basis.size, task.rows.classes()
+    bk, size, classes = task.bk, task.basis.size, task.rows.classes(roughly=False)
     # With more terms than rows, descent from zero finds the least norm with no factor's help.
     on_rows = np.full(task.n_problems, size > LARGEST_FACTOR)
     if FEWEST_WIDE_TERMS < size <= LARGEST_FACTOR:

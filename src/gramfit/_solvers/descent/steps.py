@@ -11,7 +11,7 @@ from gramfit._fusing.launch import fused_steps
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import reduce_tiles, tile_grid
 from gramfit._sums.design import design_of
-from gramfit._sums.scaling import Scaling
+from gramfit._sums.scaling import Scaling, no_scaling
 from gramfit._types import Array
 from gramfit.kernels._algebra import dot_over_rows, nonzero, safe_norm, sum_over_terms
 
@@ -45,7 +45,7 @@ def _batch_gradient(terms: Array, y: Array | None, coef: Array, xp: Namespace) -
 
 def _one_batch(
     rows: Rows,
-    scaling: Scaling,
+    scaling: Scaling | None,
     given: Any,
     coef: Array,
     *,
@@ -56,7 +56,7 @@ def _one_batch(
     bk, xp = rows.bk, rows.bk.xp
 
     def sums(tile: Tile, _: range) -> tuple[Array, Array]:
-        design = design_of(tile, scaling, basis, bk)
+        design = design_of(tile, scaling or no_scaling(basis, bk), basis, bk)
         gradient = _batch_gradient(design.columns, design.y if with_y else None, coef, xp)
         return gradient, bk.full((1,), float(rows.n_rows))
 
@@ -67,7 +67,8 @@ class Epoch(NamedTuple):
     """One pass over the rows in shuffled mini-batches."""
 
     rows: Rows
-    scaling: Scaling
+    scaling: Scaling | None
+    """None for the user's own units, whose zeros then cost a kernel nothing."""
     basis: Basis
     batch_size: int
     rng: np.random.Generator
@@ -85,7 +86,9 @@ class Epoch(NamedTuple):
             last = fused_steps(_one_batch, rows, self.scaling, given, coef, **steps, **settings)
             if last is not None:
                 return last[..., 0]
-        for terms, y in _mini_batches(rows, self.scaling, self.basis, size):
+        for terms, y in _mini_batches(
+            rows, self.scaling or no_scaling(self.basis, bk), self.basis, size
+        ):
             gradient = _batch_gradient(terms, y if with_y else None, coef, bk.xp)
             coef = advance(coef, gradient, terms.shape[-1], given, bk.xp)
         return coef

@@ -17,7 +17,7 @@ from gramfit._solvers.descent.steps import Epoch, largest_eigenvalue
 from gramfit._solvers.driver import reduce_to_factor
 from gramfit._solvers.task import Task
 from gramfit._sums.factor import Factor
-from gramfit._sums.residuals import sum_residuals
+from gramfit._sums.residuals import residual_squares, sum_residuals
 from gramfit._sums.scaling import no_scaling
 from gramfit._types import Array
 from gramfit.kernels._algebra import (
@@ -113,29 +113,34 @@ def _on_the_rows(
 ) -> _Path:
     bk, xp, rows, basis = task.bk, task.bk.xp, task.rows, task.basis
     scaling, rng = no_scaling(basis, bk), np.random.default_rng(seed)
-    rss = []
+    rss: list[Array] = []
 
     def gradient_at(beta: Array) -> tuple[Array, Array]:
-        sums = sum_residuals(rows, scaling, beta, basis)
-        rss.append(sums.rss)
-        return beta, -sums.projected
+        if batch_size is None:
+            sums = sum_residuals(rows, scaling, beta, basis)
+            rss.append(sums.rss)
+            return beta, -sums.projected
+        # With mini-batches, the cost at the start is only a bound. Part of it usually serves.
+        part = rows if rss else rows.sample(max(batch_size, rows.n_rows // 64))
+        rss.append(residual_squares(part, scaling, beta, basis))
+        return beta, None
 
     def step_for(here: tuple[Array, Array]) -> Array:
         start, gradient = here
         if batch_size is None:
             return rate * gradient
-        epoch = Epoch(rows, scaling, basis, batch_size, rng)
+        epoch = Epoch(rows, None, basis, batch_size, rng)
         return start - epoch.run(_plain_step, (rate * rows.n_rows,), start, with_y=True)
 
     if not n_steps:
-        gradient_at(beta)
+        rss.append(residual_squares(rows, scaling, beta, basis))
     for beta, _ in itertools.islice(iterate(gradient_at, step_for, beta), n_steps):  # noqa: B007, B020
         pass
-    check_if_spoilt(rows, rss[0])
+    check_if_spoilt(rows, rss[-1])
     return _Path(beta, xp.stack(rss))
 
 
-def _judged(task: Task, path: _Path, m: Array, *, mini: bool) -> History:
+def _judged(task: Task, path: _Path, start: Array, m: Array, *, mini: bool) -> History:
     """Tell where the cost is rising, and find the rate at which it would not."""
     bk, xp, rows, basis = task.bk, task.bk.xp, task.rows, task.basis
     final, stable_rate = path.rss[-1, :], bk.full((1,), float("nan"))
@@ -144,8 +149,10 @@ def _judged(task: Task, path: _Path, m: Array, *, mini: bool) -> History:
     if bk.to_numpy(diverged).any():
         scaling = no_scaling(basis, bk)
         # Near an exact fit the cost is rounding, or the noise of the batches, and may well rise.
-        at_zero = sum_residuals(rows, scaling, xp.zeros_like(path.beta), basis).rss
-        floor = _GROWTH * at_zero if mini else bk.eps * at_zero + ceiling * (1 + bk.eps**0.5)
+        at_zero = residual_squares(rows, scaling, xp.zeros_like(path.beta), basis)
+        floor = bk.eps * at_zero + ceiling * (1 + bk.eps**0.5)
+        if mini:
+            floor = _GROWTH * xp.maximum(at_zero, residual_squares(rows, scaling, start, basis))
         diverged = diverged & ~((final <= floor) & xp.isfinite(final))
     if bk.to_numpy(diverged).any():
         steepest = largest_eigenvalue(
@@ -178,4 +185,4 @@ def run_textbook(
             size * (size + _STEPS_AT_ONCE // 16),
             bk,
         )
-    return _judged(task, path, m, mini=batch_size is not None)
+    return _judged(task, path, beta, m, mini=batch_size is not None)
