@@ -8,7 +8,7 @@ from benchmarks.devices import cpu, installed
 from benchmarks.race import Job
 from benchmarks.sweep import sweep
 from benchmarks.work import Setting, Shape
-from benchmarks.workloads import descent, fits, transforms
+from benchmarks.workloads import descent, fits, statistics, transforms
 from benchmarks.workloads.fits import fit
 
 SELECTIONS = {
@@ -66,6 +66,7 @@ def targets():
     table, linear = Shape(200_000, 8, 4), Shape(1_000_000, 100)
     images, series = Shape(240, 1, 2, 256**2), Shape(500, 1, 15, 10_000)
     labelled, columns = Shape(2_000_000, 1, 2), Shape(2_000_000, 50)
+    tall = Shape(2_000_000, 20)
     metrics = {"mse": "mean_squared_error", "mae": "mean_absolute_error", "r2": "r2_score"}
     return [
         Job("poly-8-4", fit_widely, table, 3, backends),
@@ -96,6 +97,18 @@ def targets():
         Job("groups", partial(fits.groups, n_groups=20_000), labelled, 3),
         Job("groups-50", partial(fits.groups, n_groups=50), labelled, 1),
         *(_compiled(labelled) if installed("numba") else ()),
+        Job("errors-hc1", partial(statistics.robust, n_clusters=0), tall, 5, megabytes_target=100),
+        Job(
+            "errors-clusters",
+            partial(statistics.robust, n_clusters=5000),
+            tall,
+            5,
+            megabytes_target=100,
+        ),
+        Job("errors-lags", statistics.trend_map, replace(images, degree=1), 50),
+        Job("slopes", statistics.slopes, Shape(1000, 10, 5), 1),
+        Job("chosen-terms", statistics.powers_alone, Shape(200_000, 50, 5), 1),
+        Job("leave-one-out", statistics.leave_one_out, Shape(20_000, 20), 1),
         Job("cross-validate", fits.cross_validation, Shape(50_000, 6, 4), 25),
         Job("predict", transforms.prediction, Shape(500_000, 6, 4), 3),
         Job("features", transforms.expansion, Shape(500_000, 6, 4), 1.2),

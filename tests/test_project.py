@@ -55,8 +55,21 @@ def public_functions():
         getattr(module, name) for module in (gf, gf.kernels, gf.plot) for name in module.__all__
     ]
     classes = [gf.Model, gf.Accumulator, gf.Scaler, gf.sklearn.PolynomialRegression]
-    methods = [m for kind in classes for name, m in vars(kind).items() if not name.startswith("_")]
-    return [*filter(inspect.isfunction, names + methods), *classes, gf.GradientDescent]
+    methods = [
+        m
+        for kind in classes
+        for base in kind.__mro__
+        if "gramfit" in base.__module__
+        for name, m in vars(base).items()
+        if not name.startswith("_")
+    ]
+    return [
+        *filter(inspect.isfunction, names + methods),
+        *classes,
+        gf.GradientDescent,
+        gf.Cluster,
+        gf.NeweyWest,
+    ]
 
 
 @pytest.mark.parametrize("function", public_functions(), ids=lambda f: f.__qualname__)
@@ -108,7 +121,7 @@ def test_the_demo(capsys):
 
 def test_every_public_name_is_in_the_reference():
     reference = (ROOT / "docs" / "api.md").read_text("utf-8")
-    members = [name for name in vars(gf.Model) if not name.startswith("_")]
+    members = [name for name in dir(gf.Model) if not name.startswith("_")]
     assert [
         name for name in [*gf.__all__, *gf.plot.__all__, *members] if name not in reference
     ] == []

@@ -21,6 +21,7 @@ from gramfit._api.scalers import Scaler, fit_scaler, normalize_minmax, normalize
 from gramfit._api.split_data import split_data
 from gramfit._api.textbook import coefficients, compute_cost, gradient_descent, normal_equation
 from gramfit._api.transfer import asarray, available_backends, to_numpy
+from gramfit._inputs.error_kinds import Cluster, NeweyWest
 from gramfit._model.model import Model, load
 from gramfit._solvers.descent.solver import GradientDescent
 from gramfit._status import FitWarning, Method, Status
@@ -29,11 +30,13 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Accumulator",
+    "Cluster",
     "CrossValidation",
     "FitWarning",
     "GradientDescent",
     "Method",
     "Model",
+    "NeweyWest",
     "Scaler",
     "Status",
     "add_intercept",

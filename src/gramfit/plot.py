@@ -12,7 +12,9 @@ from gramfit._api.transfer import to_numpy
 from gramfit._inputs.arrays import as_values, is_dask
 from gramfit._inputs.coordinates import check_coordinates
 from gramfit._inputs.frames import as_frame, check_indexes, column_names, is_series, series_to_numpy
-from gramfit._model.model import Model, predict_at_days
+from gramfit._model.model import Model
+from gramfit._model.predictor import predict_at_days
+from gramfit._model.profiles import profile
 from gramfit._passes.operand import as_days
 from gramfit._types import Data
 
@@ -24,7 +26,15 @@ try:
 except ImportError as error:
     raise ImportError("gramfit.plot needs matplotlib. Install the `plot` extra.") from error
 
-__all__ = ["cost_history", "fitted_curve", "predicted_vs_actual", "residuals", "validation_curve"]
+__all__ = [
+    "cost_history",
+    "effect",
+    "fitted_curve",
+    "predicted_vs_actual",
+    "qq",
+    "residuals",
+    "validation_curve",
+]
 
 _CURVE_POINTS = 400
 _CELLS = 300
@@ -142,7 +152,7 @@ def fitted_curve(
         raise ValueError(
             f"A curve needs one fit of one feature, but the model has the features "
             f"{model.features[:5]} and `coef` of shape {tuple(model.coef.shape)}. "
-            "Use `predicted_vs_actual` or `residuals`."
+            "Use `effect`, `predicted_vs_actual` or `residuals`."
         )
     if (X_test is None) != (y_test is None):
         raise ValueError("Pass both `X_test` and `y_test`, or neither.")
@@ -158,11 +168,53 @@ def fitted_curve(
     grid = np.linspace(min(ends, default=0), max(ends, default=1), _CURVE_POINTS)
     shown = (grid * 86_400e6).astype("M8[us]") if x.dtype.kind == "M" else grid
     ax.plot(shown, predict_at_days(model, grid), color="black", label=f"degree {model.degree} fit")
+    return _with_legend(ax, x)
+
+
+def _with_legend(ax: Axes, x: Any) -> Axes:
     if x.dtype.kind == "M":
         formatter: Any = ConciseDateFormatter
         ax.xaxis.set_major_formatter(formatter(ax.xaxis.get_major_locator()))
     ax.legend()
     return ax
+
+
+def effect(
+    model: Model, X: Data, feature: str | int, level: float = 0.95, *, ax: Axes | None = None
+) -> Axes:
+    """Draw the fitted curve along one feature, with its confidence band.
+
+    Parameters
+    ----------
+    model : Model
+        A single problem. The band has its kind of errors.
+    X : array or frame, shape (rows, features)
+        Gives the feature's range. The others are held at their medians or commonest levels.
+    feature : name or position
+    level : float, default 0.95
+    ax : Axes, optional
+
+    Returns
+    -------
+    Axes
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> X = [[0, 1], [1, 0], [2, 2], [3, 1], [4, 0]]
+    >>> ax = gf.plot.effect(gf.fit(X, [1, 2, 5, 9, 9]), X, "x0")
+    """
+    curve = profile(model._fitted, X, feature, level, _CURVE_POINTS)
+    ax = _axes(ax, curve.name, f"fitted {model._fitted.naming.response or 'y'}")
+    (line,) = ax.plot(curve.x, curve.middle, label="others at typical values")
+    style = {
+        "color": line.get_color(),
+        "alpha": 0.25,
+        "linewidth": 0,
+        "label": f"{100 * level:g}% confidence",
+    }
+    ax.fill_between(curve.x, curve.lower, curve.upper, **style)  # type: ignore[arg-type]
+    return _with_legend(ax, curve.x)
 
 
 def cost_history(costs: Data | Model, *, ax: Axes | None = None) -> Axes:
@@ -259,8 +311,41 @@ def predicted_vs_actual(y: Data, pred: Data, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
+def qq(y: Data, pred: Data, *, ax: Axes | None = None) -> Axes:
+    """Draw the sorted residuals against the normal distribution's quantiles.
+
+    Parameters
+    ----------
+    y, pred : array, shape (rows,) or (rows, 1)
+        Rows with a gap are left out. The line passes through the quartiles.
+    ax : Axes, optional
+
+    Returns
+    -------
+    Axes
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> ax = gf.plot.qq([1, 2, 5, 6], [1.2, 1.9, 4.8, 6.3])
+    """
+    from scipy.special import ndtri
+
+    missed = np.subtract(*_actual_and_predicted(y, pred))
+    if not len(missed := np.sort(missed[np.isfinite(missed)])):
+        raise ValueError("No row has both a value and a prediction, so there is nothing to draw.")
+    ax = _axes(ax, "normal quantile", f"residual of {_name(y, 'y')}")
+    _points(ax, ndtri((np.arange(len(missed)) + 0.5) / len(missed)), missed)
+    low, high = ((ndtri(share), np.quantile(missed, share)) for share in (0.25, 0.75))
+    ax.axline(low, high, color="black", linewidth=1)
+    return ax
+
+
 def validation_curve(cv: CrossValidation, *, ax: Axes | None = None) -> Axes:
-    """Draw the error of each degree, with a line for each ridge and a band over the folds.
+    """Draw the error of each degree, with a line for each ridge.
+
+    Colours follow the ridge. The best one's line has a band of one standard error over the folds.
+    With one degree, the ridges run along the x axis.
 
     Parameters
     ----------
@@ -277,23 +362,52 @@ def validation_curve(cv: CrossValidation, *, ax: Axes | None = None) -> Axes:
     >>> cv = gf.cross_validate(range(20), [k**0.5 for k in range(20)])
     >>> ax = gf.plot.validation_curve(cv)
     """
-    ax = _axes(ax, "degree", "cross-validated mean squared error")
-    order = np.argsort(cv.degrees)
-    degrees, errors = np.array(cv.degrees)[order], to_numpy(cv.fold_mse)[order]
-    for ridge, folds in zip(cv.ridges, errors.swapaxes(0, 1), strict=True):
-        (line,) = ax.plot(degrees, folds.mean(axis=1), marker="o", label=f"ridge {ridge:g}")
-        ax.fill_between(
-            degrees,
-            folds.min(axis=1),
-            folds.max(axis=1),
-            color=line.get_color(),
-            alpha=0.12,
-            linewidth=0,
-        )
-    best = to_numpy(cv.mse)[cv.degrees.index(cv.degree), cv.ridges.index(cv.ridge)]
-    ax.plot(cv.degree, best, linestyle="", marker="*", markersize=14, color="black", label="best")
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    if np.nanmax(errors) > 30 * np.nanmin(errors) > 0:
+    errors, by_ridge = to_numpy(cv.fold_mse), len(cv.degrees) == 1 < len(cv.ridges)
+    ax = _axes(ax, "ridge" if by_ridge else "degree", "cross-validated mean squared error")
+    across, lines = (cv.ridges, cv.degrees) if by_ridge else (cv.degrees, cv.ridges)
+    best = (cv.ridge, cv.degree) if by_ridge else (cv.degree, cv.ridge)
+    x, errors = (
+        np.sort(across),
+        (errors if by_ridge else errors.swapaxes(0, 1))[:, np.argsort(across)],
+    )
+    means, spreads = (
+        errors.mean(axis=-1),
+        errors.std(axis=-1) / np.sqrt(max(1, errors.shape[-1] - 1)),
+    )
+    colours = plt.get_cmap("viridis")(np.linspace(0, 0.9, len(lines)))
+    for k, colour in zip(np.argsort(lines), colours, strict=True):
+        is_best, label = lines[k] == best[1], f"{'degree' if by_ridge else 'ridge'} {lines[k]:g}"
+        style: Any = {"linewidth": 2.5, "zorder": 3} if is_best else {"linewidth": 1}
+        ax.plot(x, means[k], marker="o", markersize=3, color=colour, label=label, **style)
+        if is_best:
+            ax.fill_between(
+                x,
+                means[k] - spreads[k],
+                means[k] + spreads[k],
+                color=colour,
+                alpha=0.15,
+                linewidth=0,
+            )
+    least = np.nanmin(means)
+    ax.plot(
+        best[0],
+        least,
+        linestyle="",
+        marker="*",
+        markersize=14,
+        color="black",
+        label="best",
+        zorder=4,
+    )
+    if by_ridge:
+        ax.set_xscale("log") if x[0] else ax.set_xscale("symlog", linthresh=x[x > 0].min(initial=1))
+    else:
+        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if np.nanmax(means) > 10 * least > 0:
+        # A fit that blows up would flatten the part that decides.
         ax.set_yscale("log")
-    ax.legend()
+        ax.set_ylim(
+            least / 1.5, min(np.nanmax(means) * 1.5, max(100 * least, 2 * np.nanmin(means[:, 0])))
+        )
+    ax.legend(**({"loc": "center left", "bbox_to_anchor": (1, 0.5)} if len(lines) > 4 else {}))
     return ax

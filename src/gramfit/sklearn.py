@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from array_api_compat import is_array_api_obj
 
-from gramfit._api.fit import fit_partial, fit_problem
+from gramfit._api.fitting import fit_partial, fit_problem
 from gramfit._api.transfer import asarray, to_numpy
 from gramfit._devices import HOST, Backend, backend_of
 from gramfit._inputs.arrays import is_labelled, knows_more
@@ -15,13 +15,8 @@ from gramfit._inputs.frames import as_frame, is_series
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Known, read_problem
 from gramfit._model.fitted import Fitted
-from gramfit._model.model import (
-    Model,
-    announced,
-    plain_coefficients,
-    predict_as_first,
-    score_as_first,
-)
+from gramfit._model.model import Model, announced, plain_coefficients
+from gramfit._model.predictor import predict_as_first, score_as_first
 from gramfit._solvers.tolerances import COEFFICIENTS, FEWEST_WIDE_TERMS
 from gramfit._solvers.wide import is_wide
 from gramfit._streams.partial import Partial
@@ -67,7 +62,7 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
     Parameters
     ----------
     degree : int, default 2
-    intercept, ridge, missing, linear, backend
+    intercept, ridge, missing, linear, terms, standardize, backend
         As for `gramfit.fit`. `ridge` is one number, or one for each output.
 
     Attributes
@@ -99,6 +94,8 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         ridge: Data = 0.0,
         missing: Literal["raise", "omit"] = "raise",
         linear: Iterable[str | int] = (),
+        terms: Iterable[Any] | None = None,
+        standardize: bool = False,
         backend: str | None = None,
     ) -> None:
         self.degree = degree
@@ -106,6 +103,8 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         self.ridge = ridge
         self.missing = missing
         self.linear = linear
+        self.terms = terms
+        self.standardize = standardize
         self.backend = backend
 
     def __sklearn_tags__(self) -> Any:
@@ -179,7 +178,13 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
                 "Use `partial_fit` for the first rows too."
             )
         options = ModelOptions.checked(
-            self.degree, self.intercept, self.ridge, self.missing, self.linear
+            self.degree,
+            self.intercept,
+            self.ridge,
+            self.missing,
+            self.linear,
+            self.terms,
+            self.standardize,
         )
         problem = read_problem(
             X,
@@ -188,7 +193,8 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
             axis=0,
             omit=options.omit,
             intercept=options.intercept,
-            ridged=options.ridge is not None,
+            fixed_origin=options.ridge is not None or options.fixes_origin,
+            terms=options.terms,
             backend=self.backend,
             known=Known(earlier and earlier.schema, levels_may_grow=True),
         )
@@ -204,7 +210,10 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
             part = part if earlier is None else earlier.merged(part)
             fitted = fit_partial(part, options, problem if earlier is None else None)
         if may_be_wide and (distinct := _as_few_distinct_rows(fitted, X, y, weights)):
-            fitted = fit_problem(read_problem(*distinct[:2], weights=distinct[2], axis=0), options)
+            fitted = fit_problem(
+                read_problem(*distinct[:2], weights=distinct[2], axis=0, terms=options.terms),
+                options,
+            )
         if not fitted.bk.to_numpy(fitted.solution.n_obs).any():
             raise ValueError(
                 "No rows are left to fit: every sample weight is zero, or every row has a gap."

@@ -7,10 +7,11 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from gramfit._api.fit import fit_partial
+from gramfit._api.fitting import fit_partial
 from gramfit._devices import backend_named
 from gramfit._inputs.arrays import is_labelled
 from gramfit._inputs.coordinates import Dims, check_same_dims
+from gramfit._inputs.error_kinds import PLAIN_ERRORS, describe_errors
 from gramfit._inputs.frames import as_frame
 from gramfit._inputs.named import arranged
 from gramfit._inputs.options import ModelOptions
@@ -28,8 +29,10 @@ class Accumulator:
 
     Parameters
     ----------
-    degree, intercept, ridge, missing, axis, linear, backend
+    degree, intercept, ridge, missing, axis, linear, terms, standardize, min_obs, backend
         As for `fit`.
+    errors : {"classic", "known"}
+        The other kinds need a second pass over the rows, which a stream cannot make.
 
     Examples
     --------
@@ -50,9 +53,21 @@ class Accumulator:
         missing: Literal["raise", "omit"] = "raise",
         axis: int | str | None = None,
         linear: Iterable[str | int] | str | int = (),
+        terms: Iterable[Any] | None = None,
+        standardize: bool = False,
+        min_obs: int | None = None,
+        errors: Literal["classic", "known"] = "classic",
         backend: str | None = None,
     ) -> None:
-        self._options = ModelOptions.checked(degree, intercept, ridge, missing, linear)
+        self._options = ModelOptions.checked(
+            degree, intercept, ridge, missing, linear, terms, standardize, min_obs
+        )
+        if describe_errors(errors) not in PLAIN_ERRORS:
+            raise ValueError(
+                f"{describe_errors(errors)} errors need the residuals of every row, which a stream "
+                f"no longer has. Use `fit`, on Dask arrays if the rows do not fit in memory."
+            )
+        self._errors = errors
         if backend is not None:
             backend_named(backend)
         self._axis, self._backend = axis, backend
@@ -120,6 +135,7 @@ class Accumulator:
                 axis=axis,
                 omit=self._options.omit,
                 intercept=self._options.intercept,
+                terms=self._options.terms,
                 backend=self._backend,
                 known=known,
                 allow_empty=True,
@@ -155,9 +171,11 @@ class Accumulator:
         """
         if not isinstance(other, Accumulator):
             raise TypeError(f"`other` must be an Accumulator, but it is a {type(other).__name__}.")
-        for name in ("degree", "intercept", "ridge", "linear"):
+        for name in ("degree", "intercept", "ridge", "linear", "terms", "standardize"):
             ours, theirs = getattr(self._options, name), getattr(other._options, name)
-            if not (set(ours) == set(theirs) if name == "linear" else np.array_equal(ours, theirs)):
+            if name == "linear":
+                ours, theirs = set(ours), set(theirs)
+            if not (np.array_equal(ours, theirs) if name == "ridge" else ours == theirs):
                 raise ValueError(
                     f"Accumulators merge only if their `{name}` is the same, but one has {ours} "
                     f"and the other {theirs}."
@@ -182,7 +200,8 @@ class Accumulator:
         """
         if self._part is None:
             raise ValueError("The accumulator has no rows yet. Call `update(X, y)` first.")
-        return announced(fit_partial(self._part, self._options).with_dims(self._dims))
+        fitted = fit_partial(self._part, self._options)._replace(errors=self._errors)
+        return announced(fitted.with_dims(self._dims))
 
     def __repr__(self) -> str:
         part = self._part

@@ -8,22 +8,28 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gramfit._api.fit import fit_partial
-from gramfit._inputs.limits import check_memory
+from gramfit._api.fitting import fit_partial, fit_problem
+from gramfit._inputs.limits import MAX_DEGREE
 from gramfit._inputs.named import arranged
-from gramfit._inputs.options import ModelOptions, check_flag, check_non_negative
-from gramfit._inputs.problem import Problem, read_problem, rows_in_use
+from gramfit._inputs.options import (
+    ModelOptions,
+    check_choice,
+    check_flag,
+    check_integer,
+    check_non_negative,
+)
+from gramfit._inputs.problem import Problem, read_problem, row_numbers_in_use
 from gramfit._inputs.splits import Folds, given_folds, k_folds
-from gramfit._model.fitted import count_statuses, warn_about
+from gramfit._model.fitted import count_statuses, warn, warn_about
 from gramfit._model.model import Model
 from gramfit._passes.progress import progress_bar
-from gramfit._streams.fold_fits import FoldFitter
-from gramfit._streams.partial import Partial
+from gramfit._streams.validation import Grid, leave_one_out, score_folds
 from gramfit._types import Array, Data
 
 # Errors this close, relative to the variance of y, differ only by rounding.
-_MATRICES_PER_PIECE = 8
 _TIE = 1e-24
+# A last step of the ridge that gains less than this share of the error has reached the floor.
+_STILL_FALLING = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +60,17 @@ class CrossValidation:
     ridge: float
     model: Model
 
+    @property
+    def at_edge(self) -> bool:
+        """Whether the best ridge is the largest or the least of several, and is not 0."""
+        low, high = min(self.ridges), max(self.ridges)
+        return low < high and self.ridge > 0 and self.ridge in (low, high)
+
     def __repr__(self) -> str:
-        best = f"degree {self.degree}, ridge {self.ridge:g}"
+        best = (
+            f"degree {self.degree}, ridge {self.ridge:g}"
+            + " (at the edge of its grid)" * self.at_edge
+        )
         return f"<CrossValidation: {best}, best of {len(self.degrees) * len(self.ridges)}>"
 
 
@@ -64,9 +79,7 @@ def _split(problem: Problem, folds: Any, *, shuffle: bool, seed: int | None) -> 
     if isinstance(folds, numbers.Number | str) or not (
         isinstance(folds, Iterable) or hasattr(folds, "split")
     ):
-        in_use = rows_in_use(problem.rows, None)
-        rows = np.arange(n_rows) if in_use is None else np.flatnonzero(in_use)
-        return k_folds(folds, rows, shuffle=shuffle, seed=seed)
+        return k_folds(folds, row_numbers_in_use(problem.rows), shuffle=shuffle, seed=seed)
     return given_folds(
         folds.split(np.empty((n_rows, 1))) if hasattr(folds, "split") else folds, n_rows
     )
@@ -93,7 +106,7 @@ def _best(scores: Any, degrees: list[int], tie: float) -> tuple[int, int]:
 def cross_validate(
     X: Data,
     y: Data,
-    degrees: Iterable[int] = (1, 2, 3),
+    degrees: Iterable[int] | None = None,
     ridges: Iterable[float] = (0.0,),
     folds: int | Iterable[tuple[Data, Data]] | Any = 5,
     shuffle: bool = True,
@@ -103,6 +116,8 @@ def cross_validate(
     weights: Data = None,
     missing: Literal["raise", "omit"] = "raise",
     linear: Iterable[str | int] | str | int = (),
+    terms: Iterable[Any] | None = None,
+    standardize: bool = False,
     backend: str | None = None,
     progress: bool = False,
 ) -> CrossValidation:
@@ -112,22 +127,29 @@ def cross_validate(
     ----------
     X : array or frame, shape (rows, features)
     y : array, shape (rows,)
-    degrees : sequence of int
+    degrees : sequence of int, optional
+        The default is 1, 2 and 3. With `terms`, a degree keeps the terms up to it, and the
+        default is to keep them all.
     ridges : sequence of float
         Every pair of these is tried.
-    folds : int, or (train, test) pairs of row numbers, or a scikit-learn splitter
+    folds : int, "loo", (train, test) pairs of row numbers, or a scikit-learn splitter
         For a splitter that needs labels, pass `splitter.split(X, y, labels)`.
         A number gives the folds of `KFold(folds, shuffle=shuffle, random_state=seed)`,
-        on the rows that count.
+        on the rows that count. "loo" leaves out each of those in turn, by its leverage.
     shuffle : bool, default True
     seed : int or None, default 0
         Used only if `folds` is a number.
-    intercept, weights, missing, linear, backend, progress
-        As for `fit`.
+    intercept, weights, missing, linear, terms, standardize, backend, progress
+        As for `fit`. Each fold is standardized by its own training rows.
 
     Returns
     -------
     CrossValidation
+
+    Warns
+    -----
+    FitWarning
+        If a fit does not end well, or the error is still falling at an end of three ridges or more.
 
     Examples
     --------
@@ -137,21 +159,21 @@ def cross_validate(
     >>> gf.cross_validate(x, 1 - x**2, degrees=[1, 2, 3]).degree
     2
     """
-    each = [
-        ModelOptions.checked(d, intercept, 0.0, missing, linear)
-        for d in _candidates("degrees", degrees)
-    ]
+    options = ModelOptions.checked(1, intercept, 0.0, missing, linear, terms, standardize)
+    if degrees is not None or terms is None:
+        listed = _candidates("degrees", (1, 2, 3) if degrees is None else degrees)
+        degrees = [check_integer("degree", degree, 0, MAX_DEGREE) for degree in listed]
     strengths = check_non_negative("ridges", _candidates("ridges", ridges)).ravel()
-    highest = max(each, key=lambda options: options.degree)
     X, y, weights, _, axis, dims = arranged(X, y, weights, None, None)
     problem = read_problem(
         X,
         y,
         weights=weights,
         axis=axis,
-        omit=highest.omit,
-        intercept=highest.intercept,
-        ridged=strengths.any(),
+        omit=options.omit,
+        intercept=options.intercept,
+        fixed_origin=strengths.any() or options.fixes_origin,
+        terms=options.terms,
         backend=backend,
     )
     if problem.batch:
@@ -159,37 +181,53 @@ def cross_validate(
             f"`cross_validate` takes one problem, but `X` and `y` hold a batch of shape "
             f"{problem.batch}. Call it for each."
         )
-    basis = highest.basis(problem.schema)
-    split = _split(problem, folds, shuffle=check_flag("shuffle", shuffle), seed=seed)
-    n_pieces = len(split.pieces.lengths)
-    check_memory(basis, 8 * basis.with_constant.size**2 * _MATRICES_PER_PIECE * n_pieces)
+    grid = Grid.of(options, degrees, strengths, problem.schema)
+    size = grid.highest.basis(problem.schema).size
     with progress_bar(progress, 0) as bar:
-        rows = problem.rows._replace(n_problems=n_pieces, progress=bar).in_subsets(split.pieces)
-        pieces = Partial.of(problem._replace(rows=rows, batch=(n_pieces,)), highest)
-
-    bk = pieces.bk
-    with bk.scope(pieces.basis.size):
-        fitter = FoldFitter(pieces, split, problem.rows)
-        results = [fitter.errors(options.basis(problem.schema), strengths) for options in each]
-        fold_mse = bk.xp.stack([errors for errors, _ in results])
-        mse = bk.xp.mean(fold_mse, axis=-1)
-        tie = _TIE * bk.to_numpy(fitter.variance)[0]
-        row, column = _best(bk.to_numpy(mse), [options.degree for options in each], tie)
-        mse, fold_mse = (errors * fitter.y_scale * fitter.y_scale for errors in (mse, fold_mse))
-        whole = fitter.whole(each[row].degree)
-
+        watched = problem._replace(rows=problem.rows._replace(progress=bar))
+        if isinstance(folds, str):
+            check_choice("folds", folds, ["loo"])
+            scores = leave_one_out(watched, grid)
+        else:
+            scores = score_folds(
+                watched,
+                grid,
+                _split(problem, folds, shuffle=check_flag("shuffle", shuffle), seed=seed),
+            )
+    bk, degrees = scores.bk, [each.degree for each in grid.each]
+    with bk.scope():
+        mse = bk.xp.mean(scores.errors, axis=-1)
+        table = bk.to_numpy(mse)
+        row, column = _best(table, degrees, _TIE * bk.to_numpy(scores.variance)[0])
+        mse, fold_mse = (
+            errors * scores.y_scale * scores.y_scale for errors in (mse, scores.errors)
+        )
     ridge = float(strengths[column])
-    best = fit_partial(whole, each[row]._replace(ridge=np.array(ridge) if ridge else None), problem)
+    winner = grid.each[row]._replace(ridge=np.array(ridge) if ridge else None)
+    if terms is None:
+        with bk.scope(size):
+            whole = scores.whole(winner.degree)
+        best = fit_partial(whole, winner, problem)
+    else:
+        best = fit_problem(problem, winner)
     counts = Counter(count_statuses(best.solution.status, 1, bk))
-    for _, status in results:
-        counts.update(count_statuses(status, len(split.test) * len(strengths), bk))
+    for status, count in scores.statuses:
+        counts.update(count_statuses(status, count, bk))
     warn_about(counts, best, "fits")
-    return CrossValidation(
-        tuple(options.degree for options in each),
+    result = CrossValidation(
+        tuple(degrees),
         tuple(strengths.tolist()),
         bk.publish(mse),
         bk.publish(fold_mse),
-        each[row].degree,
+        winner.degree,
         ridge,
         Model(best.with_dims(dims)),
     )
+    others = table[row, strengths != ridge]
+    if (
+        result.at_edge
+        and len(others) > 1
+        and np.nanmin(others) > (1 + _STILL_FALLING) * table[row, column]
+    ):
+        warn(f"The best ridge, {ridge:g}, is at the edge of its grid. Try some beyond it.")
+    return result

@@ -1,36 +1,22 @@
 """`fit`."""
 
 from collections.abc import Iterable
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
-from gramfit._basis.terms import Basis
-from gramfit._devices import Backend, run_within_memory
-from gramfit._inputs.limits import check_matrices
+from gramfit._api.fitting import fit_partial, fit_problem, with_errors
+from gramfit._devices import Backend
+from gramfit._inputs.coordinates import check_aligned
+from gramfit._inputs.error_kinds import Cluster, Errors, describe_errors, score_kind
 from gramfit._inputs.named import arranged
 from gramfit._inputs.options import ModelOptions
-from gramfit._inputs.problem import Problem, read_problem
-from gramfit._inputs.shapes import broadcast_batches
+from gramfit._inputs.problem import read_problem
 from gramfit._inputs.stored import in_blocks, is_lazy
-from gramfit._model.fitted import Fitted, flat_over
-from gramfit._model.levels import find_lacking
 from gramfit._model.model import Model, announced
-from gramfit._passes.operand import broadcast_ids
-from gramfit._passes.progress import progress_bar
-from gramfit._passes.records import pick
-from gramfit._solvers.constant import centred_by_factor, centred_by_rows
-from gramfit._solvers.descent.solver import LARGEST_FACTOR, GradientDescent, solve_by_descent
-from gramfit._solvers.driver import solve
-from gramfit._solvers.gradients import with_gradient
-from gramfit._solvers.solution import Solution, mark_unrepresentable
-from gramfit._solvers.task import Task
-from gramfit._streams.partial import Partial
-from gramfit._streams.partitions import factor_dask
-from gramfit._sums.centering import feature_means
-from gramfit._sums.merging import factor_means
+from gramfit._solvers.descent.solver import GradientDescent
+from gramfit._solvers.sandwich import score_products
+from gramfit._streams.partitions import Partitions
 from gramfit._types import Array, Data
-
-# Work on fewer values than this needs neither buffers nor a say in threads.
-_TINY = 2**12
 
 
 def fit(
@@ -45,6 +31,10 @@ def fit(
     axis: int | str | None = None,
     groups: Data = None,
     linear: Iterable[str | int] | str | int = (),
+    terms: Iterable[Any] | None = None,
+    standardize: bool = False,
+    min_obs: int | None = None,
+    errors: Errors = "classic",
     solver: GradientDescent | None = None,
     backend: str | None = None,
     progress: bool = False,
@@ -78,6 +68,15 @@ def fit(
         A label for each row of an unbatched `X`. Each label gets a fit of its own.
     linear : names or positions
         Features that enter once, with no powers or products. Booleans have only products.
+    terms : sequence, optional
+        The terms, in place of `degree`: names as in `Model.terms`, or tuples of columns, as in
+        ``["area", "area^2", "town", ("town", "area")]``. Other columns are not read.
+    standardize : bool, default False
+        Put the ridge on the polynomial in z-scored features. `coef` stays in the user's units.
+    min_obs : int, optional
+        A problem with fewer rows is `Status.NO_DATA`.
+    errors : {"classic", "known", "HC0", "HC1", "HC2", "HC3"}, Cluster or NeweyWest
+        The kind of standard errors. "known" takes the weights as true inverse variances.
     solver : GradientDescent, optional
         Fit by descent. The default solves the normal equations, and moves on to refinement or
         QR for the problems whose error estimate calls for it.
@@ -103,19 +102,27 @@ def fit(
     >>> model.terms, model.predict([4]).round(9)
     (['x0', 'x0^2'], array([17.]))
     """
-    options = ModelOptions.checked(degree, intercept, ridge, missing, linear)
+    options = ModelOptions.checked(
+        degree, intercept, ridge, missing, linear, terms, standardize, min_obs
+    )
+    describe_errors(errors)
     if solver is not None and not isinstance(solver, GradientDescent):
         raise TypeError(
             f"`solver` must be None or `gf.GradientDescent(...)`, but it is {solver!r}."
         )
+    given_y = y
     X, y, weights, groups, axis, dims = arranged(X, y, weights, groups, axis)
-    if solver is None:
+    if solver is None and isinstance(errors, str):
         X, y, weights = map(in_blocks, (X, y, weights))
     if any(map(is_lazy, (X, y, weights, groups))):
         if solver is not None:
             raise ValueError("Dask arrays are read once and solved directly. Leave `solver` unset.")
-        part = factor_dask(X, y, weights, groups, axis, options, backend, progress=progress)
-        return announced(fit_partial(part, options).with_dims(dims))
+        parts = Partitions(
+            X, y, weights, groups, axis, options, backend, whole_rows=not isinstance(errors, str)
+        )
+        fitted = fit_partial(parts.factor(progress=progress), options)
+        again = partial(parts.score_products, fitted.solution, fitted.basis, fitted.groups, errors)
+        return announced(with_errors(fitted, errors, again).with_dims(dims))
     problem = read_problem(
         X,
         y,
@@ -124,104 +131,17 @@ def fit(
         axis=axis,
         omit=options.omit,
         intercept=options.intercept,
-        ridged=options.ridge is not None and options.degree > 1,
+        fixed_origin=options.fixes_origin,
+        terms=options.terms,
         backend=backend,
         other_batches={"`ridge`": options.batch},
     )
-    return announced(fit_problem(problem, options, solver, progress=progress).with_dims(dims))
+    if isinstance(errors, Cluster) and dims:
+        check_aligned({"y": given_y, "labels": errors.labels}, dims.rows, None)
+    kind = score_kind(errors, problem)
+    fitted = fit_problem(problem, options, solver, progress=progress)
 
+    def products(bk: Backend) -> tuple[Array, Array | None]:
+        return score_products(problem.rows._replace(bk=bk), fitted.solution, fitted.basis, kind)
 
-def fit_problem(
-    problem: Problem,
-    options: ModelOptions,
-    solver: GradientDescent | None = None,
-    *,
-    progress: bool = False,
-    needs_r2: bool = True,
-) -> Fitted:
-    """Fit rows that are at hand."""
-    rows, basis = problem.rows, options.basis(problem.schema)
-    ridge = flat_over(options.ridge, problem.batch)
-    if solver is None or basis.size <= LARGEST_FACTOR:
-        one_matrix = rows.shares_design and (ridge is None or ridge.size == 1)
-        check_matrices(basis, min(basis.size, rows.n_rows), 1 if one_matrix else rows.n_problems)
-
-    with progress_bar(progress, 0) as bar:
-
-        def job(bk: Backend) -> tuple[Solution, Array, Array]:
-            strength = None if ridge is None else bk.constant(ridge)
-            here = rows._replace(bk=bk, progress=bar)
-            task = Task.on_rows(here, basis, strength, problem.rounding(bk))
-            solution, costs = (
-                (solve(task), None) if solver is None else solve_by_descent(task, solver)
-            )
-            if needs_r2:
-                solution = centred_by_rows(solution, task, known=problem.schema.has_categories)
-            return solution, costs, feature_means(here) if _may_lack_levels(problem) else None
-
-        is_tiny = rows.n_problems * max(rows.n_rows, basis.size) * basis.size < _TINY
-        solution, costs, means = run_within_memory(
-            rows.bk.untracked, job, None if is_tiny else basis.size
-        )
-    if rows.bk.tracks_gradient:
-        with rows.bk.scope():
-            solution = with_gradient(solution, rows, basis)
-    return _labelled(problem, rows.bk, solution, basis, options, means)._replace(costs=costs)
-
-
-def fit_partial(part: Partial, options: ModelOptions, at_hand: Problem | None = None) -> Fitted:
-    """Fit rows by their factor. If that loses digits and the rows are `at_hand`, fit those."""
-    bk, basis = part.bk, options.basis(part.schema)
-    batch = broadcast_batches({"the data": part.batch, "`ridge`": options.batch})
-    part.check_dates_differ()
-    with bk.scope(basis.size):
-        task = part.task(basis, flat_over(options.ridge, batch), batch)
-        solution = solve(task)
-    if at_hand is not None and bk.to_numpy(solution.pending).any():
-        return fit_problem(at_hand, options)
-    with bk.scope(basis.size):
-        whole = pick(part.factor, broadcast_ids(part.batch, batch), bk)
-        solution = centred_by_factor(solution._replace(pending=None), task, whole)
-        means = factor_means(whole, part.basis, bk) if _may_lack_levels(part) else None
-    return _labelled(part._replace(batch=batch), bk, solution, basis, options, means)
-
-
-def _may_lack_levels(data: Problem | Partial) -> bool:
-    return bool(data.batch) and data.schema.has_categories
-
-
-def _labelled(
-    data: Problem | Partial,
-    bk: Backend,
-    solution: Solution,
-    basis: Basis,
-    options: ModelOptions,
-    means: Array,
-) -> Fitted:
-    if data.groups is not None and len(data.groups) != data.batch[-1]:
-        raise ValueError(
-            f"The last axis of `ridge`, of shape {options.batch}, runs over the groups, but there "
-            f"is {len(data.groups)} group. To try several ridges, pass `ridge[:, None]`."
-        )
-    if bk.narrows_results():
-        with bk.scope():
-            solution = mark_unrepresentable(solution, basis, bk, narrow=True)
-    ridge = flat_over(options.ridge, data.batch)
-    fitted = Fitted(
-        bk,
-        solution,
-        basis,
-        data.schema,
-        data.batch,
-        data.layout,
-        options.omit,
-        ridge,
-        data.groups,
-        data.targets,
-        response=data.response,
-    )
-    return (
-        fitted
-        if means is None
-        else fitted.with_lacking(find_lacking(bk.to_numpy(means), data.schema))
-    )
+    return announced(with_errors(fitted, errors, products).with_dims(dims))

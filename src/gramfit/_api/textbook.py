@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._api.fit import fit_problem
+from gramfit._api.fitting import fit_problem
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, run_within_memory
 from gramfit._inputs.arrays import Values, is_labelled

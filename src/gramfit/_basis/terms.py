@@ -7,6 +7,7 @@ scikit-learn's order. The terms of a lower degree are therefore a prefix.
 import functools
 import itertools
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple
 
@@ -66,10 +67,14 @@ class Basis:
     """Whether the model has an intercept. A factor has a constant even if its model has none."""
     flags: tuple[int, ...] = ()
     """The crossed features that are booleans. They have products, but no powers."""
+    chosen: tuple[tuple[int, ...], ...] = ()
+    """The features of each term above degree 1, if the polynomial is not a complete one."""
 
     @functools.cached_property
     def n_terms(self) -> int:
         """The number of terms, without the constant."""
+        if self.chosen:
+            return self.n_features + len(self.chosen)
         n_flags, n_numbers = len(self.flags), len(self.crossed) - len(self.flags)
         products = sum(
             math.comb(n_flags, k) * math.comb(n_numbers + self.degree - k, n_numbers)
@@ -100,6 +105,8 @@ class Basis:
     @functools.cached_property
     def levels(self) -> tuple[Level, ...]:
         """How each degree from two up follows from the one below."""
+        if self.chosen:
+            return tuple(self._chosen_levels())
         below = np.array(self.crossed, dtype=np.intp)
         # A term is built from its first feature, so it takes terms that hold no earlier one.
         firsts, start, levels = np.arange(len(below)), 1 + self.n_features, []
@@ -110,6 +117,15 @@ class Basis:
             levels.append(Level(start, np.concatenate(runs), firsts))
             below, start = np.arange(len(firsts)), start + len(firsts)
         return tuple(levels)
+
+    def _chosen_levels(self) -> Iterator[Level]:
+        below: dict[tuple[int, ...], int] = {(j,): j for j in range(self.n_features)}
+        start = 1 + self.n_features
+        for _, same_degree in itertools.groupby(self.chosen, len):
+            terms = list(same_degree)
+            places = np.searchsorted(self.crossed, [term[0] for term in terms])
+            yield Level(start, np.array([below[term[1:]] for term in terms]), places)
+            below, start = {term: k for k, term in enumerate(terms)}, start + len(terms)
 
     @functools.lru_cache(maxsize=64)  # noqa: B019
     def products(self, shift: int = 0) -> tuple[list[Product], ...]:
@@ -178,6 +194,10 @@ class Basis:
     def _numbered(self, keys: NDArray[np.uint64]) -> Indices:
         return self._by_key[np.searchsorted(self.keys[self._by_key], keys)]
 
+    def places_of(self, terms: Iterable[tuple[int, ...]]) -> Indices:
+        """Return the number of each term, given its features."""
+        return self._numbered(np.array([self.keys[1:][list(t)].sum() for t in terms], np.uint64))
+
     def divisors(self, term: int) -> list[tuple[int, int]]:
         """Return each feature of a product, and the term that is left without it."""
         factors = self.factors[term][self.factors[term] >= 0]
@@ -221,3 +241,17 @@ def basis_for(
     if degree < 2:
         return Basis(n_features, 1, (), intercept, intercept)
     return Basis(n_features, degree, crossed, intercept, intercept, flags)
+
+
+def basis_of(n_features: int, products: Iterable[tuple[int, ...]], intercept: bool) -> Basis:
+    """Return the basis of the features and some products, which hold the divisors of each."""
+    chosen = tuple(sorted(products, key=lambda term: (len(term), term)))
+    crossed, degree = {j for term in chosen for j in term}, max(map(len, chosen), default=1)
+    complete = basis_for(
+        n_features, degree, tuple(sorted({*range(n_features)} - crossed)), intercept
+    )
+    return (
+        complete
+        if complete.n_terms == n_features + len(chosen)
+        else replace(complete, chosen=chosen)
+    )

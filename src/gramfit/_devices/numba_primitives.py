@@ -1,11 +1,11 @@
-"""What generated Python calls. Each primitive is one machine instruction."""
+"""What generated Python calls."""
 
 from collections.abc import Callable
 from math import fabs, inf, nan, sqrt
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -39,6 +39,29 @@ def _prefetch(builder: Any, array: Any, place: Any) -> None:
     builder.call(hint, [address, *map(cgutils.int32_t, (0, 3, 1))])
 
 
+def _reinterpreted(source: Any, target: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(target))
+
+    return intrinsic(lambda _, value: (target(source), emit))
+
+
+_bits_of, _float_of = _reinterpreted(_NUMBER, types.int64), _reinterpreted(types.int64, _NUMBER)
+
+
+def _log(x: float) -> float:
+    """Take the logarithm of a positive number. The C library's would stop a loop using vectors."""
+    lift = 64 if x < 1e-300 else 0
+    bits = _bits_of(x * _float_of((1023 + lift) << 52))
+    # These are the bits of sqrt(1 / 2), so the rest lies within a factor of sqrt(2) of 1.
+    exponent = (bits - 0x3FE6A09E667F3BCD) >> 52
+    rest = _float_of(bits - (exponent << 52))
+    ratio, series = (rest - 1) / (rest + 1), 0.0
+    for odd in range(21, 0, -2):
+        series = series * (ratio * ratio) + 2 / odd
+    return float(ratio * series + (exponent - lift) * 0.6931471805599453)
+
+
 def _choose(_: Any, condition: Any, a: Any, b: Any) -> Any:
     kind = types.unliteral(a)
     return kind(types.boolean, kind, kind), lambda _, builder, __, args: builder.select(*args)
@@ -67,6 +90,7 @@ PRIMITIVES = {
     "prefetch": _instruction(lambda array, _: types.void(array, types.int64), _prefetch),
     "choose": intrinsic(_choose),
     "on_stack": intrinsic(prefer_literal=True)(_on_stack),
+    "log": njit(_log, error_model="numpy", fastmath={"contract"}, forceinline=True),
     "sqrt": sqrt,
     "fabs": fabs,
     "inf": inf,

@@ -27,6 +27,7 @@ _FORMS = {
     "logical_or": "{} | {}",
     "logical_not": "{} == 0",
     "sqrt": "sqrt({})",
+    "log": "log({})",
     "abs": "fabs({})",
     "minimum": "minimum({}, {})",
     "maximum": "maximum({}, {})",

@@ -105,7 +105,7 @@ def _power(array: Symbols, exponent: float) -> Symbols:
 
 _ELEMENTWISE = ("add", "subtract", "multiply", "divide", "minimum", "maximum", "sqrt", "abs")
 _LIBRARY: dict[str, Any] = {
-    **{op: functools.partial(_each, op) for op in (*_ELEMENTWISE, "where")},
+    **{op: functools.partial(_each, op) for op in (*_ELEMENTWISE, "where", "log")},
     **{name: getattr(np, name) for name in ("bool", "int8", "int64", "float64", "inf")},
     **{f.__name__: _rearranging(f) for f in (np.reshape, np.moveaxis, np.broadcast_to)},
     "permute_dims": _rearranging(np.transpose),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import array_api_compat as compat
 import numpy as np
 
+from gramfit._basis.terms import as_slice
 from gramfit._devices import (
     HOST,
     Backend,
@@ -14,6 +15,7 @@ from gramfit._devices import (
     backend_named,
     backend_of,
     no_gradient,
+    strides_of,
 )
 from gramfit._inputs.kinds import (
     DURATIONS,
@@ -67,6 +69,13 @@ class Values(NamedTuple):
         """Apply a basic index."""
         mask = None if self.mask is None else self.mask[key]
         return self._replace(array=self.array[key], mask=mask)
+
+    def with_columns(self, picked: tuple[int, ...]) -> "Values":
+        """Keep some positions of the last axis."""
+        is_repeated = (strides_of(self.array) or [1])[-1] == 0
+        index = slice(len(picked)) if is_repeated else as_slice(np.array(picked))
+        mask = None if self.mask is None else self.mask[..., picked]
+        return self._replace(array=self.source.take(self.array, index, -1), mask=mask)
 
     def with_last(self, axis: int) -> "Values":
         """Move an axis to the end."""

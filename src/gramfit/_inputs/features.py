@@ -7,11 +7,20 @@ import numpy as np
 
 from gramfit._devices import HOST, Backend, run_within_memory, strides_of
 from gramfit._inputs.arrays import Values, as_values, is_labelled
-from gramfit._inputs.frames import Table, as_frame, is_series, read_table, rows_as_frame, subject_of
+from gramfit._inputs.frames import (
+    Table,
+    as_frame,
+    column_names,
+    is_series,
+    read_table,
+    rows_as_frame,
+    subject_of,
+)
 from gramfit._inputs.kinds import check_dates_differ, check_kinds
 from gramfit._inputs.limits import check_levels
 from gramfit._inputs.named import by_feature_names
 from gramfit._inputs.schema import Column, Schema, ordered
+from gramfit._inputs.terms import columns_used
 from gramfit._inputs.text import refuse_untidy
 from gramfit._passes.operand import Operand, as_days
 from gramfit._types import Array, Data
@@ -77,7 +86,7 @@ class Features(NamedTuple):
         """Return a reader of the features, or of the columns with categories left as codes."""
         if self.table is not None and self.schema.has_categories and not as_codes:
             return _Indicators(self.table, self.schema)
-        names = None if self.schema.columns is None else tuple(self.schema.names)
+        names = tuple(self.schema.names) if self.schema.columns or self.schema.picked else None
         values = self.values
         return Operand(
             values.name, values.array, values.source, has_features=True, column_names=names
@@ -218,12 +227,23 @@ class Features(NamedTuple):
         return self._replace(values=self.values._replace(array=array), table=table)
 
 
-def _from_frame(name: str, frame: Any, schema: Schema | None, *, numbers_only: bool) -> Features:
+def _from_frame(
+    name: str, frame: Any, schema: Schema | None, terms: Any, *, numbers_only: bool
+) -> Features:
+    given = [column or "x0" for column in column_names(frame)]
+    picked = (
+        schema.picked if schema and len(given) == len(schema.given) else columns_used(terms, given)
+    )
     if schema is not None and schema.columns is not None:
         categorical = [column.levels is not None for column in schema.columns]
         table = read_table(name, frame, schema.names, categorical)
     else:
-        table = read_table(name, frame, None, False if numbers_only or schema else None)
+        table = read_table(
+            name,
+            frame,
+            [given[j] for j in picked] or None,
+            False if numbers_only or schema else None,
+        )
     if schema is None and table.names != ("",):
         kinds = zip(table.names, table.categories, strict=True)
         schema = Schema(
@@ -231,6 +251,8 @@ def _from_frame(name: str, frame: Any, schema: Schema | None, *, numbers_only: b
             tuple(Column(n, found and ()) for n, found in kinds),
             table.flags,
             table.kinds,
+            given=tuple(given) if picked else (),
+            picked=picked,
         )
     elif schema is None:
         schema = Schema(1, table.categories[0] and (Column("x0", ()),), table.flags, table.kinds)
@@ -239,13 +261,25 @@ def _from_frame(name: str, frame: Any, schema: Schema | None, *, numbers_only: b
 
 
 def read_features(
-    X: Data, schema: Schema | None = None, *, name: str = "X", numbers_only: bool = False
+    X: Data,
+    schema: Schema | None = None,
+    *,
+    name: str = "X",
+    numbers_only: bool = False,
+    terms: Any = None,
 ) -> Features:
-    """Read X. Given the `schema` of a model, X must have its columns."""
+    """Read X. Given the `schema` of a model, X must have its columns.
+
+    Otherwise the columns that no term holds are left unread, if there are `terms`.
+    """
+    if isinstance(X, Features):
+        return X
     X = rows_as_frame(X, schema.names) if schema and not isinstance(X, np.ndarray) else X
     frame = as_frame(name, X)
     if frame is not None:
-        features = _from_frame(name, frame, schema, numbers_only=numbers_only)
+        features = _from_frame(
+            name, frame, schema, None if schema else terms, numbers_only=numbers_only
+        )
     else:
         if schema is not None and schema.has_categories:
             raise TypeError(
@@ -254,7 +288,8 @@ def read_features(
             )
         X, names = by_feature_names(name, X, schema)
         values = as_values(name, X)
-        if schema and schema.n_columns > 1 and values.shape == (schema.n_columns,):
+        width = schema and (len(schema.given) or schema.n_columns)
+        if width and width > 1 and values.shape == (width,):
             values = values.indexed((None, slice(None)))
         shape = values.shape
         if not shape:
@@ -265,7 +300,13 @@ def read_features(
         flags = tuple(range(n_columns)) if values.array.dtype == values.source.xp.bool else ()
         columns = tuple(map(Column, names)) if names else None
         own = Schema(n_columns, columns, flags, (values.kind,) * n_columns)
-        features = Features(values, schema or own, shape, labelled=X if is_labelled(X) else None)
+        schema_used = schema or own.narrowed(columns_used(terms, own.names) if terms else ())
+        if schema_used.picked and n_columns == len(schema_used.given):
+            values = values.with_columns(schema_used.picked)
+        elif schema_used.picked and not schema_used.columns:
+            # The columns are known only by their places among all.
+            schema_used = Schema(len(schema_used.given))
+        features = Features(values, schema_used, shape, labelled=X if is_labelled(X) else None)
 
     n_columns = features.values.shape[-1]
     if n_columns != features.schema.n_columns:

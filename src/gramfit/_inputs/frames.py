@@ -16,6 +16,8 @@ from gramfit._inputs.text import refuse_unparsed
 from gramfit._passes.operand import as_days
 from gramfit._types import Data
 
+LIBRARIES = ("pandas", "polars", "pyarrow")
+
 
 class Categories(NamedTuple):
     """The labels that a column's codes stand for."""
@@ -66,7 +68,7 @@ def rows_as_frame(data: Data, names: Sequence[str]) -> Data:
         data = data.to_dict()
     if not isinstance(data, dict):
         return data
-    library = next(filter(find_spec, ("pandas", "polars", "pyarrow")), None)
+    library = next(filter(find_spec, LIBRARIES), None)
     if library is None:
         raise TypeError("A dict of columns needs pandas, Polars or pyarrow. Install one of them.")
     import narwhals as nw

@@ -7,6 +7,7 @@ from gramfit._inputs.schema import Column
 
 MAX_DEGREE = 100
 MAX_TERMS = 1_000_000
+MAX_CHOSEN_TERMS = 100_000
 MAX_LEVELS = 10_000
 MAX_MATRIX_BYTES = 1_200_000_000
 """For one problem's matrix. A direct solve holds about ten of them at its peak."""

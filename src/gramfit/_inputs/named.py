@@ -195,3 +195,19 @@ def arranged_points(
     )
     dims = Dims(order, rows, known.coords | coords_of(X, order), features)
     return _unwrapped(_features_last(X, dims, schema)), _unwrapped(groups), dims
+
+
+def laid_out(name: str, data: Data, X: Data, dims: Dims | None) -> Data:
+    """Return a value for each of the points `X` as an array that has its axes in their order."""
+    if not is_labelled(data):
+        return data
+    refuse_dataset(name, data)
+    if dims is None:
+        check_coordinates({"X": X, name: data})
+        return data.compute().data
+    check_aligned({name: data}, dims.rows, dims)
+    if not set(data.dims) <= set(dims.order):
+        raise ValueError(
+            f"`{name}` has the dimensions {data.dims}, but the predictions have {dims.order}."
+        )
+    return _transposed(data, dims.order, (), whole=True).compute().data

@@ -10,7 +10,9 @@ from gramfit._basis.terms import Basis, basis_for
 from gramfit._inputs.arrays import as_host_floats, is_labelled
 from gramfit._inputs.limits import MAX_DEGREE, check_terms
 from gramfit._inputs.schema import Schema
-from gramfit._types import Data
+from gramfit._inputs.terms import ChosenTerms, as_terms
+from gramfit._solvers.restricted import Form
+from gramfit._types import Data, Indices
 
 
 def check_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
@@ -56,10 +58,21 @@ class ModelOptions(NamedTuple):
     """A NumPy array, or None for no ridge."""
     omit: bool
     linear: tuple[str | int, ...]
+    terms: tuple[Any, ...] | None = None
+    standardize: bool = False
+    min_obs: int = 1
 
     @classmethod
     def checked(
-        cls, degree: Any, intercept: Any, ridge: Any, missing: Any, linear: Any
+        cls,
+        degree: Any,
+        intercept: Any,
+        ridge: Any,
+        missing: Any,
+        linear: Any,
+        terms: Any = None,
+        standardize: Any = False,
+        min_obs: Any = None,
     ) -> "ModelOptions":
         """Check the keywords as users give them."""
         one_name = isinstance(linear, str) or not isinstance(linear, Iterable)
@@ -67,12 +80,20 @@ class ModelOptions(NamedTuple):
             if is_labelled(ridge) and np.ndim(ridge):
                 raise TypeError("`ridge` broadcasts by position, so pass its `.values`.")
             ridge = check_non_negative("ridge", ridge)
+        linear = (linear,) if one_name else tuple(linear)
+        if terms is not None and linear:
+            raise ValueError("`terms` lists every term, so `linear` has nothing to add. Drop it.")
+        if check_flag("standardize", standardize) and not intercept:
+            raise ValueError("standardize=True centres the features, which needs an intercept.")
         return cls(
             check_integer("degree", degree, 0, MAX_DEGREE),
             check_flag("intercept", intercept),
             ridge if np.ndim(ridge) or ridge else None,
             check_choice("missing", missing, ("raise", "omit")) == "omit",
-            (linear,) if one_name else tuple(linear),
+            linear,
+            None if terms is None else as_terms(terms),
+            bool(standardize),
+            1 if min_obs is None else max(1, check_integer("min_obs", min_obs, 0)),
         )
 
     @property
@@ -80,8 +101,39 @@ class ModelOptions(NamedTuple):
         """The batch axes that `ridge` brings."""
         return () if self.ridge is None else tuple(self.ridge.shape)
 
+    @property
+    def fixes_origin(self) -> bool:
+        """Whether moving a feature's origin could change the fit."""
+        return self.terms is not None or (self.ridge is not None and self.degree > 1)
+
+    def places(self, schema: Schema, basis: Basis) -> Indices | None:
+        """Return the numbers in `basis` of the terms, if the user chose them."""
+        return None if self.terms is None else ChosenTerms(self.terms, schema).places(basis)
+
+    def form(self, schema: Schema, basis: Basis) -> Form:
+        """Return how the model differs from the plain fit of `basis`."""
+        places = self.places(schema, basis)
+        # Only a complete polynomial has a well-conditioned basis through the origin.
+        is_whole = places is None or (
+            len(places) == basis.n_terms and (basis.intercept or not basis.chosen)
+        )
+        standardized = self.standardize and self.ridge is not None and basis.n_features > 0
+        return Form(None if is_whole else np.sort(places), standardized)  # type: ignore[arg-type]
+
     def basis(self, schema: Schema) -> Basis:
-        """Return the terms of the model on these columns."""
+        """Return the terms of the model on these columns, and the divisors that they lack."""
+        if self.terms is None:
+            basis = self._complete(schema)
+        else:
+            basis = ChosenTerms(self.terms, schema).closure(self.intercept)
+        if basis.size == 0:
+            raise ValueError(
+                "There are no terms and no intercept to fit. Raise `degree`, or keep the intercept."
+            )
+        check_terms(basis)
+        return basis
+
+    def _complete(self, schema: Schema) -> Basis:
         once: set[int] = set()
         if self.linear or schema.has_categories:
             features = schema.features_of()
@@ -94,19 +146,18 @@ class ModelOptions(NamedTuple):
                 "degree=0 fits a constant, so it cannot take `linear` or categorical columns. "
                 "Use degree=1 on those columns alone."
             )
-        basis = basis_for(
+        return basis_for(
             schema.n_features,
             self.degree,
             tuple(sorted(once)),
             self.intercept,
             schema.flag_features,
         )
-        if basis.size == 0:
-            raise ValueError(
-                "There are no terms and no intercept to fit. Raise `degree`, or keep the intercept."
-            )
-        check_terms(basis)
-        return basis
+
+    def by_position(self, schema: Schema) -> "ModelOptions":
+        """Return the same options, for plain arrays of a schema's columns, none a category."""
+        terms = self.terms and tuple(ChosenTerms(self.terms, schema).products())
+        return self._replace(linear=tuple(self.positions(schema)), terms=terms)
 
     def positions(self, schema: Schema) -> set[int]:
         """Return the columns that `linear` names."""

@@ -1,6 +1,7 @@
 """From the arguments of a call to the rows that the engine reads."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from gramfit._inputs.frames import as_frame, check_indexes, column_names, is_ser
 from gramfit._inputs.groups import among_known, check_labelled, code_groups
 from gramfit._inputs.kinds import UNKNOWN, Response, check_kinds
 from gramfit._inputs.labels import Coded, subsets_by_code
+from gramfit._inputs.naming import Naming, naming_of
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import (
     Layout,
@@ -25,7 +27,7 @@ from gramfit._passes.finite import check_finite, holds_nan
 from gramfit._passes.operand import Operand, View
 from gramfit._passes.rows import Rows, Subsets
 from gramfit._passes.tiling import tile_grid, write_tiles
-from gramfit._types import Array, Data
+from gramfit._types import Array, Data, Indices
 
 
 class NoGroupsError(ValueError):
@@ -51,6 +53,9 @@ class Problem(NamedTuple):
     response: Response = Response()
     group_orders: tuple[Any, ...] = ()
     """The declared order of each key's labels, or None where they sort."""
+    naming: Naming = Naming()
+    frames: Mapping[str, Any] | None = None
+    """The arguments that are frames, with which further ones must pair."""
 
     def rounding(self, bk: Backend) -> Array:
         """Return each feature's precision as the engine takes it."""
@@ -68,6 +73,12 @@ def read_numbers(
     table = read_table(name, frame, None if is_series(frame) else wanted, categorical=False)
     kind = table.kinds[0] if len(set(table.kinds)) == 1 else UNKNOWN
     return Values(name, table.array[:, 0] if is_series(frame) else table.array, HOST, None, kind)
+
+
+def read_weights(weights: Data, frame: Any, targets: tuple[str, ...] | None) -> Values:
+    """Read weights. A frame that has the targets' names is matched to them."""
+    by_name = frame is not None and set(column_names(frame)) == set(targets or ())
+    return read_numbers("weights", weights, frame, targets if by_name else None)
 
 
 def make_rows(
@@ -117,6 +128,12 @@ def rows_in_use(rows: Rows, groups: Coded | None) -> Any:
     return counted if in_use is None else counted & in_use
 
 
+def row_numbers_in_use(rows: Rows) -> Indices:
+    """Return the rows that some problem counts."""
+    in_use = rows_in_use(rows, None)
+    return np.arange(rows.n_rows) if in_use is None else np.flatnonzero(in_use)
+
+
 def _subsets(groups: Coded, batch: tuple[int, ...], home: Backend, bk: Backend) -> Subsets:
     """Sort the rows on the device if that is their `home`, and otherwise on the host."""
     sorter = home if home.keeps_groups else bk if bk.same_place(HOST) else HOST
@@ -161,7 +178,8 @@ def read_problem(
     axis: int | None = None,
     omit: bool = False,
     intercept: bool = True,
-    ridged: bool = False,
+    fixed_origin: bool = False,
+    terms: Any = None,
     backend: str | None = None,
     other_batches: dict[str, tuple[int, ...]] | None = None,
     known: Known = _NOTHING_KNOWN,
@@ -173,9 +191,9 @@ def read_problem(
     `other_batches` are the leading axes of its other arguments, and `also_placed` is one that has
     a say in the backend.
     """
-    features = X if isinstance(X, Features) else read_features(X, known.schema)
+    features = read_features(X, known.schema, terms=terms)
     if not (known.schema or allow_empty or isinstance(X, Features)):
-        features = features.near_origins(may_move=intercept and not ridged)
+        features = features.near_origins(may_move=intercept and not fixed_origin)
     frames = {"X": features.frame}
     others = {"y": y, "weights": weights, "groups": groups}
     frames |= {name: as_frame(name, data) for name, data in others.items()}
@@ -197,10 +215,9 @@ def read_problem(
 
     w = None
     if weights is not None:
-        given = None if frames["weights"] is None else set(column_names(frames["weights"]))
-        by_name = given == set(names or ())
-        w = read_numbers("weights", weights, frames["weights"], names if by_name else None)
-        w = arrange_weights(w, y_shape, layout, n_rows)
+        w = arrange_weights(
+            read_weights(weights, frames["weights"], names), y_shape, layout, n_rows
+        )
     bk = choose_backend(backend, features.values, target, w, also_placed)
     is_home = all(bk.same_place(v.source) for v in (features.values, target, w) if v)
     coded, home = None, bk if is_home else HOST
@@ -259,4 +276,6 @@ def read_problem(
         names,
         target.response,
         coded.orders if coded else (),
+        naming_of(frames),
+        frames,
     )

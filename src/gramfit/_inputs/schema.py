@@ -58,6 +58,10 @@ class Schema(NamedTuple):
     """What each column's numbers stand for, if that is known."""
     origins: tuple[int, ...] = ()
     """The day from which each column is read, if some dates lie too close for days since 1970."""
+    given: tuple[str, ...] = ()
+    """The names of all the columns of X, if the terms use only some."""
+    picked: tuple[int, ...] = ()
+    """The positions of those."""
 
     @property
     def flag_features(self) -> tuple[int, ...]:
@@ -82,7 +86,15 @@ class Schema(NamedTuple):
 
     def spelled_out(self) -> tuple[Column, ...]:
         """Return the columns, giving an array's the names x0, x1 and so on."""
-        return self.columns or tuple(Column(f"x{j}") for j in range(self.n_columns))
+        return self.columns or tuple(Column(f"x{j}") for j in self.picked or range(self.n_columns))
+
+    def narrowed(self, picked: tuple[int, ...]) -> "Schema":
+        """Return the schema of some columns, or of all if none is picked."""
+        if not picked:
+            return self
+        columns, kinds = (a and tuple(a[j] for j in picked) for a in (self.columns, self.kinds))
+        flags = tuple(k for k, j in enumerate(picked) if j in self.flags)
+        return Schema(len(picked), columns, flags, kinds, (), tuple(self.names), picked)  # type: ignore[arg-type]
 
     def features_of(self) -> list[range]:
         """Return the features that each column becomes."""

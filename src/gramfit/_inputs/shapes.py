@@ -130,7 +130,8 @@ def arrange_weights(
         fits = layout.axis is None and shape[-1] == n_rows
     if not fits:
         raise ValueError(
-            f"`weights` has shape {shape}, but it must be shaped like `y`, {y_shape}, or like its "
+            f"`{weights.name}` has shape {shape}, but it must be shaped like `y`, {y_shape}, or "
+            f"like its "
             f"rows, ({n_rows},)."
         )
     return _along_rows(rows_last(weights, layout), n_rows)

@@ -1,23 +1,26 @@
 """Fitted polynomials at new points: values, their variances, and slopes."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._basis.fitted import derivative
-from gramfit._basis.polynomials import with_constant
+from gramfit._basis.fitted import Shape, derivative
+from gramfit._basis.polynomials import with_constant, with_crossed
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, backend_of, compiled
 from gramfit._fusing.launch import fused
-from gramfit._passes.records import pick
+from gramfit._passes.records import map_fields, pick
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import tile_grid, write_tiles
 from gramfit._sums.design import Design, design_of, mixed_features, scaled_features
 from gramfit._sums.nested import NestedDesign, design_to_multiply, terms_held
 from gramfit._sums.scaling import Scaling
+from gramfit._sums.scores import unexplained_share
 from gramfit._types import Array, Selection
-from gramfit.kernels._algebra import apply_to_rows, sum_over_terms, sum_squares, transposed
+from gramfit.kernels._algebra import apply_to_rows, product, sum_over_terms, sum_squares, transposed
 
 
 class Curves(NamedTuple):
@@ -26,10 +29,15 @@ class Curves(NamedTuple):
     scaling: Scaling
     coef: Array
     whitener: Array = None
+    sandwich: Array = None
+    """What stands for the whitener in standard errors, if anything does."""
+    error_scale: Array = None
     noise: Array = None
     """(B,): the deviation of a row whose scaled weight is 1, or NaN where it is not defined."""
     quantile: Array = None
     """(B,): the half-width of an interval, in standard errors."""
+    freedom: Array = None
+    rank: Array = None
     undetermined: Array = None
     dropped: Array = None
     blind: Array = None
@@ -64,76 +72,113 @@ def _variance(whitener: Array, vectors: Array, bk: Backend) -> Array:
 
 
 @compiled
-def _predict(x: Array, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
-    design = design_to_multiply(Tile(x, None, None), curves.scaling, curves.coef, basis, bk)
+def _predict(tile: Tile, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
+    design = design_to_multiply(Tile(tile.x, None, None), curves.scaling, curves.coef, basis, bk)
     return _values(design, curves, bk)[None, ...]
 
 
+def _errors(curves: Curves) -> Array:
+    return curves.whitener if curves.sandwich is None else curves.sandwich
+
+
 @compiled
-def _interval(x: Array, curves: Curves, *, observation: bool, basis: Basis, bk: Backend) -> Array:
-    design = design_of(Tile(x, None, None), curves.scaling, basis, bk)
+def _interval(tile: Tile, curves: Curves, *, observation: bool, basis: Basis, bk: Backend) -> Array:
+    xp, design = bk.xp, design_of(Tile(tile.x, None, None), curves.scaling, basis, bk)
     terms, middle = design.columns, _values(design, curves, bk)
-    spread = bk.xp.sqrt(_variance(curves.whitener, terms, bk))
+    spread = reach = xp.sqrt(_variance(_errors(curves), terms, bk))
     if curves.blind is not None:
         # The data say nothing of points that break a dependence among the terms.
-        seen = bk.xp.abs(sum_over_terms(curves.blind, terms, bk.xp)) <= 10 * (1 + spread)
-        spread = bk.xp.where(seen, spread, float("nan"))
+        reach = reach if curves.sandwich is None else xp.sqrt(_variance(curves.whitener, terms, bk))
+        seen = xp.abs(sum_over_terms(curves.blind, terms, xp)) <= 10 * (1 + reach)
+        spread = xp.where(seen, spread, float("nan"))
+    spread = spread * curves.error_scale[:, None]
     if observation:
-        w_scale = curves.scaling.w_scale
-        spread = bk.xp.hypot(spread, bk.constant(1.0) if w_scale is None else w_scale[:, None])
-    half = _in_y_units(spread * (curves.noise * curves.quantile)[:, None], curves.scaling)
-    return bk.xp.stack([middle - half, middle + half])
+        noise = (curves.noise * curves.scaling.units(bk).w)[:, None]
+        spread = xp.hypot(spread, noise if tile.w is None else noise / xp.sqrt(tile.w))
+    half = _in_y_units(spread * curves.quantile[:, None], curves.scaling)
+    return xp.stack(xp.broadcast_arrays(middle - half, middle + half))
 
 
 @compiled
-def _slopes(x: Array, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
-    """Return the slopes, then their standard errors: (2 features, B, m)."""
-    xp = bk.xp
-    scaling, nan, tile = curves.scaling, float("nan"), Tile(x, None, None)
-    coef = with_constant(curves.coef, basis, bk)
-    whitener = with_constant(transposed(curves.whitener, xp), basis, bk)
-    mixed = basis.crossed and mixed_features(
-        scaled_features(tile, scaling, bk), scaling.shape, basis, bk
-    )
-    terms = design_of(tile, scaling, basis.with_constant, bk).columns
+def _influence(tile: Tile, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
+    """Return the leverage, the residual over the deviation without its row, and Cook's distance."""
+    xp, design = bk.xp, design_of(tile, curves.scaling, basis, bk)
+    leverage = _variance(curves.whitener, design.columns, bk)
+    rest, freedom = unexplained_share(leverage, xp), curves.freedom[:, None]
+    ratio = (design.y - design.times(curves.coef, xp)) / curves.noise[:, None] / xp.sqrt(rest)
+    # Known errors are not estimated, so leaving a row out does not change them.
+    shrink = xp.where(xp.isinf(freedom), 1.0, (freedom - 1) / (freedom - ratio * ratio))
+    cooks = ratio * ratio * leverage / (rest * curves.rank[:, None])
+    leverage = xp.where(xp.isnan(design.y + curves.coef[0, :, None]), float("nan"), leverage)
+    return xp.stack(xp.broadcast_arrays(leverage, ratio * xp.sqrt(shrink), cooks))
 
+
+def _crossed_slopes(terms: Array, coef: Array, shape: Shape, basis: Basis, bk: Backend) -> Array:
+    """Differentiate monomials by their coefficients, which leaves one product: (c, B, m)."""
+    lowered = bk.full((len(basis.crossed), *coef.shape), 0.0)
+    for place, (_, holders, powers, below) in enumerate(basis.occurrences):
+        own = bk.take(coef, holders) * bk.constant(powers[:, None])
+        lowered = bk.put(lowered, (place, ...), bk.put_along(lowered[place, ...], below, own, 0))
+    if shape.mixing is not None:
+        lowered = product(
+            transposed(shape.whitening(len(basis.crossed), bk), bk.xp), lowered, bk.xp
+        )
+    return apply_to_rows(lowered, terms, bk.xp)
+
+
+@compiled
+def _slopes(tile: Tile, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
+    """Return the slopes, then their standard errors if there is a whitener: (outputs, B, m)."""
+    xp, x, shape = bk.xp, tile.x, curves.scaling.shape
+    scaling, nan, tile = curves.scaling, float("nan"), Tile(tile.x, None, None)
+    coef, has_errors = with_constant(curves.coef, basis, bk), curves.whitener is not None
+    mixed = basis.crossed and mixed_features(scaled_features(tile, scaling, bk), shape, basis, bk)
+    terms = design_of(tile, scaling, basis.with_constant, bk).columns
     # A feature that enters once has one slope everywhere.
     features = slice(1, 1 + basis.n_features)
-    shape = (basis.n_features, max(coef.shape[-1], terms.shape[1]), terms.shape[2])
-    errors = xp.sqrt(sum_squares(transposed(whitener[features, ...], xp), xp))
-    value = bk.put(bk.empty(shape), ..., coef[features, :, None])
-    error = bk.put(bk.empty(shape), ..., errors[..., None])
-    for place, (feature, holders, _, _) in enumerate(basis.occurrences):
+    size = (basis.n_features, max(coef.shape[-1], terms.shape[1]), terms.shape[2])
+    value = bk.put(bk.empty(size), ..., coef[features, :, None])
+    if has_errors:
+        root = with_constant(transposed(_errors(curves), xp), basis, bk)
+        errors = xp.sqrt(sum_squares(transposed(root[features, ...], xp), xp))
+        error = bk.put(bk.empty(size), ..., errors[..., None])
+    by_terms = has_errors or shape.nodes is not None
+    if basis.crossed and not by_terms:
+        value = with_crossed(value, _crossed_slopes(terms, coef, shape, basis, bk), basis, bk)
+    for place, (feature, holders, _, _) in enumerate(basis.occurrences if by_terms else ()):
         # Whitening spreads a feature over the later ones.
-        held = holders if scaling.shape.mixing is None else slice(None)
-        slopes = bk.take(derivative(terms, mixed, place, scaling.shape, basis, bk), held)
-        variance = _variance(transposed(bk.take(whitener, held), xp), slopes, bk)
+        held = holders if shape.mixing is None else slice(None)
+        slopes = bk.take(derivative(terms, mixed, place, shape, basis, bk), held)
+        value = bk.put(value, (feature, ...), sum_over_terms(bk.take(coef, held), slopes, xp))
+        if not has_errors:
+            continue
+        variance = _variance(transposed(bk.take(root, held), xp), slopes, bk)
         if curves.undetermined is not None and curves.dropped is None:
             unknown = xp.any(
                 bk.take(with_constant(curves.undetermined, basis, bk), holders), axis=0
             )
             variance = xp.where(unknown[:, None], nan, variance)
-        value = bk.put(value, (feature, ...), sum_over_terms(bk.take(coef, held), slopes, xp))
         error = bk.put(error, (feature, ...), xp.sqrt(variance))
-
     units = scaling.units(bk)
     per_unit = xp.where(xp.any(xp.isnan(x), axis=0), nan, (units.y / units.x)[..., None])
 
     def unless(flags: Array | None, values: Array) -> Array:
-        return (
-            values
-            if flags is None
-            else xp.where(with_constant(flags, basis, bk)[features, :, None], nan, values)
-        )
+        if flags is None:
+            return values
+        return xp.where(with_constant(flags, basis, bk)[features, :, None], nan, values)
 
-    error = unless(curves.undetermined, error * per_unit * curves.noise[:, None])
-    return xp.concat([unless(curves.dropped, value * per_unit), error])
+    value = unless(curves.dropped, value * per_unit)
+    if not has_errors:
+        return value
+    return xp.concat(
+        [value, unless(curves.undetermined, error * per_unit * curves.error_scale[:, None])]
+    )
 
 
 def _over_points(
     points: Points,
     curves: Curves,
-    function: Callable[[Array, Curves], Array],
+    function: Callable[[Tile, Curves], Array],
     n_outputs: int,
     width: int,
     bk: Backend,
@@ -141,33 +186,37 @@ def _over_points(
     """Apply `function` tile by tile: -> (outputs, problems, rows)."""
     xp, rows = bk.xp, points.rows
 
-    def at(x: Array, fits: Selection) -> Array:
+    def at(tile: Tile, fits: Selection) -> Array:
         own = pick(curves, fits, bk)
-        values = function(x, own)
+        values = function(tile, own)
         if own.lacking is None:
             return values
-        count = sum_over_terms(own.lacking[1:, :], bk.floats(x), xp) + own.lacking[0, :, None]
+        count = sum_over_terms(own.lacking[1:, :], bk.floats(tile.x), xp) + own.lacking[0, :, None]
         return xp.where(count > 0.5, float("nan"), values)
 
     def block(tile: Tile, problems: range, run: range) -> Array:
         fits = points.fits if len(points.fits) == 1 else points.fits[problems.start : problems.stop]
         if points.groups is None:
-            values = at(tile.x, fits)
+            values = at(tile, fits)
         else:
             # Each row becomes a problem of one point.
             shape, codes = (len(problems), len(run)), points.groups[run.start : run.stop]
             first = np.broadcast_to(np.asarray(fits) * points.n_groups, shape[:1])[:, None]
             ids = backend_of(codes).indices(first) + codes
-            x = xp.broadcast_to(tile.x, (tile.x.shape[0], *shape))
-            x = xp.reshape(x, (x.shape[0], shape[0] * shape[1], 1))
-            values = at(x, ids.ravel())
+
+            def turned(part: Array) -> Array:
+                lead = part.shape[:-2]
+                return xp.reshape(
+                    xp.broadcast_to(part, (*lead, *shape)), (*lead, math.prod(shape), 1)
+                )
+
+            values = at(map_fields(turned, tile), ids.ravel())
             values = xp.reshape(values, (n_outputs, *shape))
         return values if tile.w is None else xp.where(tile.w != 0, values, float("nan"))
 
-    shared = rows.shares_x and curves.scaling.center.shape[-1] == 1 and points.groups is None
-    shared = shared and (
-        curves.whitener is None or (curves.whitener.shape[-1] == 1 and n_outputs <= 2)
-    )
+    matrices = (curves.scaling.center, curves.whitener, curves.sandwich)
+    shared = rows.shares_design and points.groups is None and n_outputs <= 2
+    shared = shared and all(part is None or part.shape[-1] == 1 for part in matrices)
     if points.groups is not None and curves.whitener is not None:
         width += curves.whitener.shape[0] * curves.whitener.shape[1]
     return write_tiles(rows, tile_grid(rows, width, shared=shared), block, n_outputs, points.dtype)
@@ -203,15 +252,18 @@ def intervals_at(points: Points, curves: Curves, basis: Basis, *, observation: b
     )
 
 
-def slopes_at(points: Points, curves: Curves, basis: Basis) -> Array:
-    """Return each feature's slope, then each one's standard error: (2 features, problems, rows)."""
+def influence_at(points: Points, curves: Curves, basis: Basis) -> Array:
+    """Return leverages, studentized residuals and Cook's distances: (3, problems, rows)."""
     bk = points.rows.bk
-    n_outputs = 2 * basis.n_features
     return _over_points(
-        points,
-        curves,
-        lambda x, c: _slopes(x, c, basis=basis, bk=bk),
-        n_outputs,
-        3 * basis.size + 2 * n_outputs,
-        bk,
+        points, curves, partial(_influence, basis=basis, bk=bk), 3, 2 * basis.size + 9, bk
     )
+
+
+def slopes_at(points: Points, curves: Curves, basis: Basis) -> Array:
+    """Return each feature's slope, then each one's error if asked: (outputs, problems, rows)."""
+    bk, n_outputs = points.rows.bk, basis.n_features * (1 if curves.whitener is None else 2)
+    width = (1 if curves.whitener is None else 3) * basis.size + 2 * n_outputs
+    # Each row of a group has its own copy of every derivative's coefficients.
+    width += 0 if points.groups is None else len(basis.crossed) * basis.size
+    return _over_points(points, curves, partial(_slopes, basis=basis, bk=bk), n_outputs, width, bk)

@@ -1,15 +1,17 @@
 """What a model file must satisfy before anything is built from it."""
 
 import math
+import re
 from typing import Any
 
 import numpy as np
 
+from gramfit._inputs.frames import LIBRARIES
 from gramfit._inputs.limits import MAX_DEGREE, MAX_TERMS
 from gramfit._model.fitted import Fitted
 from gramfit._status import Method, Status
 
-_LETTERS = dict.fromkeys(("n_obs", "rank", "status", "method"), "iu")
+_LETTERS = dict.fromkeys(("n_obs", "rank", "status", "method", "places"), "iu")
 _LETTERS |= dict.fromkeys(("dropped", "aliased", "centred", "lacking"), "b")
 _MOST_PROBLEMS = 2**32
 
@@ -49,10 +51,33 @@ def check_header(header: dict[str, Any]) -> None:
     require(_is_list(header["origins"], int) and len(header["origins"]) in (0, n), "origins")
     require(all(abs(day) < 2**40 for day in header["origins"]), "origins")
     require(type(header["y_kind"]) is str and header["y_bits"] in (32, 64), "y_kind or y_bits")
+    given, picked, (response, library, keys) = header["given"], header["picked"], header["naming"]
+    require(_is_list(given, str) and len(picked) == n * bool(given), "given")
+    require(all(_is_count(j, 0, len(given) - 1) for j in picked), "picked")
+    require(
+        re.fullmatch(r"classic|known|clustered|HC[0-3]|Newey-West, \d+ lags?", header["errors"]),
+        "errors",
+    )
+    require(type(response) is str and library in ("", *LIBRARIES), "naming")
+    require(all(_is_list(key[:2], str) and len(key) > 1 for key in keys), "naming")
     require(columns is None or (_is_list(columns, dict) and len(columns) == n), "columns")
     for column in columns or ():
         require(type(column["name"]) is str and type(column["has_baseline"]) is bool, "a column")
         require(column["levels"] is None or _is_list(column["levels"], str), "a column's levels")
+
+
+def check_products(products: list[tuple[int, ...]], n_features: int) -> None:
+    """Check that chosen terms are distinct, and hold their divisors."""
+    known = {*products, *((j,) for j in range(n_features))}
+    require(len(known) == len(products) + n_features, "products")
+    for term in products:
+        require(
+            1 < len(term) <= MAX_DEGREE
+            and _is_list(list(term), int)
+            and list(term) == sorted(term),
+            "a product",
+        )
+        require(all(term[:k] + term[k + 1 :] in known for k in range(len(term))), "a product")
 
 
 def check_arrays(fitted: Fitted, arrays: dict[str, Any]) -> None:
@@ -65,9 +90,13 @@ def check_arrays(fitted: Fitted, arrays: dict[str, Any]) -> None:
     leads |= {"mixing": (n_crossed, n_crossed), "fold": size * 2}
     leads["lacking"] = (sum(len(column.levels or ()) for column in schema.columns or ()),)
     leads["whitener"] = (max((*arrays["whitener"].shape[:1], 1)), *size)
+    leads["sandwich"] = leads["whitener"]
+    if (places := fitted.places) is not None:
+        require(places.ndim == 1 and places.dtype.kind == "i", "places")
+        require(len(set(places) & set(range(1, 1 + basis.n_terms))) == len(places), "places")
     leads["costs"] = np.shape(fitted.costs)[:1]
     for name, array in arrays.items():
-        if name != "groups" and not name.startswith("coord_"):
+        if name not in ("groups", "places") and not name.startswith("coord_"):
             shapes = [(*leads.get(name, ()), n) for n in (1, count)]
             require(array.shape in shapes, f"{name} has shape {array.shape}, which")
             require(array.dtype.kind in _LETTERS.get(name, "f"), f"the type of {name}")

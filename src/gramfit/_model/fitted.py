@@ -8,22 +8,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gramfit._basis.polynomials import with_constant
 from gramfit._basis.terms import Basis
 from gramfit._devices import HOST, Backend, backend_of, pickled_by_host
 from gramfit._inputs.coordinates import Dims, with_labels
 from gramfit._inputs.kinds import Response
+from gramfit._inputs.naming import Naming
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import Layout
 from gramfit._model.levels import Rebased, rebased
-from gramfit._passes.records import copied, moved
+from gramfit._passes.records import copied, moved, pick
 from gramfit._solvers.solution import Solution, recode
 from gramfit._status import FitWarning, Status
-from gramfit._types import Array, Data
+from gramfit._types import Array, Data, Indices
 
 _PACKAGE = str(Path(__file__).parents[1])
 _MOST_NAMES = 8
 _MEANING = {
-    Status.NO_DATA: "no rows, so the coefficients are NaN",
+    Status.NO_DATA: "no rows, or fewer than `min_obs`, so the coefficients are NaN",
     Status.NOT_CONVERGED: "descent missed `tol`; raise `max_iter` or leave `learning_rate` unset",
     Status.INACCURATE: (
         "float arithmetic cannot hold this answer; lower the degree, rescale the data, or remove "
@@ -51,6 +53,29 @@ class Fitted(NamedTuple):
     dims: Dims | None = None
     lacking: Any = None
     """(levels, B) on the host: the levels that each problem has no rows of, if any."""
+    places: Indices | None = None
+    """The numbers in `basis` of the model's terms, in the user's order, if the user chose them."""
+    errors: str = "classic"
+    naming: Naming = Naming()
+
+    @property
+    def terms(self) -> list[str]:
+        """The names of the model's terms."""
+        names = self.schema.term_names(self.basis)
+        return names if self.places is None else [names[k - 1] for k in self.places]
+
+    def reported(self, values: Array) -> Array:
+        """Cut values (1 + terms, ...) for the basis down to the constant and the model's terms."""
+        return values if self.places is None else self.bk.take(values, np.r_[0, self.places])
+
+    def select(self, ids: Indices) -> "Fitted":
+        """Return the state of some problems, as a flat batch."""
+        with self.bk.scope():
+            solution, costs = pick((self.solution, self.costs), ids, self.bk)
+        ridge, lacking = pick((self.ridge, self.lacking), ids, HOST)
+        return self._replace(
+            solution=solution, costs=costs, ridge=ridge, lacking=lacking, batch=ids.shape
+        )
 
     def with_dims(self, dims: Dims | None) -> "Fitted":
         """Return the state of a fit whose y had these dimensions."""
@@ -88,7 +113,7 @@ class Fitted(NamedTuple):
             else self.bk.to_numpy(self.solution.dropped)
         )
         padded = np.pad(dropped, [(int(not self.basis.intercept), 0), (0, 0)])
-        return rebased(self.lacking, padded, self.schema)
+        return rebased(self.lacking, padded, self.schema, self.basis, self.places)
 
     def on(self, bk: Backend) -> "Fitted":
         """Return the same state on another backend."""
@@ -123,10 +148,9 @@ def labelled(values: Array, fitted: Fitted, dims: Dims | None, *trailing: str) -
     if dims is None or fitted.bk.tracks_gradient:
         return values
     own = {} if fitted.groups is None else {"group": fitted.groups}
-    own |= {
-        name: fitted.schema.term_names(fitted.basis) if name == "term" else None
-        for name in trailing
-    }
+    every = ["intercept"] * fitted.basis.intercept + fitted.terms if trailing else []
+    names = {"term": every[int(fitted.basis.intercept) :], "row": every, "column": every}
+    own |= {name: names.get(name) for name in trailing}
     return with_labels(backend_of(values).to_numpy(values), dims.batch, dims.coords, own)
 
 
@@ -156,10 +180,12 @@ def dropped_terms(fitted: Fitted, *, absent: bool = True) -> Array:
     """Tell which terms (terms, B) each problem left out, with or without its `absent` levels."""
     bk, dropped = fitted.bk, fitted.solution.dropped
     if change := fitted.rebased:
-        return bk.from_numpy((change.dropped | (change.absent & absent))[1:])
-    if dropped is None:
-        return bk.full((fitted.basis.n_terms, 1), False, bk.xp.bool)
-    return dropped[int(fitted.basis.intercept) :, :]
+        dropped = bk.from_numpy(change.dropped | (change.absent & absent))
+    elif dropped is None:
+        dropped = bk.full((1 + fitted.basis.n_terms, 1), False, bk.xp.bool)
+    else:
+        dropped = with_constant(dropped, fitted.basis, bk)
+    return fitted.reported(dropped)[1:, :]
 
 
 def why_deficient(fitted: Fitted) -> str:
@@ -170,7 +196,7 @@ def why_deficient(fitted: Fitted) -> str:
         )
     if not len(dropped):
         return "the rows do not determine all the coefficients"
-    names = fitted.schema.term_names(fitted.basis)
+    names = fitted.terms
     listed = ", ".join(printable(names[k]) for k in dropped[:_MOST_NAMES])
     more = f" and {len(dropped) - _MOST_NAMES:,} more" * (len(dropped) > _MOST_NAMES)
     return (

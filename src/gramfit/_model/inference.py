@@ -1,8 +1,9 @@
-"""Statistics of a fit, for independent normal noise whose variance is inverse to the weight.
+"""Statistics of a fit.
 
 Results have the batch flattened on their last axis. Call these inside the backend's scope.
 """
 
+import math
 import numbers
 from typing import Any
 
@@ -15,7 +16,7 @@ from gramfit._model.fitted import Fitted, dropped_terms
 from gramfit._solvers.solution import user_coefficients
 from gramfit._sums.scaling import about_user_origin, unscale
 from gramfit._types import Array
-from gramfit.kernels._algebra import safe_norm, stack_rows, transposed
+from gramfit.kernels._algebra import nonzero, product, safe_norm, stack_rows, transposed
 
 _NAN = float("nan")
 
@@ -38,13 +39,54 @@ def residual_std(fitted: Fitted) -> Array:
     return fitted.bk.xp.sqrt(variance) * units.w * units.y
 
 
-def scaled_noise(fitted: Fitted) -> Array:
-    """Return the scaled deviation behind standard errors. A ridge's bias leaves them undefined."""
-    bk = fitted.bk
-    noise = bk.xp.sqrt(fitted.solution.rss / degrees_of_freedom(fitted))
+def residual_squares_of(fitted: Fitted) -> Array:
+    """Return the weighted residual sum of squares, in the user's units."""
+    units = fitted.solution.scaling.units(fitted.bk)
+    return fitted.solution.rss * (units.w * units.y) * (units.w * units.y)
+
+
+def _unless_ridged(values: Array, fitted: Fitted) -> Array:
+    """A ridge's bias leaves standard errors undefined, and its terms count for less than 1."""  # noqa: D401
     if fitted.ridge is None:
-        return noise
-    return bk.xp.where(bk.from_numpy(fitted.ridge > 0), _NAN, noise)
+        return values
+    return fitted.bk.xp.where(fitted.bk.from_numpy(fitted.ridge > 0), _NAN, values)
+
+
+def information_criterion(fitted: Fitted, *, bayesian: bool) -> Array:
+    """Return -2 log-likelihood, plus 2 or log(rows) for each coefficient."""
+    bk, xp, solution = fitted.bk, fitted.bk.xp, fitted.solution
+    units, n_obs = solution.scaling.units(bk), bk.floats(solution.n_obs)
+    log_variance = xp.log(solution.rss / n_obs) + 2 * (xp.log(units.w) + xp.log(units.y))
+    deviance = n_obs * (log_variance + 1 + math.log(2 * math.pi))
+    deviance = deviance if solution.log_weights is None else deviance - solution.log_weights
+    return _unless_ridged(
+        deviance + (xp.log(n_obs) if bayesian else 2) * bk.floats(solution.rank), fitted
+    )
+
+
+def scaled_noise(fitted: Fitted) -> Array:
+    """Return the scaled deviation of a row whose scaled weight is 1."""
+    bk, solution = fitted.bk, fitted.solution
+    noise = bk.xp.sqrt(solution.rss / degrees_of_freedom(fitted))
+    if fitted.errors == "known":
+        units = solution.scaling.units(bk)
+        noise = bk.xp.where(bk.xp.isnan(solution.rss), _NAN, 1 / units.w / units.y)
+    return _unless_ridged(noise, fitted)
+
+
+def covariance_root(fitted: Fitted) -> tuple[Array, Array]:
+    """Return S (r, p, B) and s (B,), such that the scaled coefficients' covariance is s² S'S."""
+    solution = fitted.solution
+    if solution.sandwich is None:
+        return solution.whitener, scaled_noise(fitted)
+    return solution.sandwich, _unless_ridged(0 * solution.rss + 1, fitted)
+
+
+def reference_freedom(fitted: Fitted) -> Array:
+    """Return the degrees of freedom of t. All but classic errors take the normal distribution."""
+    return (
+        degrees_of_freedom(fitted) if fitted.errors == "classic" else fitted.bk.full((1,), math.inf)
+    )
 
 
 def _in_user_terms(values: Array, fitted: Fitted) -> Array:
@@ -65,7 +107,7 @@ def finite_coefficients(fitted: Fitted) -> Array:
     """Return the intercept and the coefficients (1 + terms, B), with 0 for dropped terms."""
     coef = user_coefficients(fitted.solution, basis=fitted.basis, bk=fitted.bk)
     is_final = fitted.lacking is None and not fitted.schema.origins
-    return coef if is_final else _in_user_terms(coef[:, None, :], fitted)[:, 0, :]
+    return fitted.reported(coef if is_final else _in_user_terms(coef[:, None, :], fitted)[:, 0, :])
 
 
 def _unless_dropped(values: Array, fitted: Fitted) -> Array:
@@ -80,26 +122,44 @@ def reported_coefficients(fitted: Fitted) -> Array:
     return _unless_dropped(finite_coefficients(fitted), fitted)
 
 
-def standard_errors(fitted: Fitted) -> Array:
-    """Return the standard errors of the intercept and the coefficients: (1 + terms, B)."""
-    bk, xp, basis, solution = fitted.bk, fitted.bk.xp, fitted.basis, fitted.solution
-    scaling = solution.scaling
-    rows = about_user_origin(
-        solution.folded(transposed(solution.whitener, xp), xp), scaling, basis, bk
+def in_user_units(polynomials: Array, fitted: Fitted) -> Array:
+    """Return the user's coefficients (1 + terms, k, B) for scaled polynomials (p, k, B)."""
+    bk, basis, scaling = fitted.bk, fitted.basis, fitted.solution.scaling
+    units = unscale(bk.full((1 + basis.n_terms, 1), 1.0), scaling, basis, bk)
+    return _in_user_terms(
+        about_user_origin(polynomials, scaling, basis, bk) * units[:, None, :], fitted
     )
+
+
+def _errors_and_directions(fitted: Fitted) -> tuple[Array, Array]:
+    """Return standard errors, and vectors (1 + terms, r, B) whose cosines are the correlations."""
+    bk, xp, basis, solution = fitted.bk, fitted.bk.xp, fitted.basis, fitted.solution
+    root, noise = covariance_root(fitted)
+    rows = solution.folded(transposed(root, xp), xp)
     if fitted.lacking is None and not fitted.schema.origins:
-        errors = unscale(
-            safe_norm(transposed(rows, xp), xp) * scaled_noise(fitted), scaling, basis, bk
-        )
+        rows = about_user_origin(rows, solution.scaling, basis, bk)
+        errors = unscale(safe_norm(transposed(rows, xp), xp) * noise, solution.scaling, basis, bk)
     else:
-        units = unscale(bk.full((1 + basis.n_terms, 1), 1.0), scaling, basis, bk)
-        rows = _in_user_terms(rows * units[:, None, :], fitted)
+        rows = in_user_units(rows, fitted)
         norms = safe_norm(transposed(rows, xp), xp)
-        errors = xp.where(norms == 0, _NAN, norms) * scaled_noise(fitted)
+        errors = xp.where(norms == 0, _NAN, norms) * noise
     if solution.aliased is not None:
         errors = xp.where(with_constant(solution.aliased, basis, bk), _NAN, errors)
-    errors = _unless_dropped(errors, fitted)
-    return errors if basis.intercept else bk.put(errors, (0, ...), _NAN)
+    errors = _unless_dropped(fitted.reported(errors), fitted)
+    return errors if basis.intercept else bk.put(errors, (0, ...), _NAN), rows
+
+
+def standard_errors(fitted: Fitted) -> Array:
+    """Return the standard errors of the intercept and the coefficients: (1 + terms, B)."""
+    return _errors_and_directions(fitted)[0]
+
+
+def covariance(fitted: Fitted) -> Array:
+    """Return the covariance (p, p, B) of the intercept, if there is one, and the coefficients."""
+    xp, (errors, rows) = fitted.bk.xp, _errors_and_directions(fitted)
+    rows, kept = fitted.reported(rows), (slice(int(not fitted.basis.intercept), None), ...)
+    rows = (rows / nonzero(safe_norm(transposed(rows, xp), xp), xp)[:, None, :])[kept]
+    return product(rows, transposed(rows, xp), xp) * errors[kept] * errors[kept][:, None, :]
 
 
 def two_sided_p(t_values: Any, freedom: Any) -> Any:
@@ -113,7 +173,7 @@ def p_values(fitted: Fitted) -> Array:
     """Return the p-values of the intercept and the coefficients: (1 + terms, B)."""
     bk = fitted.bk
     t = finite_coefficients(fitted) / standard_errors(fitted)
-    return bk.constant(two_sided_p(bk.to_numpy(t), bk.to_numpy(degrees_of_freedom(fitted))))
+    return bk.constant(two_sided_p(bk.to_numpy(t), bk.to_numpy(reference_freedom(fitted))))
 
 
 def quantile(fitted: Fitted, level: float) -> Array:
@@ -123,7 +183,5 @@ def quantile(fitted: Fitted, level: float) -> Array:
     from scipy.special import stdtrit
 
     # The quantile is slow, and a batch has few distinct degrees of freedom.
-    distinct, places = np.unique(
-        fitted.bk.to_numpy(degrees_of_freedom(fitted)), return_inverse=True
-    )
+    distinct, places = np.unique(fitted.bk.to_numpy(reference_freedom(fitted)), return_inverse=True)
     return fitted.bk.constant(-stdtrit(distinct, (1 - level) / 2)[places])

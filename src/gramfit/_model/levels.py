@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gramfit._basis.terms import Basis
 from gramfit._inputs.schema import Schema
 from gramfit._types import Indices
 
@@ -65,25 +66,42 @@ class Rebased(NamedTuple):
     absent: Any
 
 
-def rebased(lacking: Any, dropped: Any, schema: Schema) -> Rebased:
+def _families(category: _Category, basis: Basis) -> Iterator[tuple[int, Indices]]:
+    """Yield each term that a category multiplies, and its products with the indicators."""
+    features = range(category.features.start, category.features.stop)
+    yield 0, 1 + np.array(features, dtype=np.intp)
+    if crossed := [found for found in basis.occurrences if found.feature in features]:
+        for rest in crossed[0].lowered[1:]:
+            yield rest, np.concatenate([found.terms[found.lowered == rest] for found in crossed])
+
+
+def rebased(
+    lacking: Any, dropped: Any, schema: Schema, basis: Basis, places: Indices | None
+) -> Rebased:
     """Work out the change, given the terms (1 + terms, B) that the solver dropped."""
     shape = (len(dropped), max(lacking.shape[-1], dropped.shape[-1]))
     dropped, absent, moves = np.broadcast_to(dropped, shape).copy(), np.zeros(shape, bool), []
-    constant: Indices = np.zeros(1, dtype=np.intp)
+    is_fitted = (
+        np.isin(np.arange(shape[0]), np.r_[0, places])
+        if places is not None
+        else np.ones(shape[0], bool)
+    )
+    constant: Indices = np.zeros(int(basis.intercept), dtype=np.intp)
     for c in _categories(schema):
         own = np.broadcast_to(lacking[c.levels], (c.levels.stop - c.levels.start, shape[1]))
-        terms = np.arange(shape[0])[1:][c.features]
         present = ~own[int(c.has_baseline) :]
-        absent[terms] = ~present
-        if not c.has_baseline:
-            constant = terms
-            continue
-        # Without its first level, a category's indicators add up to the constant.
-        moved = own[0] & ((dropped[terms] & present).sum(axis=0) == 1) & present.any(axis=0)
-        if moved.any():
-            first, direction = np.zeros(shape), np.zeros(shape)
-            first[terms] = present & (np.cumsum(present, axis=0) == 1) & moved
-            direction[terms], direction[constant] = present & moved, -1.0 * moved
-            dropped[terms] &= ~moved
-            moves.append((first, direction))
+        for rest, terms in _families(c, basis):
+            absent[terms] |= ~present & is_fitted[terms, None]
+            if not c.has_baseline:
+                constant = constant if rest else terms
+                continue
+            # Without its first level, a category's indicators add up to the constant.
+            total = np.array([rest]) if rest else constant
+            moved = own[0] & ((dropped[terms] & present).sum(axis=0) == 1) & present.any(axis=0)
+            if moved.any() and is_fitted[[*terms, *total]].all():
+                first, direction = np.zeros(shape), np.zeros(shape)
+                first[terms] = present & (np.cumsum(present, axis=0) == 1) & moved
+                direction[terms], direction[total] = present & moved, -1.0 * moved
+                dropped[terms] &= ~moved
+                moves.append((first, direction))
     return Rebased(moves, dropped & ~absent, absent)

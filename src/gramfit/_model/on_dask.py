@@ -23,7 +23,7 @@ from gramfit._model.fitted import Fitted, per_problem
 from gramfit._model.inference import explained_share
 from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.records import pick
-from gramfit._streams.partitions import as_dask, as_dask_features, factor_dask, without_values
+from gramfit._streams.partitions import Partitions, as_dask, as_dask_features, without_values
 from gramfit._types import Array, Data
 
 # Dask sorts the labels of axes, so these are numbers, as those of the batch are.
@@ -37,9 +37,7 @@ def _predict_block(
     if fitted.groups is not None:
         n_groups = len(fitted.groups)
         ids, batch = ids[..., None] * n_groups + np.arange(n_groups), (*batch, n_groups)
-    with fitted.bk.scope():
-        solution = pick(fitted.solution, np.ravel(ids), fitted.bk)
-    part = fitted._replace(solution=solution, batch=batch, layout=Layout())
+    part = fitted.select(np.ravel(ids))._replace(batch=batch, layout=Layout())
     return prediction.predict(part, X, groups, partial(prediction.plain_curves, part), unseen)
 
 
@@ -71,7 +69,7 @@ def predict(fitted: Fitted, X: Array, groups: Data, unseen: str = "raise") -> Ar
         check_one_label_each(arguments[-2].shape, given_shape)
 
     light = fitted._replace(
-        solution=fitted.solution._replace(whitener=None),
+        solution=fitted.solution._replace(whitener=None, sandwich=None),
         costs=None,
         dims=None,
         schema=fitted.schema._replace(kinds=None),
@@ -103,7 +101,10 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
     residuals = y - predict(fitted._replace(layout=Layout()), exact_x, groups)
     constant = ModelOptions(0, True, None, fitted.omit, ())
     actual, left = (
-        factor_dask(X, values, weights, groups, -1, constant).on(HOST).with_groups(fitted.groups)
+        Partitions(X, values, weights, groups, -1, constant)
+        .factor()
+        .on(HOST)
+        .with_groups(fitted.groups)
         for values in (y, residuals)
     )
     with HOST.scope():

@@ -1,22 +1,30 @@
 """A model at new rows: predictions, intervals, slopes and scores."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gramfit._devices import HOST, Backend, backend_for_state, run_within_memory
+from gramfit._devices import HOST, Backend, backend_for_state, no_gradient, run_within_memory
 from gramfit._inputs.arrays import Values
-from gramfit._inputs.features import read_features
+from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import as_frame, check_indexes
 from gramfit._inputs.groups import among_known, check_labelled, code_groups
-from gramfit._inputs.problem import Known, make_rows, read_problem
-from gramfit._inputs.shapes import broadcast_batches
+from gramfit._inputs.kinds import check_kinds
+from gramfit._inputs.problem import Known, make_rows, read_numbers, read_problem, read_weights
+from gramfit._inputs.shapes import arrange_weights, broadcast_batches, find_layout, rows_last
 from gramfit._model.curves import Curves, Points, values_at
 from gramfit._model.fitted import Fitted, per_problem
-from gramfit._model.inference import explained_share, quantile, scaled_noise
+from gramfit._model.inference import (
+    covariance_root,
+    degrees_of_freedom,
+    explained_share,
+    quantile,
+    scaled_noise,
+)
 from gramfit._model.levels import lacking_test
-from gramfit._passes.finite import check_if_spoilt
+from gramfit._passes.finite import check_finite, check_if_spoilt
 from gramfit._passes.operand import Operand, broadcast_ids
 from gramfit._passes.records import copied, map_fields, moved, pick
 from gramfit._passes.slabs import map_slabs
@@ -53,6 +61,31 @@ def prediction_type(X: Values, fitted: Fitted) -> Any:
     return X.source.dtype if 64 in (X.response.bits, fitted.response.bits) else X.source.xp.float32
 
 
+def _for_each_point(
+    fitted: Fitted, features: Features, batch: tuple[int, ...], y: Data, weights: Data
+) -> tuple[Values | None, Values | None]:
+    """Read a target and weights, which are laid out as the predictions are."""
+    if y is None and weights is None:
+        return None, None
+    frames = {"X": features.frame, "y": as_frame("y", y), "weights": as_frame("weights", weights)}
+    check_indexes(frames)
+    layout, n_rows, target, w = fitted.layout, features.values.shape[-2], None, None
+    names = fitted.targets if len(fitted.targets or ()) > 1 else None
+    if y is None:
+        shape = layout.arrange(np.broadcast_to(0, (*batch, n_rows))).shape
+    else:
+        target = read_numbers("y", y, frames["y"], names)
+        check_kinds(["`y`"], [target.kind], [fitted.response.kind])
+        shape, layout = (
+            target.shape,
+            find_layout(features.given_shape, target.shape, axis_for_new_y(fitted)),
+        )
+        target = rows_last(target, layout)
+    if weights is not None:
+        w = arrange_weights(read_weights(weights, frames["weights"], names), shape, layout, n_rows)
+    return target, w
+
+
 def evaluate(
     fitted: Fitted,
     X: Data,
@@ -62,6 +95,9 @@ def evaluate(
     arrange: Callable[[Array, Backend], list[Array]],
     refuse_gradient: str = "",
     unseen: str = "raise",
+    *,
+    y: Data = None,
+    weights: Data = None,
 ) -> list[Array]:
     """Apply `function` at the rows of X. `arrange` makes results of its (outputs, ..., rows)."""
     check_groups_given(fitted, groups)
@@ -76,6 +112,10 @@ def evaluate(
     batch = broadcast_batches(
         {f"`X` of shape {features.given_shape}": values.shape[:-2], "the model": own}
     )
+    target, w = _for_each_point(fitted, features, batch, y, weights)
+    batch = broadcast_batches(
+        {"`X` and the model": batch, **{f"`{v.name}`": v.shape[:-1] for v in (target, w) if v}}
+    )
     codes = None
     if groups is not None:
         frame = as_frame("groups", groups)
@@ -89,10 +129,15 @@ def evaluate(
             values = values._replace(mask=mask if values.mask is None else mask | values.mask)
         codes = coded.codes.clip(0) if coded.has_gaps else coded.codes
     home = backend_for_state(values.source, fitted.bk)
+    if refuse_gradient and any(v and v.source.tracks_gradient for v in (target, w)):
+        raise no_gradient(refuse_gradient)
     curves = curves_for(home)
 
     def job(bk: Backend, x: Operand) -> list[Array]:
-        rows = make_rows(bk, batch, x, values.mask)
+        rows = make_rows(bk, batch, x, values.mask, target, w)
+        if target or w:
+            rows = rows._replace(gaps=("x", *["y"] * bool(target), *["w"] * bool(w)))
+            check_finite(rows if target else rows._replace(y=rows.w))
         n_groups = 1 if codes is None else len(fitted.groups)
         points = Points(
             rows, broadcast_ids(own, batch), prediction_type(values, fitted), codes, n_groups
@@ -116,23 +161,35 @@ def plain_curves(fitted: Fitted, bk: Backend) -> Curves:
     return curves_on(bk, curves, fitted.bk)
 
 
+def curves_with_dropped(fitted: Fitted, bk: Backend) -> Curves:
+    """Return what slopes need, on `bk`."""
+    dropped, undetermined = fitted.solution.dropped, fitted.solution.undetermined
+    if change := fitted.rebased:
+        # A step from a first level that the problem lacks is not known.
+        unknown = (
+            change.absent | change.dropped | sum((move > 0 for _, move in change.moves), False)
+        )
+        dropped = undetermined = fitted.bk.from_numpy(
+            unknown[int(not fitted.basis.intercept) :] > 0
+        )
+    curves = plain_curves(fitted, fitted.bk)._replace(dropped=dropped, undetermined=undetermined)
+    return curves_on(bk, curves, fitted.bk)
+
+
 def curves_with_errors(fitted: Fitted, bk: Backend, level: float | None = None) -> Curves:
-    """Return what intervals and slopes need, on `bk`."""
+    """Return what intervals and standard errors need, on `bk`."""
     solution, own = fitted.solution, fitted.bk
-    dropped, undetermined = solution.dropped, solution.undetermined
     with own.scope():
-        if change := fitted.rebased:
-            # A step from a first level that the problem lacks is not known.
-            unknown = (
-                change.absent | change.dropped | sum((move > 0 for _, move in change.moves), False)
-            )
-            dropped = undetermined = own.from_numpy(unknown[int(not fitted.basis.intercept) :] > 0)
-        curves = plain_curves(fitted, own)._replace(
+        curves = curves_with_dropped(fitted, own)._replace(
             whitener=solution.whitener,
+            sandwich=solution.sandwich,
+            error_scale=covariance_root(fitted)[1],
             noise=scaled_noise(fitted),
+            freedom=own.full((1,), math.inf)
+            if fitted.errors == "known"
+            else degrees_of_freedom(fitted),
+            rank=own.floats(solution.rank),
             quantile=None if level is None else quantile(fitted, level),
-            undetermined=undetermined,
-            dropped=dropped,
             blind=solution.blind,
         )
     return curves_on(bk, curves, own)

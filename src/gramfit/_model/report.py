@@ -1,78 +1,30 @@
-"""The text and HTML of `Model.summary()`."""
+"""What `Model.summary()` says."""
 
-import html
 import math
-import textwrap
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from gramfit._basis.polynomials import per_term, with_crossed
 from gramfit._devices import HOST
+from gramfit._inputs.schema import Column
 from gramfit._model import inference
 from gramfit._model.fitted import Fitted, count_statuses, dropped_terms, printable, why_deficient
+from gramfit._model.rendering import Report, Section, rendered
+from gramfit._model.wald import wald_test
 from gramfit._status import Status
 
 _MOST_PROBLEMS = 4
-_MOST_TERMS = 60
-_MOST_TERMS_IN_BATCH = 15
-_WIDTH = 88
-_ASSUMPTION = (
-    "Errors and intervals assume independent, normal noise with constant variance "
-    "(inverse to the weights, if there are any)."
-)
-
-
-class _Section(NamedTuple):
-    title: str
-    facts: list[str]
-    table: list[list[str]]
-    """The first row is the header, and the first column holds names."""
-
-
-class Report(str):
-    """Text that also shows as tables in a notebook."""
-
-    __slots__ = ("_html",)
-    _html: str
-
-    def __repr__(self) -> str:
-        return str(self)
-
-    def _repr_html_(self) -> str:
-        return self._html
-
-
-def _as_text(sections: Sequence[_Section], notes: Sequence[str]) -> str:
-    lines = []
-    for title, facts, table in sections:
-        cells = [[printable(cell) for cell in row] for row in table]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        rows = [
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
-            for row in cells
-        ]
-        lines += [printable(title), *facts, "", rows[0], "-" * len(rows[0]), *rows[1:], ""]
-    return "\n".join(lines + [textwrap.fill(note, _WIDTH) for note in notes])
-
-
-def _as_html(sections: Sequence[_Section], notes: Sequence[str]) -> str:
-    def tag(name: str, text: str) -> str:
-        return f"<{name}>{html.escape(text)}</{name}>"
-
-    parts = []
-    for title, facts, (header, *rows) in sections:
-        body = "".join(
-            f"<tr>{tag('th', r[0])}{''.join(tag('td', c) for c in r[1:])}</tr>" for r in rows
-        )
-        parts += [
-            f"<p>{'<br>'.join([tag('b', title), *map(html.escape, facts)])}</p>",
-            f"<table><thead><tr>{''.join(tag('th', cell) for cell in header)}</tr></thead>",
-            f"<tbody>{body}</tbody></table>",
-        ]
-    parts += [f"<p>{tag('small', note)}</p>" for note in notes]
-    # These classes stop notebooks from reading dollar signs in names as mathematics.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+# Coefficients print with 7 digits, so each may be off by this share of itself.
+_PRINTED = 5e-7
+_ASSUMPTIONS = {
+    "classic": "assume independent, normal noise with constant variance "
+    "(inverse to the weights, if there are any)",
+    "known": "take the weights as true inverse variances",
+    "clustered": "allow any correlation within a cluster",
+    "Newey": "allow correlation among nearby rows",
+    "HC": "allow each row a variance of its own",
+}
 
 
 class _Numbers:
@@ -83,7 +35,7 @@ class _Numbers:
         self.count = math.prod(fitted.batch)
         basis, solution = fitted.basis, fitted.solution
         first = int(not basis.intercept)
-        self.names = ["intercept", *fitted.schema.term_names(basis)][first:]
+        self.names = ["intercept", *fitted.terms][first:]
         self.coef = self._whole(inference.reported_coefficients(fitted)[first:])
         self.stderr = self._whole(inference.standard_errors(fitted)[first:])
         self.freedom = self._whole(inference.degrees_of_freedom(fitted))
@@ -98,19 +50,38 @@ class _Numbers:
         explained = (solution.tss - solution.rss) / np.where(
             self.model_freedom > 0, self.model_freedom, np.nan
         )
-        self.f = explained / inference.scaled_noise(fitted) ** 2
+        self.f = self._whole(explained / inference.scaled_noise(fitted) ** 2)
+        self.reference = self._whole(inference.reference_freedom(fitted))
 
     def _whole(self, values: Any) -> Any:
         return np.broadcast_to(values, (*values.shape[:-1], self.count))
 
 
-def _cut_short(table: list[list[str]], n_terms: int) -> list[list[str]]:
-    left_out = n_terms - (len(table) - 1)
-    return (
-        [*table, [f"and {left_out:,} more terms"] + [""] * (len(table[0]) - 1)]
-        if left_out
-        else table
+def _rows_to_show(n: _Numbers, most: int | None) -> tuple[list[tuple[str, list[int]]], int]:
+    """Return the name and coefficients of each row, and the number of terms that are left out."""
+    fitted, schema = n.fitted, n.fitted.schema
+    rows = {k: (name, [k]) for k, name in enumerate(n.names)}
+    if most is None or len(rows) <= most:
+        return list(rows.values()), 0
+    by_columns = schema._replace(
+        columns=tuple(Column(c.name) for c in schema.spelled_out() for _ in range(c.width))
     )
+    plain = fitted._replace(schema=by_columns).terms
+    families: dict[str, list[int]] = {}
+    for k, name in enumerate(plain, start=int(fitted.basis.intercept)):
+        if name != n.names[k]:
+            families.setdefault(name, []).append(k)
+    for name, members in sorted(families.items(), key=lambda family: -len(family[1])):
+        if len(rows) > most and len(members) > 1:
+            rows[members[0]] = (f"{name} ({len(members):,} terms)", members)
+            for k in members[1:]:
+                del rows[k]
+    shown = list(rows.values())[:most]
+    return shown, len(n.names) - sum(len(members) for _, members in shown)
+
+
+def _cut_short(table: list[list[str]], left_out: int) -> list[list[str]]:
+    return table + [[f"and {left_out:,} more terms"] + [""] * (len(table[0]) - 1)] * bool(left_out)
 
 
 def _problem_title(fitted: Fitted, problem: int) -> str:
@@ -130,43 +101,97 @@ def _problem_title(fitted: Fitted, problem: int) -> str:
     return ", ".join([f"Least squares of degree {fitted.basis.degree}", *parts])
 
 
-def _one_problem(n: _Numbers, i: int) -> _Section:
+def _setting(fitted: Fitted, problem: int | None) -> list[str]:
+    clusters, errors = fitted.solution.n_clusters, fitted.errors
+    if clusters is not None and problem is not None:
+        errors += f", {clusters[problem % len(clusters)]:,.0f} clusters"
+    response = f"Response {printable(fitted.naming.response)}   " * bool(fitted.naming.response)
+    return [f"{response}Errors {printable(errors)}"]
+
+
+def _cancels_in_print(n: _Numbers) -> bool:
+    """Tell whether rounding the coefficients could move a curve by 0.1% of the spread of y."""
+    fitted, solution, basis = n.fitted, n.fitted.solution, n.fitted.basis
+    scaling, units = solution.scaling, solution.scaling.units(HOST)
+    where = np.abs(scaling.center)
+    if fitted.schema.origins and basis.n_features:
+        where = (
+            where
+            + np.abs(
+                np.repeat(fitted.schema.origins, [c.width for c in fitted.schema.spelled_out()])
+            )[:, None]
+        )
+    if scaling.shape.nodes is not None:
+        nodes = np.abs(scaling.shape.nodes).max(axis=0) * units.x[basis.crossed_index]
+        where = where + with_crossed(np.zeros_like(where), nodes, basis, HOST)
+    sizes = fitted.reported(per_term(where, basis, HOST))[int(not basis.intercept) :]
+    # The first entry of a whitener is one over the root of the total weight.
+    share = np.abs(solution.whitener[0, 0]) if basis.intercept else 1 / np.sqrt(n.n_obs)
+    spread = np.sqrt(solution.tss) * share * units.y
+    return bool(
+        (
+            (_PRINTED * np.nansum(np.abs(n.coef) * sizes, axis=0) > 1e-3 * spread) & (spread > 0)
+        ).any()
+    )
+
+
+def _joint(n: _Numbers, i: int, members: Any) -> list[float]:
+    """Return F, its p-value and its degrees of freedom, for some coefficients of one problem."""
+    tested = np.array(members) + int(not n.fitted.basis.intercept)
+    return [float(part[0]) for part in wald_test(n.fitted.select(np.array([i])), tested)]
+
+
+def _one_problem(n: _Numbers, i: int, most: int | None) -> Section:
     from scipy.special import fdtrc
 
-    coef, stderr = n.coef[:_MOST_TERMS, i], n.stderr[:_MOST_TERMS, i]
+    coef, stderr, (rows, left_out) = n.coef[:, i], n.stderr[:, i], _rows_to_show(n, most)
     t, half = coef / stderr, n.quantile[i] * stderr
-    p = inference.two_sided_p(t, n.freedom[i])
-    table = [["term", "coef", "std err", "t", "p", "2.5%", "97.5%"]]
-    for k, name in enumerate(n.names[:_MOST_TERMS]):
+    p, letter = (
+        inference.two_sided_p(t, n.reference[i]),
+        "t" if n.fitted.errors == "classic" else "z",
+    )
+    table = [["term", "coef", "std err", letter, "p", "2.5%", "97.5%"]]
+    for name, (k, *others) in rows:
+        if others:
+            f, f_p, *_ = _joint(n, i, [k, *others])
+            table.append([name, "", "", f"F {f:.4g}", f"{f_p:.3g}", "", ""])
+            continue
         ends = (f"{coef[k] - half[k]:.5g}", f"{coef[k] + half[k]:.5g}")
         table.append(
             [name, f"{coef[k]:.7g}", f"{stderr[k]:.4g}", f"{t[k]:.4g}", f"{p[k]:.3g}", *ends]
         )
-    f_p = fdtrc(n.model_freedom[i], n.freedom[i], n.f[i])
+    f, upper, lower = n.f[i], n.model_freedom[i], max(n.n_obs[i] - n.rank[i], 0)
+    f_p = fdtrc(upper, n.freedom[i], f)
+    if n.fitted.errors != "classic" and n.fitted.terms:
+        f, f_p, upper, lower = _joint(n, i, range(int(n.fitted.basis.intercept), len(n.names)))
     facts = [
         f"Status {Status(n.status[i]).name}   Rows {n.n_obs[i]:,}   "
         f"Rank {n.rank[i]:,} of {len(n.names):,}   Residual std {n.std[i]:.6g}",
         f"R² {n.r2[i]:.6f}   Adjusted R² {n.adjusted[i]:.6f}   "
-        f"F({n.model_freedom[i]}, {max(n.n_obs[i] - n.rank[i], 0)}) {n.f[i]:.6g}, p {f_p:.3g}",
+        f"F({upper:.0f}, {lower:.0f}) {f:.6g}, p {f_p:.3g}",
     ]
-    return _Section(_problem_title(n.fitted, i), facts, _cut_short(table, len(n.names)))
+    return Section(
+        _problem_title(n.fitted, i), facts + _setting(n.fitted, i), _cut_short(table, left_out)
+    )
 
 
-def _many_problems(n: _Numbers) -> _Section:
+def _many_problems(n: _Numbers, most: int | None) -> Section:
     def spread(name: str, values: Any) -> list[str]:
         known = values[~np.isnan(values)]
         ends = (known.min(), np.median(known), known.max()) if known.size else [np.nan] * 3
         return [name, *(f"{value:.6g}" for value in ends)]
 
     table = [["across problems", "least", "median", "greatest"]]
-    table += map(spread, n.names[:_MOST_TERMS_IN_BATCH], n.coef)
-    table = _cut_short(table, len(n.names))
-    names = ("(rows)", "(R²)", "(Adjusted R²)", "(F)", "(Residual std)")
-    table += map(spread, names, (n.n_obs, n.r2, n.adjusted, n.f, n.std))
+    rows, left_out = _rows_to_show(n, most)
+    table = _cut_short(table + [spread(name, n.coef[members]) for name, members in rows], left_out)
+    names = ("(rows)", "(R²)", "(Adjusted R²)", "(Residual std)", "(F)")[
+        : 4 + (n.fitted.errors == "classic")
+    ]
+    table += map(spread, names, (n.n_obs, n.r2, n.adjusted, n.std, n.f))
     counts = "   ".join(f"{s.name} {k:,}" for s, k in count_statuses(n.status, n.count).items())
     title = f"Least squares of degree {n.fitted.basis.degree}, "
     title += f"{n.count:,} problems of shape {n.fitted.batch}"
-    return _Section(title, [f"Status {counts}"], table)
+    return Section(title, [f"Status {counts}", *_setting(n.fitted, None)], table)
 
 
 def _notes(n: _Numbers) -> list[str]:
@@ -177,13 +202,28 @@ def _notes(n: _Numbers) -> list[str]:
     reasons = {
         "the term is aliased with others, so the data do not determine it": aliased,
         "a ridge biases the coefficients": ridged.any(),
-        "no degrees of freedom are left": (np.isnan(n.freedom) & has_rows).any(),
+        "no degrees of freedom are left": fitted.errors != "known"
+        and (np.isnan(n.freedom) & has_rows).any(),
+        "a row has a leverage of 1": fitted.errors in ("HC2", "HC3")
+        and (np.isnan(n.stderr).all(axis=0) & (n.freedom > 0) & ~ridged).any(),
         "there are no rows": not has_rows.all(),
         "there are more terms than rows, or too many for descent to form a Gram matrix": (
             np.isnan(solution.whitener[0, -1]) & has_rows & ~ridged
         ).any(),
     }
-    notes = [_ASSUMPTION]
+    assumption = next(text for kind, text in _ASSUMPTIONS.items() if fitted.errors.startswith(kind))
+    notes = [f"Errors and intervals {assumption}."]
+    if baselines := [
+        f"{c.name} is {c.levels[0]}"
+        for c in fitted.schema.spelled_out()
+        if c.levels and c.has_baseline
+    ]:
+        notes.append(f"The baseline of {'; of '.join(baselines)}.")
+    if _cancels_in_print(n):
+        notes.append(
+            "These coefficients nearly cancel, so their printed digits cannot reproduce the curve. "
+            "Use `predict`, or centre the features."
+        )
     notes += [f"A standard error is NaN where {why}." for why, holds in reasons.items() if holds]
     if dropped_terms(fitted, absent=False).any():
         notes.append(f"Some {why_deficient(fitted)}.")
@@ -194,13 +234,12 @@ def _notes(n: _Numbers) -> list[str]:
     return notes
 
 
-def make_report(fitted: Fitted) -> Report:
+def make_report(fitted: Fitted, most: int | None) -> Report:
     """Describe each problem of a small batch, or the spread of a large one."""
     with HOST.scope():
         n = _Numbers(fitted.on(HOST))
         few = n.count <= _MOST_PROBLEMS
-        sections = [_one_problem(n, i) for i in range(n.count)] if few else [_many_problems(n)]
-        notes = _notes(n)
-    report = Report(_as_text(sections, notes))
-    report._html = _as_html(sections, notes)
-    return report
+        sections = (
+            [_one_problem(n, i, most) for i in range(n.count)] if few else [_many_problems(n, most)]
+        )
+        return rendered(sections, _notes(n))

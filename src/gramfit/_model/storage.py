@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 
 from gramfit._basis.fitted import Shape
-from gramfit._basis.terms import basis_for
+from gramfit._basis.terms import basis_for, basis_of
 from gramfit._devices import HOST
 from gramfit._inputs.coordinates import Dims
 from gramfit._inputs.kinds import UNKNOWN, Response
+from gramfit._inputs.naming import Naming
 from gramfit._inputs.schema import Column, Schema
 from gramfit._inputs.shapes import Layout
 from gramfit._model.archive import read_array, write_archive
-from gramfit._model.file_checks import check_arrays, check_header, require
+from gramfit._model.file_checks import check_arrays, check_header, check_products, require
 from gramfit._model.fitted import Fitted
 from gramfit._solvers.solution import Solution
 from gramfit._status import Method
@@ -33,7 +34,8 @@ _SCALING = ("center", "y_center", "scale", "y_scale", "w_scale")
 _SHAPE = ("mixing", "nodes", "stretch")
 _SOLUTION: tuple[str, ...] = ("coef", "whitener", "rss", "tss", "n_obs", "rank", "status", "method")
 _SOLUTION += ("dropped", "fold", "aliased", "blind", "centred")
-_EXTRAS = ("ridge", "groups", "costs", "lacking")
+_SOLUTION += ("log_weights", "sandwich", "n_clusters")
+_EXTRAS = ("ridge", "groups", "costs", "lacking", "places")
 # A file that was compressed afterwards may hold this many times its size.
 _MOST_COMPRESSION = 1100
 _DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, OSError, RuntimeError)
@@ -41,16 +43,19 @@ _DAMAGE_TO_VALUES = (LookupError, TypeError, ValueError, SyntaxError)
 
 
 def _from_version_1(header: dict[str, Any], arrays: dict[str, Any]) -> None:
-    """Version 1 knew nothing of its columns' kinds, and did not record the method."""
+    """Version 1 recorded neither its columns' kinds, nor the method, nor the weights."""
     header.update(flags=[], kinds=None, origins=[], y_kind=UNKNOWN, y_bits=32, dims=None)
     header["columns"] = header["columns"] and [
         c | {"has_baseline": True} for c in header["columns"]
     ]
     arrays["method"] = np.array([Method.UNKNOWN], dtype=np.int8)
+    arrays["log_weights"] = np.array([np.nan])
 
 
 # Each brings a file of its version up to the next.
 _MIGRATIONS = {1: _from_version_1}
+_DEFAULTS = {"products": [], "given": [], "picked": [], "errors": "classic", "naming": ["", "", []]}
+"""Entries that a header may leave out."""
 
 
 def _dims_entries(dims: Dims | None) -> tuple[Any, dict[str, Any]]:
@@ -85,6 +90,11 @@ def write_model(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         "intercept": basis.intercept,
         "linear": basis.uncrossed.tolist(),
         "flags": schema.flags,
+        "products": basis.chosen,
+        "given": schema.given,
+        "picked": schema.picked,
+        "errors": fitted.errors,
+        "naming": fitted.naming,
         "n_columns": schema.n_columns,
         "columns": schema.columns
         and [
@@ -122,6 +132,7 @@ def _read_dims(entry: Any, arrays: dict[str, Any]) -> Dims | None:
 def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Fitted:
     for version in range(header["version"], VERSION):
         _MIGRATIONS[version](header, arrays)
+    header = _DEFAULTS | header
     check_header(header)
     columns = header["columns"] and tuple(
         Column(c["name"], _optional(c["levels"]), (), c["has_baseline"]) for c in header["columns"]
@@ -132,6 +143,8 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Fitted:
         tuple(header["flags"]),
         _optional(header["kinds"]),
         tuple(header["origins"]),
+        tuple(header["given"]),
+        tuple(header["picked"]),
     )
     require(not header["degree"] or arrays["center"].shape[:1] == (schema.n_features,), "n_columns")
     require(set(header["linear"]) <= set(range(schema.n_features)), "linear")
@@ -142,6 +155,9 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Fitted:
         header["intercept"],
         schema.flag_features,
     )
+    if header["products"]:
+        check_products(products := [*map(tuple, header["products"])], schema.n_features)
+        basis = basis_of(schema.n_features, products, header["intercept"])
 
     def fields(names: tuple[str, ...]) -> dict[str, Any]:
         return {name: arrays[name] for name in names if name in arrays}
@@ -158,6 +174,8 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Fitted:
         targets=_optional(header["targets"]),
         response=Response(header["y_kind"], header["y_bits"]),
         dims=_read_dims(header["dims"], arrays),
+        errors=header["errors"],
+        naming=Naming(*header["naming"]),
         **fields(_EXTRAS),
     )
     check_arrays(fitted, arrays)

@@ -54,7 +54,9 @@ def eliminate(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> Elimin
     units, polynomials = bk.full((size, height, count), 0.0), bk.full((size, size, count), 0.0)
     identity, no = bk.eye(size)[..., None], bk.full((count,), False, xp.bool)
     centred = safe_norm(factor.upper[1 - first :, ...], xp) if height > 1 else noise.own
-    enters_once = bk.constant(np.isin(np.arange(size) + first - 1, basis.uncrossed))[:, None]
+    # These terms have multiples that the basis may lack.
+    loose = np.arange(basis.n_terms) if basis.chosen else basis.uncrossed
+    enters_once = bk.constant(np.isin(np.arange(size) + first - 1, loose))[:, None]
     # With no constant, the earlier terms explain more of each than `expected` allows for.
     margin = CLEAR_OF_LOSS ** (1 if basis.intercept else 2)
     # By term number, with the constant as 0.

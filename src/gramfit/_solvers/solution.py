@@ -82,6 +82,11 @@ class Solution(NamedTuple):
     factor: Factor | None = None
     centred: Array | None = None
     """Where `tss` is about the mean even with no intercept."""
+    log_weights: Array | None = None
+    """The sum of the logarithms of the weights."""
+    sandwich: Array | None = None
+    """(r, p, B): S such that S'S is the covariance of `coef`, if that was found from residuals."""
+    n_clusters: Array | None = None
 
     @property
     def undetermined(self) -> Array | None:
@@ -110,9 +115,9 @@ def all_ok(bk: Backend) -> Array:
     return bk.full((1,), int(Status.OK), bk.int_dtype)
 
 
-def mark_empty(solution: Solution, bk: Backend) -> Solution:
-    """Give problems with no rows their status, and NaN for an answer."""
-    empty, nan, pending = solution.n_obs == 0, float("nan"), solution.pending
+def mark_empty(solution: Solution, bk: Backend, min_obs: int = 1) -> Solution:
+    """Give problems with too few rows their status, and NaN for an answer."""
+    empty, nan, pending = solution.n_obs < min_obs, float("nan"), solution.pending
     return solution._replace(
         coef=bk.xp.where(empty, nan, solution.coef),
         rss=bk.xp.where(empty, nan, solution.rss),

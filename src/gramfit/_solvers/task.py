@@ -24,7 +24,7 @@ class Task(NamedTuple):
     ridge: Array | None
     """(1 or B,)"""
     rounding: Array
-    """(features, 1): the input's relative precision."""
+    """(features, 1 or B): the input's relative precision."""
     goal: Goal
     given_rows: Rows | None = None
     factor: Factor | None = None
@@ -60,9 +60,11 @@ class Task(NamedTuple):
         """Return the task of some problems, in rising order."""
         if len(ids) == self.n_problems:
             return self
-        ridge, factor = pick((self.ridge, self.factor), ids, self.bk)
+        ridge, factor, rounding = pick((self.ridge, self.factor, self.rounding), ids, self.bk)
         rows = self.given_rows and self.given_rows.select(ids)
-        return self._replace(n_problems=len(ids), ridge=ridge, factor=factor, given_rows=rows)
+        return self._replace(
+            n_problems=len(ids), ridge=ridge, rounding=rounding, factor=factor, given_rows=rows
+        )
 
     def in_slabs(self, function: Callable[..., Record], *records: Any) -> Record:
         """Call `function(task, *records)` on each slab of problems, and join the results."""

@@ -240,7 +240,11 @@ def _in_order(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> tuple[
     coef, error = _fit_of(whitener, factor, noise, basis, bk)
 
     fold = None
-    if factor.scaling.shape.mixing is not None or (basis.crossed and len(basis.uncrossed)):
+    if (
+        factor.scaling.shape.mixing is not None
+        or basis.chosen
+        or (basis.crossed and len(basis.uncrossed))
+    ):
         # The user's kept terms give another fit only as far as the relations are inexact.
         fold = folding(found.polynomials, found.dropped, factor.scaling, basis, bk)
         folded = whitener + product(whitener, transposed(fold, xp), xp)

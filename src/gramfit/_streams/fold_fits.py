@@ -18,6 +18,7 @@ from gramfit._passes.rows import Rows, Subsets
 from gramfit._passes.slabs import map_slabs
 from gramfit._solvers.driver import Step, escalate, solve
 from gramfit._solvers.normal import solve_normal
+from gramfit._solvers.restricted import Form
 from gramfit._solvers.solution import Solution, Stage, code, recode
 from gramfit._solvers.task import Task
 from gramfit._solvers.tolerances import Goal
@@ -180,7 +181,7 @@ class FoldFitter:
         pending = recode(code(Stage.DONE, bk), bk.xp.any(solution.pending != 0), Stage.QR, bk)
         return solution._replace(scaling=scaling, pending=pending)
 
-    def errors(self, basis: Basis, ridges: Any) -> tuple[Array, Array]:
+    def errors(self, basis: Basis, form: Form, ridges: Any) -> tuple[Array, Array]:
         """Fit `basis` for each ridge and fold.
 
         Returns the test errors (ridges, folds), in units of `y_scale` squared, and the statuses.
@@ -195,14 +196,14 @@ class FoldFitter:
         strength = None if ridge is None else bk.constant(ridge)
         steps: dict[Stage, Step] = {
             Stage.GUESSED: partial(self._solve_moments, folds),
-            Stage.QR: lambda *_: solve(self._train.task(basis, ridge, batch)),
+            Stage.QR: lambda *_: self._train.solve(basis, form, ridge, batch),
         }
         task = Task(bk, len(folds), basis, strength, rounding, goal)
-        solution = escalate(task, steps)
+        solution = escalate(task, steps) if form.is_plain else steps[Stage.QR](task, None)
         status = bk.xp.broadcast_to(solution.status, (len(folds),))
         if solution.scaling.shape.is_plain:
             mse = self._errors_by_factors(solution, basis, len(folds))
-            failed = np.flatnonzero(bk.to_numpy(status) == Status.INACCURATE)
+            failed = np.flatnonzero((bk.to_numpy(status) == Status.INACCURATE) & form.is_plain)
         else:
             mse, failed = bk.empty((len(folds),)), np.arange(len(folds))
         if len(failed):

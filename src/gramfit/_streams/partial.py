@@ -1,5 +1,6 @@
 """The factor of part of the rows, with what it takes to merge it with another part's."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from gramfit._devices import Backend, pickled_by_host, run_within_memory
 from gramfit._inputs.kinds import DATES, Response, check_dates_differ
 from gramfit._inputs.labels import all_labels, kind_of, places_among, united_orders
 from gramfit._inputs.limits import check_matrices
+from gramfit._inputs.naming import Naming
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Problem
 from gramfit._inputs.schema import Column, Schema
@@ -18,9 +20,11 @@ from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.records import moved, pick
 from gramfit._passes.slabs import map_slabs
 from gramfit._solvers.driver import reduce_to_factor
+from gramfit._solvers.restricted import Form, solve_whole
+from gramfit._solvers.solution import Solution
 from gramfit._solvers.task import Task
 from gramfit._solvers.tolerances import Goal
-from gramfit._sums.columns import Range
+from gramfit._sums.columns import Range, sum_log_weights
 from gramfit._sums.factor import Factor, restrict, with_columns
 from gramfit._sums.merging import merge, rescaled
 from gramfit._sums.scaling import Scaling
@@ -44,6 +48,18 @@ def _feature_map(old: Column, new: Column) -> Any:
     return mapping
 
 
+def _term_map(old: Basis, new: Basis, features: Any) -> Any:
+    """Express new terms by the old ones, given that map for the features: (1 + old, 1 + new)."""
+    mapping = np.zeros((old.size, new.size))
+    mapping[: len(features), : features.shape[1]] = features
+    for term in range(1 + new.n_features, new.size):
+        factors = 1 + new.factors[term][new.factors[term] >= 0]
+        for sources in itertools.product(*(np.flatnonzero(features[:, j]) for j in factors)):
+            (place,) = old.places_of([tuple(int(j) - 1 for j in sources if j)])
+            mapping[place, term] += features[sources, factors].prod()
+    return mapping
+
+
 class Partial(NamedTuple):
     """A factor and its labels. It has a constant whatever the model, as merging needs one."""
 
@@ -59,6 +75,7 @@ class Partial(NamedTuple):
     targets: tuple[str, ...] | None = None
     response: Response = Response()
     group_orders: tuple[Any, ...] = ()
+    naming: Naming = Naming()
     n_merges: int = 0
 
     @classmethod
@@ -67,21 +84,23 @@ class Partial(NamedTuple):
         rows = problem.rows
         basis = options.basis(problem.schema).with_constant
         check_matrices(basis, basis.size, 1 if rows.shares_design else rows.n_problems)
-        factor = run_within_memory(
-            rows.bk,
-            lambda bk: reduce_to_factor(
-                Task.on_rows(rows._replace(bk=bk), basis, None, problem.rounding(bk)),
-                for_merging=True,
-            ),
-            basis.size,
-            refuse_gradient="a stream, the estimator or `cross_validate`",
+
+        def job(bk: Backend) -> Factor:
+            task = Task.on_rows(rows._replace(bk=bk), basis, None, problem.rounding(bk))
+            factor = reduce_to_factor(task, for_merging=True)
+            return factor._replace(log_weights=sum_log_weights(task.rows))
+
+        what = (
+            "a stream, the estimator, `cross_validate`, `standardize` or terms that lack divisors"
         )
+        factor = run_within_memory(rows.bk, job, basis.size, refuse_gradient=what)
         labels = (
             problem.precision,
             problem.groups,
             problem.targets,
             problem.response,
             problem.group_orders,
+            problem.naming,
         )
         return cls(rows.bk, factor, options, problem.schema, problem.batch, problem.layout, *labels)
 
@@ -108,10 +127,10 @@ class Partial(NamedTuple):
         if schema == self.schema:
             return self
         bk, old, wider = self.bk, self.basis, self._replace(schema=schema)
-        new = wider.basis
-        mapping = np.zeros((old.size, new.size))
+        if not (new := wider.basis).n_features:
+            return wider
+        mapping = np.zeros((1 + old.n_features, 1 + new.n_features))
         mapping[0, 0] = 1
-        mapping[1 + old.n_features :, 1 + new.n_features :] = np.eye(old.n_terms - old.n_features)
         # Numbers keep their units. Indicators go back to plain 0 and 1, where they can be combined.
         keeps, source = np.full(old.n_features, False), np.full(new.n_features, old.n_features)
         schemas = (self.schema.spelled_out(), schema.spelled_out())
@@ -123,6 +142,8 @@ class Partial(NamedTuple):
             )
             if was.levels is None:
                 keeps[before[0]], source[after[0]] = True, before[0]
+
+        mapping = _term_map(old, new, mapping)
 
         def spread(values: Array, of_indicators: float, features: Indices = source) -> Array:
             extra = bk.full((1, values.shape[1]), of_indicators)
@@ -177,12 +198,15 @@ class Partial(NamedTuple):
             return {
                 "degree and intercept": (part.options.degree, part.options.intercept),
                 "`linear` features": set(part.options.linear),
+                "`terms`": part.options.terms,
                 "columns": columns,
                 "kinds of the columns": [
                     k or o for k, o in zip(part.schema.kinds or (), kinds, strict=False)
                 ],
                 "kind of `y`": part.response.kind or self.response.kind or other.response.kind,
-                "boolean columns": part.schema.flags if part.options.degree > 1 else (),
+                "boolean columns": part.schema.flags
+                if part.options.degree > 1 and not part.options.terms
+                else (),
                 "targets": part.targets if self.targets and other.targets else None,
                 "leading axes": part.batch if part.groups is None else part.batch[:-1],
                 "groups": "none" if part.groups is None else kind_of(part.groups),
@@ -233,14 +257,15 @@ class Partial(NamedTuple):
             n_merges=max(a.n_merges, b.n_merges) + 1,
         )
 
-    def task(self, basis: Basis, ridge: Any, batch: tuple[int, ...]) -> Task:
-        """Describe the fit of `basis`, whose terms are among the factor's, with a flat ridge."""
-        bk = self.bk
-        factor = pick(restrict(self.factor, basis, bk), broadcast_ids(self.batch, batch), bk)
+    def solve(self, basis: Basis, form: Form, ridge: Any, batch: tuple[int, ...]) -> Solution:
+        """Fit `basis`, whose terms are among the factor's, with a flat ridge."""
+        bk, ids = self.bk, broadcast_ids(self.batch, batch)
+        whole = pick(restrict(self.factor, basis.with_constant, bk), ids, bk)
         strength = None if ridge is None else bk.constant(ridge)
         rounding = self.schema.rounding(self.precision, bk)[: basis.n_features, :]
         count, goal = math.prod(batch), Goal.usual(bk)
-        return Task(bk, count, basis, strength, rounding, goal, None, factor, self.n_merges)
+        task = Task(bk, count, basis, strength, rounding, goal, n_merges=self.n_merges)
+        return solve_whole(task, whole, form)._replace(log_weights=whole.log_weights)
 
     def check_dates_differ(self) -> None:
         """Raise if some dates were too close together for floats to hold."""

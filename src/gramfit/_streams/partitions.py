@@ -4,24 +4,28 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._devices import HOST
+from gramfit._basis.terms import Basis
+from gramfit._devices import HOST, Backend
 from gramfit._inputs.arrays import Values, is_dask, is_labelled
+from gramfit._inputs.error_kinds import Errors, score_kind
 from gramfit._inputs.features import read_features
 from gramfit._inputs.frames import as_frame, is_series
 from gramfit._inputs.groups import check_one_label_each, code_groups
 from gramfit._inputs.labels import all_labels
+from gramfit._inputs.naming import naming_of
 from gramfit._inputs.options import ModelOptions
-from gramfit._inputs.problem import NoGroupsError, read_numbers, read_problem
-from gramfit._inputs.schema import Schema
+from gramfit._inputs.problem import Known, NoGroupsError, Problem, read_numbers, read_problem
 from gramfit._inputs.shapes import arrange_weights, broadcast_batches, find_layout, rows_last
 from gramfit._inputs.stored import is_lazy
 from gramfit._passes.progress import progress_bar
-from gramfit._passes.records import join_classes
-from gramfit._passes.tiling import fold_pairwise
+from gramfit._passes.records import join_classes, moved, pick
+from gramfit._passes.tiling import add_records, fold_pairwise
+from gramfit._solvers.sandwich import score_products
+from gramfit._solvers.solution import Solution
 from gramfit._streams.partial import Partial, merge_parts
 from gramfit._types import Array, Data
 
@@ -72,16 +76,40 @@ def as_dask_features(X: Data) -> Array:
     return X[:, None] if X.ndim == 1 else X.rechunk({X.ndim - 1: -1})
 
 
-def _factor_partition(
-    arrays: dict[str, Array], options: ModelOptions, backend: str | None, origin: tuple[int, ...]
-) -> Partial | None:
-    try:
-        problem = read_problem(
-            **arrays, axis=-1, omit=options.omit, backend=backend, allow_empty=True
-        )
-    except NoGroupsError:
+class _Block(NamedTuple):
+    """The arguments of one partition, and where it starts."""
+
+    arrays: dict[str, Array]
+    origin: tuple[int, ...]
+
+    def read(
+        self, options: ModelOptions, backend: str | None, groups: Any = None
+    ) -> Problem | None:
+        settings: Any = {"omit": options.omit, "backend": backend, "known": Known(groups=groups)}
+        try:
+            problem = read_problem(**self.arrays, **settings, axis=-1, allow_empty=True)
+        except NoGroupsError:
+            return None
+        return problem._replace(rows=problem.rows._replace(origin=self.origin))
+
+
+def _factor_partition(block: _Block, options: ModelOptions, backend: str | None) -> Partial | None:
+    problem = block.read(options, backend)
+    return problem and Partial.of(problem, options)
+
+
+def _partition_products(
+    block: _Block, reading: Any, solution: Solution, basis: Basis, errors: Errors
+) -> Any:
+    if (problem := block.read(*reading)) is None:
         return None
-    return Partial.of(problem._replace(rows=problem.rows._replace(origin=origin)), options)
+    bk, kind = problem.rows.bk, score_kind(errors, problem)
+    with bk.scope(basis.size):
+        return moved(score_products(problem.rows, moved(solution, HOST, bk), basis, kind), bk, HOST)
+
+
+def _added(a: Any, b: Any) -> Any:
+    return add_records(a, b) if a and b else a or b
 
 
 def _compute(roots: Sequence[Any], leaves: Sequence[Any], *, progress: bool) -> Sequence[Partial]:
@@ -120,74 +148,137 @@ def _joined(parts: Sequence[Partial], places: Sequence[Any], batch: tuple[int, .
     return first._replace(factor=factor, batch=batch, groups=groups)
 
 
-def factor_dask(
-    X: Data,
-    y: Data,
-    weights: Data,
-    groups: Data,
-    axis: int | None,
-    options: ModelOptions,
-    backend: str | None = None,
-    *,
-    progress: bool = False,
-) -> Partial:
-    """Compute the factor of arguments of which at least one is a Dask array."""
-    import dask
-    import dask.array as da
+def _with_whole_rows(y: Array) -> Array:
+    """Put each problem's rows in one chunk, if there is a batch to cut up in their place."""
+    if y.ndim == 1 and y.numblocks[0] > 1:
+        raise ValueError(
+            "Clustered and Newey-West errors need each problem's rows in one chunk, but they are "
+            f"in {y.numblocks[0]}. Call `.rechunk(-1)`, or use HC errors, which take any chunks."
+        )
+    return y if y.numblocks[-1] == 1 else y.rechunk((*["auto"] * (y.ndim - 1), -1))
 
-    # Blocks are plain arrays, so what the containers know is put back afterwards.
-    schema = read_features(without_values("X", X)).schema
-    orders: tuple[Any, ...] = ()
-    response = read_numbers("y", without_values("y", y), as_frame("y", y)).response
-    if groups is not None and not is_lazy(groups):
-        orders = code_groups(groups, as_frame("groups", groups), np.shape(groups)[:1]).orders
-    if schema.columns and options.linear:
-        options = options._replace(linear=tuple(options.positions(schema)))
-    X, y = as_dask("X", X), as_dask("y", y)
-    layout = find_layout(X.shape, y.shape, axis)
-    arrays = {"X": as_dask_features(X), "y": rows_last(Values("y", y, HOST), layout).array}
-    n_rows, n_features = arrays["X"].shape[-2:]
-    options.basis(Schema(n_features))
-    if weights is not None:
-        weights = Values("weights", as_dask("weights", weights), HOST)
-        arrays["weights"] = arrange_weights(weights, y.shape, layout, n_rows).array
-    if groups is not None:
-        arrays["groups"] = as_dask("groups", groups)
-        check_one_label_each(arrays["groups"].shape, X.shape)
 
-    n_lead = {name: array.ndim - 1 - (name == "X") for name, array in arrays.items()}
-    batch = broadcast_batches({f"`{name}`": arrays[name].shape[:n] for name, n in n_lead.items()})
-    axes = {name: (*range(len(batch) - n, len(batch)), "rows") for name, n in n_lead.items()}
-    axes["X"] += ("features",)
-    pairs = itertools.chain.from_iterable((arrays[name], axes[name]) for name in arrays)
-    chunks, aligned = da.core.unify_chunks(*pairs, warn=False)
-    blocks = {name: array.to_delayed() for name, array in zip(arrays, aligned, strict=True)}
-    edges = {key: [0, *itertools.accumulate(sizes)] for key, sizes in chunks.items()}
+class Partitions:
+    """Arguments of which at least one is a Dask array, cut alike into blocks."""
 
-    def partition(place: tuple[int, ...], run: int) -> Any:
-        position: dict[int | str, int] = {"rows": run, "features": 0}
-        position.update(enumerate(place))
-        parts = {
-            name: grid[
-                tuple(min(position[a], n - 1) for a, n in zip(axes[name], grid.shape, strict=True))
-            ]
-            for name, grid in blocks.items()
+    def __init__(
+        self,
+        X: Data,
+        y: Data,
+        weights: Data,
+        groups: Data,
+        axis: int | None,
+        options: ModelOptions,
+        backend: str | None = None,
+        *,
+        whole_rows: bool = False,
+    ) -> None:
+        # Blocks are plain arrays, so what the containers know is put back afterwards.
+        schema = read_features(without_values("X", X), terms=options.terms).schema
+        frames = {"y": as_frame("y", y), "groups": as_frame("groups", groups)}
+        response = read_numbers("y", without_values("y", y), frames["y"]).response
+        self._orders: tuple[Any, ...] = ()
+        if groups is not None and not is_lazy(groups):
+            self._orders = code_groups(groups, frames["groups"], np.shape(groups)[:1]).orders
+        options.basis(schema)
+        self._options, self._backend = options.by_position(schema), backend
+        X, y = as_dask("X", X), as_dask("y", y)
+        layout = find_layout(X.shape, y.shape, axis)
+        self._labels: Any = {
+            "layout": layout,
+            "schema": schema,
+            "response": response,
+            "naming": naming_of(frames),
         }
-        origin = tuple(edges[key][position[key]] for key in (*range(len(batch)), "rows"))
-        return dask.delayed(_factor_partition)(parts, settings, backend, origin)
+        self._labels["options"] = options
+        arrays = {"X": as_dask_features(X), "y": rows_last(Values("y", y, HOST), layout).array}
+        if schema.picked:
+            arrays["X"] = arrays["X"][..., list(schema.picked)].rechunk({arrays["X"].ndim - 1: -1})
+        if weights is not None:
+            weights = Values("weights", as_dask("weights", weights), HOST)
+            arrays["weights"] = arrange_weights(
+                weights, y.shape, layout, arrays["X"].shape[-2]
+            ).array
+        if groups is not None:
+            arrays["groups"] = as_dask("groups", groups)
+            check_one_label_each(arrays["groups"].shape, X.shape)
+        self._cut(arrays, whole_rows=whole_rows)
 
-    settings = dask.delayed(options, traverse=False)
-    places = list(
-        itertools.product(*(np.flatnonzero(chunks[k]).tolist() for k in range(len(batch))))
-    )
-    leaves = [[partition(place, run) for run in range(len(chunks["rows"]))] for place in places]
-    roots = [fold_pairwise(column, dask.delayed(merge_parts)) for column in leaves]
-    parts = _compute(roots, [leaf for column in leaves for leaf in column], progress=progress)
-    if parts[0] is None:
-        raise NoGroupsError
-    boxes = [(*(slice(*edges[k][i : i + 2]) for k, i in enumerate(place)), ...) for place in places]
-    part = _joined(parts, boxes, batch)
-    if part.groups is not None:
-        with part.bk.scope():
-            part = part.with_groups(all_labels(part.groups, part.groups, orders))
-    return part._replace(layout=layout, schema=schema, response=response)
+    def _cut(self, arrays: dict[str, Array], *, whole_rows: bool) -> None:
+        import dask.array as da
+
+        n_lead = {name: array.ndim - 1 - (name == "X") for name, array in arrays.items()}
+        batch = broadcast_batches(
+            {f"`{name}`": arrays[name].shape[:n] for name, n in n_lead.items()}
+        )
+        if whole_rows:
+            arrays["y"] = _with_whole_rows(arrays["y"])
+            arrays = {name: array.rechunk({n_lead[name]: -1}) for name, array in arrays.items()}
+        axes = {name: (*range(len(batch) - n, len(batch)), "rows") for name, n in n_lead.items()}
+        axes["X"] += ("features",)
+        pairs = itertools.chain.from_iterable((arrays[name], axes[name]) for name in arrays)
+        chunks, aligned = da.core.unify_chunks(*pairs, warn=False)
+        blocks = {name: array.to_delayed() for name, array in zip(arrays, aligned, strict=True)}
+        edges = {key: [0, *itertools.accumulate(sizes)] for key, sizes in chunks.items()}
+
+        def block(place: tuple[int, ...], run: int) -> _Block:
+            position: dict[int | str, int] = {"rows": run, "features": 0}
+            position.update(enumerate(place))
+            parts = {
+                name: grid[
+                    tuple(
+                        min(position[a], n - 1) for a, n in zip(axes[name], grid.shape, strict=True)
+                    )
+                ]
+                for name, grid in blocks.items()
+            }
+            return _Block(
+                parts, tuple(edges[key][position[key]] for key in (*range(len(batch)), "rows"))
+            )
+
+        places = list(
+            itertools.product(*(np.flatnonzero(chunks[k]).tolist() for k in range(len(batch))))
+        )
+        self._batch = batch
+        self._blocks = [
+            [block(place, run) for run in range(len(chunks["rows"]))] for place in places
+        ]
+        self._boxes: list[Any] = [
+            (*(slice(*edges[k][i : i + 2]) for k, i in enumerate(place)), ...) for place in places
+        ]
+
+    def factor(self, *, progress: bool = False) -> Partial:
+        """Compute the factor of all the rows."""
+        from dask import delayed
+
+        settings = delayed(self._options, traverse=False), self._backend
+        leaves = [
+            [delayed(_factor_partition)(b, *settings) for b in column] for column in self._blocks
+        ]
+        roots = [fold_pairwise(column, delayed(merge_parts)) for column in leaves]
+        parts = _compute(roots, [leaf for column in leaves for leaf in column], progress=progress)
+        if parts[0] is None:
+            raise NoGroupsError
+        part = _joined(parts, self._boxes, self._batch)
+        if part.groups is not None:
+            with part.bk.scope():
+                part = part.with_groups(all_labels(part.groups, part.groups, self._orders))
+        return part._replace(**self._labels)
+
+    def score_products(
+        self, solution: Solution, basis: Basis, groups: Any, errors: Errors, bk: Backend
+    ) -> Any:
+        """Read the rows again, for the middle of a sandwich."""
+        import dask
+
+        shape = (*self._batch, *np.shape(groups if groups is not None else 0))
+        if solution.coef.shape[-1] != math.prod(shape):
+            raise ValueError("A ridge leaves standard errors undefined. Leave `errors` unset.")
+        numbers, solution = np.arange(math.prod(shape)).reshape(shape), moved(solution, bk, HOST)
+        classes, roots = [numbers[box].ravel() for box in self._boxes], []
+        for ids, column in zip(classes, self._blocks, strict=True):
+            given = (self._options, self._backend, groups), pick(solution, ids, HOST), basis, errors
+            settings = [dask.delayed(value, traverse=False) for value in given]
+            leaves = (dask.delayed(_partition_products)(block, *settings) for block in column)
+            roots.append(fold_pairwise(leaves, dask.delayed(_added)))
+        return moved(join_classes(dask.compute(*roots), classes, HOST), HOST, bk)

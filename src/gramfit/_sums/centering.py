@@ -101,7 +101,9 @@ def _scaled_sums(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) -> 
     x, y = scaled_features(tile, scaling, bk), scaled_target(tile, scaling, bk)
     x, y = (x, y) if root is None else (x * root, y * root)
     root = bk.ones_row(y.shape[-1]) if root is None else root
-    crossed = bk.take(x, basis.crossed_index) if len(basis.crossed) > 1 else None
+    crossed = (
+        bk.take(x, basis.crossed_index) if len(basis.crossed) > 1 and not basis.chosen else None
+    )
     return _Means(
         xp.vecdot(root, root),
         dot_over_rows(x, root, xp),
@@ -182,7 +184,7 @@ def _surveyed(rows: Rows, guess: Scaling, rounding: Array, basis: Basis) -> Choi
         counts = leja_points(rows, few, rounding, basis).n_distinct(basis, bk)
         n_distinct = bk.put_along(n_distinct, few, counts, 0)
         dependent = surplus_powers(n_distinct, basis, bk)
-    if len(crossed) > 1:
+    if len(crossed) > 1 and not basis.chosen:
         whitened, shares = _whitened(scaling, means, n_distinct, rounding, basis, bk)
         if bk.to_numpy(shares).min() < _HARMLESS_INFLATION ** (-1 / basis.degree):
             scaling = whitened
@@ -316,8 +318,8 @@ def measure_scaling(rows: Rows, rounding: Array, basis: Basis, *, nodes: bool = 
     if basis.crossed:
         points = leja_points(rows, np.array(basis.crossed), rounding, basis)
         n_distinct = with_crossed(n_distinct, points.n_distinct(basis, bk), basis, bk)
-        if len(basis.crossed) > 1:
+        if len(basis.crossed) > 1 and not basis.chosen:
             scaling, _ = _whitened(scaling, means, n_distinct, rounding, basis, bk)
-        elif nodes:
+        elif nodes and len(basis.crossed) == 1:
             scaling = newton_scaling(scaling, points, basis, bk)
     return _with_nodes_if(nodes, Choice(scaling, surplus_powers(n_distinct, basis, bk)))

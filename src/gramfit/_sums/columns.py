@@ -9,6 +9,7 @@ from gramfit._fusing.launch import fusable
 from gramfit._passes.finite import check_finite
 from gramfit._passes.records import patch, pick
 from gramfit._passes.rows import Rows, Tile, count_rows
+from gramfit._passes.slabs import map_slabs
 from gramfit._passes.tiling import reduce_tiles, tile_grid
 from gramfit._sums.design import root_weights, scaled_target
 from gramfit._sums.powers_of_two import power_of_two_above
@@ -128,3 +129,18 @@ def column_spread(rows: Rows) -> Spread:
         # Sums that are NaN would spoil the gradient, even once they are replaced.
         return _carefully(rows)
     return patch(spread, ids, _carefully(rows.select(ids)), rows.n_problems, bk)
+
+
+@fusable
+def _log_weights(rows: Rows) -> Array:
+    bk, xp = rows.bk, rows.bk.xp
+    grid = tile_grid(rows, rows.x.operand.n_features + 3, shared=rows.shares_x)
+    return reduce_tiles(rows, grid, lambda t, _: xp.sum(xp.log(t.w + bk.floats(t.w == 0)), axis=-1))
+
+
+def sum_log_weights(rows: Rows) -> Array:
+    """Return what the weights add to twice a fit's log-likelihood: (B,)."""
+    if rows.w is None:
+        return rows.bk.full((1,), 0.0)
+    rows = rows.select(range(1)) if rows.shares_design else rows
+    return map_slabs(lambda ids: _log_weights(rows.select(ids)), rows.classes(), 0, rows.bk)

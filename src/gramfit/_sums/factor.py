@@ -51,6 +51,8 @@ class Factor(NamedTuple):
     resolution: Resolution | None = None
     dependent: Array | None = None
     """(p, B): the terms that are already known to be."""
+    log_weights: Array | None = None
+    """(B,): the sum of the logarithms of the weights, which a stream carries along."""
 
     def lengths(self, xp: Namespace) -> Array:
         """Return the length (p, B) that each column's rounding is relative to."""

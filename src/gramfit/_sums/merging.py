@@ -38,8 +38,9 @@ def rescaled(factor: Factor, new: Scaling, *, basis: Basis, bk: Backend) -> Fact
         sizes = xp.maximum(sizes, factor.sizes * units)
     projected = factor.projected * y_stretch + columns[0, ...] * y_shift
     rss = factor.rss * y_stretch**2
-    return Factor(
-        new, transposed(columns, xp), projected, rss, factor.n_obs, sizes, factor.resolution
+    upper = transposed(columns, xp)
+    return factor._replace(
+        scaling=new, upper=upper, projected=projected, rss=rss, sizes=sizes, dependent=None
     )
 
 
@@ -68,6 +69,11 @@ def _spreads(factor: Factor, basis: Basis, bk: Backend) -> tuple[Array, _Spread,
 def factor_means(factor: Factor, basis: Basis, bk: Backend) -> Array:
     """Return the features' weighted means (features, B), or NaN where there are no rows."""
     return bk.xp.where(factor.n_obs > 0, _spreads(factor, basis, bk)[1].mean, float("nan"))
+
+
+def factor_deviations(factor: Factor, basis: Basis, bk: Backend) -> Array:
+    """Return the features' weighted standard deviations (features, B), with a `ddof` of 0."""
+    return _spreads(factor, basis, bk)[1].deviation
 
 
 def _covering(
@@ -100,4 +106,6 @@ def merge(a: Factor, b: Factor, *, basis: Basis, bk: Backend) -> Factor:
     assert a.resolution is not None
     assert b.resolution is not None
     resolution = a.resolution.united(b.resolution, bk.xp)
-    return stacked(a, b, bk=bk)._replace(sizes=bk.xp.hypot(a.sizes, b.sizes), resolution=resolution)
+    logs = None if a.log_weights is None else a.log_weights + b.log_weights
+    sizes = bk.xp.hypot(a.sizes, b.sizes)
+    return stacked(a, b, bk=bk)._replace(sizes=sizes, resolution=resolution, log_weights=logs)

@@ -126,7 +126,7 @@ def sum_moments(rows: Rows, scaling: Scaling, basis: Basis, *, pooled: bool = Fa
     shape = (complete.size + 1, rows.shares_design, min_rows)
     layout: Indices | None
     # Only in a complete basis of monomials is each product of terms one of a few moments.
-    repeats = scaling.shape.nodes is None and not complete.flags
+    repeats = scaling.shape.nodes is None and not (complete.flags or complete.chosen)
     if pooled and not bk.tracer:
         pairs = moment_pairs(complete, repeats=repeats)
         layout = pairs.layout

@@ -33,7 +33,9 @@ class _Nesting(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def _nesting(basis: Basis) -> _Nesting | None:
-    if basis.degree < 3 or len(basis.levels[-1].places) < _WORTH_NESTING * len(basis.crossed):
+    if basis.chosen or basis.degree < 3:
+        return None
+    if len(basis.levels[-1].places) < _WORTH_NESTING * len(basis.crossed):
         return None
     top, n_below = basis.levels[-1], len(basis.levels[-2].places)
     cells = top.places * n_below + top.sources

@@ -196,6 +196,7 @@ FUNCTIONS = {
     "power": _ufunc(_power),
     "matmul": _matmul,
     "asarray": _asarray,
+    "broadcast_arrays": lambda *parts: [*map(ndarray, np.broadcast_arrays(*unwrapped(parts)))],
     "asnumpy": lambda array: array.get() if isinstance(array, ndarray) else np.asarray(array),
     "empty": _empty,
     "shape": lambda array: array.shape,

@@ -22,6 +22,7 @@ _CUDA_IN_C = """
 #define __global__ static
 #define __device__
 #define sqrt __builtin_sqrt
+#define log __builtin_log
 #define fabs __builtin_fabs
 #define min(a, b) ((a) < (b) ? (a) : (b))
 #define __longlong_as_double(bits) ((union { long long i; double d; }){bits}.d)

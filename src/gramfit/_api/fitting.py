@@ -1,0 +1,161 @@
+"""From checked data to the state of a model. Every way to fit ends here."""
+
+from collections.abc import Callable
+
+from gramfit._basis.terms import Basis
+from gramfit._devices import Backend, run_within_memory
+from gramfit._inputs.error_kinds import PLAIN_ERRORS, Errors, describe_errors
+from gramfit._inputs.limits import check_matrices
+from gramfit._inputs.options import ModelOptions
+from gramfit._inputs.problem import Problem
+from gramfit._inputs.shapes import broadcast_batches
+from gramfit._model.fitted import Fitted, flat_over
+from gramfit._model.levels import find_lacking
+from gramfit._passes.operand import broadcast_ids
+from gramfit._passes.progress import progress_bar
+from gramfit._passes.records import pick
+from gramfit._solvers.constant import centred_by_rows
+from gramfit._solvers.descent.solver import LARGEST_FACTOR, GradientDescent, solve_by_descent
+from gramfit._solvers.driver import solve
+from gramfit._solvers.gradients import with_gradient
+from gramfit._solvers.sandwich import with_sandwich
+from gramfit._solvers.solution import Solution, mark_empty, mark_unrepresentable
+from gramfit._solvers.task import Task
+from gramfit._streams.partial import Partial
+from gramfit._sums.centering import feature_means
+from gramfit._sums.columns import sum_log_weights
+from gramfit._sums.merging import factor_means
+from gramfit._types import Array
+
+# Work on fewer values than this needs neither buffers nor a say in threads.
+_TINY = 2**12
+
+
+def fit_problem(
+    problem: Problem,
+    options: ModelOptions,
+    solver: GradientDescent | None = None,
+    *,
+    progress: bool = False,
+    needs_r2: bool = True,
+) -> Fitted:
+    """Fit rows that are at hand."""
+    rows, basis = problem.rows, options.basis(problem.schema)
+    if not options.form(problem.schema, basis).is_plain:
+        if solver is not None:
+            raise ValueError(
+                "Descent takes neither `standardize` nor `terms` that lack some of their divisors. "
+                "Leave `solver` unset."
+            )
+        with progress_bar(progress, 0) as bar:
+            part = Partial.of(problem._replace(rows=rows._replace(progress=bar)), options)
+        return fit_partial(part, options)
+    ridge = flat_over(options.ridge, problem.batch)
+    if solver is None or basis.size <= LARGEST_FACTOR:
+        one_matrix = rows.shares_design and (ridge is None or ridge.size == 1)
+        check_matrices(basis, min(basis.size, rows.n_rows), 1 if one_matrix else rows.n_problems)
+
+    with progress_bar(progress, 0) as bar:
+
+        def job(bk: Backend) -> tuple[Solution, Array, Array]:
+            strength = None if ridge is None else bk.constant(ridge)
+            here = rows._replace(bk=bk, progress=bar)
+            task = Task.on_rows(here, basis, strength, problem.rounding(bk))
+            solution, costs = (
+                (solve(task), None) if solver is None else solve_by_descent(task, solver)
+            )
+            if needs_r2:
+                solution = centred_by_rows(solution, task, known=problem.schema.has_categories)
+            if rows.w is not None:
+                solution = solution._replace(log_weights=sum_log_weights(here))
+            return (
+                solution,
+                costs,
+                feature_means(here) if _may_lack_levels(problem, basis) else None,
+            )
+
+        is_tiny = rows.n_problems * max(rows.n_rows, basis.size) * basis.size < _TINY
+        solution, costs, means = run_within_memory(
+            rows.bk.untracked, job, None if is_tiny else basis.size
+        )
+    if rows.bk.tracks_gradient:
+        with rows.bk.scope():
+            solution = with_gradient(solution, rows, basis)
+    return _labelled(problem, rows.bk, solution, basis, options, means)._replace(costs=costs)
+
+
+def fit_partial(part: Partial, options: ModelOptions, at_hand: Problem | None = None) -> Fitted:
+    """Fit rows by their factor. If that loses digits and the rows are `at_hand`, fit those."""
+    bk, basis = part.bk, options.basis(part.schema)
+    batch = broadcast_batches({"the data": part.batch, "`ridge`": options.batch})
+    part.check_dates_differ()
+    form = options.form(part.schema, basis)
+    with bk.scope(basis.size):
+        solution = part.solve(basis, form, flat_over(options.ridge, batch), batch)
+    if at_hand is not None and form.is_plain and bk.to_numpy(solution.pending).any():
+        return fit_problem(at_hand, options)
+    with bk.scope(basis.size):
+        whole = pick(part.factor, broadcast_ids(part.batch, batch), bk)
+        means = factor_means(whole, part.basis, bk) if _may_lack_levels(part, basis) else None
+    solution = solution._replace(pending=None)
+    return _labelled(part._replace(batch=batch), bk, solution, basis, options, means)
+
+
+def with_errors(
+    fitted: Fitted, errors: Errors, products: Callable[[Backend], tuple[Array, Array | None]]
+) -> Fitted:
+    """Give a fit its kind of errors. `products` makes the second pass, if they need one."""
+    kind, solution = describe_errors(errors), fitted.solution
+    if kind not in PLAIN_ERRORS and not fitted.bk.tracks_gradient:
+        solution = run_within_memory(
+            fitted.bk,
+            lambda bk: with_sandwich(solution, *products(bk), kind, bk),
+            fitted.basis.size,
+        )
+    return fitted._replace(solution=solution, errors=kind)
+
+
+def _may_lack_levels(data: Problem | Partial, basis: Basis) -> bool:
+    return bool(data.batch and basis.n_features) and data.schema.has_categories
+
+
+def _labelled(
+    data: Problem | Partial,
+    bk: Backend,
+    solution: Solution,
+    basis: Basis,
+    options: ModelOptions,
+    means: Array,
+) -> Fitted:
+    if data.groups is not None and len(data.groups) != data.batch[-1]:
+        raise ValueError(
+            f"The last axis of `ridge`, of shape {options.batch}, runs over the groups, but there "
+            f"is {len(data.groups)} group. To try several ridges, pass `ridge[:, None]`."
+        )
+    if bk.narrows_results():
+        with bk.scope():
+            solution = mark_unrepresentable(solution, basis, bk, narrow=True)
+    if options.min_obs > 1:
+        with bk.scope():
+            solution = mark_empty(solution, bk, options.min_obs)
+    ridge = flat_over(options.ridge, data.batch)
+    fitted = Fitted(
+        bk,
+        solution,
+        basis,
+        data.schema,
+        data.batch,
+        data.layout,
+        options.omit,
+        ridge,
+        data.groups,
+        data.targets,
+        response=data.response,
+        places=options.places(data.schema, basis),
+        naming=data.naming,
+    )
+    return (
+        fitted
+        if means is None
+        else fitted.with_lacking(find_lacking(bk.to_numpy(means), data.schema))
+    )

@@ -1,0 +1,43 @@
+"""What a model remembers of its arguments only to present itself."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gramfit._inputs.frames import LIBRARIES, column_names, is_series
+
+KEY_TYPES = {"Date", "Datetime", "Duration", "Categorical", "Enum", "Float32"}
+KEY_TYPES |= {f"{sign}Int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)}
+
+
+class Naming(NamedTuple):
+    """Plain values, which a file's header can hold."""
+
+    response: str = ""
+    library: str = ""
+    """That of the first frame among the arguments."""
+    keys: Sequence[Sequence[Any]] = ()
+    """For each key of the groups: its name, that of its narwhals type, and the type's details."""
+
+
+def _key(name: str, series: Any) -> list[Any]:
+    kind = type(series.dtype).__name__
+    details = [
+        getattr(series.dtype, d) for d in ("time_unit", "time_zone") if hasattr(series.dtype, d)
+    ]
+    # pandas joins a category with its plain labels, of whatever type they are.
+    if kind in ("Categorical", "Enum") and series.implementation.is_pandas_like():
+        kind = ""
+    return [name, kind, *([list(series.dtype.categories)] if kind == "Enum" else details)]
+
+
+def naming_of(frames: Mapping[str, Any]) -> Naming:
+    """Read the names from narwhals frames, which are None for other arguments."""
+    if not (present := [frame for frame in frames.values() if frame is not None]):
+        return Naming()
+    y, groups, library = frames["y"], frames["groups"], str(present[0].implementation.value)
+    keys = []
+    if groups is not None:
+        each = [groups] if is_series(groups) else groups.iter_columns()
+        keys = list(map(_key, column_names(groups), each))
+    response = column_names(y)[0] if y is not None and is_series(y) else ""
+    return Naming(response, library if library in LIBRARIES else "", keys)

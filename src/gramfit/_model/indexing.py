@@ -1,0 +1,111 @@
+"""Some problems of a batch, by position or by label."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+from gramfit._inputs.coordinates import Dims
+from gramfit._inputs.labels import kind_of, places_among, plain_array
+from gramfit._inputs.shapes import Layout
+from gramfit._model.fitted import Fitted
+
+
+def _targets_axis(fitted: Fitted) -> int | None:
+    has_several = len(fitted.targets or ()) > 1
+    return len(fitted.batch) - 1 - (fitted.groups is not None) if has_several else None
+
+
+def axis_labels(fitted: Fitted) -> list[Any]:
+    """Return the labels along each axis of the batch, or None for one that has none."""
+    labels: list[Any] = [None] * len(fitted.batch)
+    for axis, dim in enumerate(fitted.dims.batch if fitted.dims else ()):
+        labels[axis] = fitted.dims.coords.get(dim, (None, None))[1]  # type: ignore[union-attr]
+    if (at := _targets_axis(fitted)) is not None:
+        labels[at] = np.array(fitted.targets)
+    return labels if fitted.groups is None else [*labels[:-1], fitted.groups]
+
+
+def _place_of(label: Any, labels: Any) -> int:
+    """Return where a label is, or -1."""
+    if labels is None or isinstance(label, slice) or label is ...:
+        return -1
+    keys = [labels[name] for name in labels.dtype.names] if labels.dtype.names else [labels]
+    label = label.item() if isinstance(label, np.void) else label
+    parts = label if isinstance(label, tuple) else (label,)
+    if len(parts) != len(keys) or any(np.ndim(part) for part in parts):
+        return -1
+    matches = np.ones(len(labels), bool)
+    for key, part in zip(keys, parts, strict=True):
+        if key.dtype.kind == "M" and isinstance(part, str):
+            matches &= np.datetime_as_string(key, "auto") == part
+        else:
+            wanted = plain_array([part])
+            matches &= places_among(key.astype(str) if key.dtype.hasobject else key, wanted) == 0
+    return int(np.argmax(matches)) if matches.any() else -1
+
+
+def _positions(fitted: Fitted, key: Any) -> list[int | slice]:
+    """Return an integer or a slice for each axis."""
+    labels, n_axes = axis_labels(fitted), len(fitted.batch)
+    items = list(key) if isinstance(key, tuple) else [key]
+    if not isinstance(key, numbers.Integral):
+        for axis in reversed(range(n_axes)):
+            if (place := _place_of(key, labels[axis])) >= 0:
+                return [place if k == axis else slice(None) for k in range(n_axes)]
+    at = next((k for k, item in enumerate(items) if item is ...), len(items))
+    items[at : at + 1] = [slice(None)] * (n_axes - len(items) + (at < len(items)))
+    if len(items) > n_axes:
+        raise IndexError(
+            f"The batch has shape {fitted.batch}, so it cannot take the index {key!r}."
+        )
+    for axis, item in enumerate(items):
+        by_label = (
+            fitted.groups is not None and axis == n_axes - 1 and kind_of(labels[axis]) == "numbers"
+        )
+        if isinstance(item, slice) or (isinstance(item, numbers.Integral) and not by_label):
+            continue
+        items[axis] = _place_of(item, labels[axis])
+        if items[axis] < 0:
+            raise KeyError(
+                f"Axis {axis} of the batch has no label {item!r}. Pass a label, an integer or a "
+                f"slice."
+            )
+    return items
+
+
+def _dims_left(dims: Dims, items: list[int | slice]) -> Dims:
+    index = dict(zip(dims.batch, items, strict=False))
+    gone = {dim for dim, item in index.items() if not isinstance(item, slice)}
+    coords = {
+        name: (left, values[tuple(map(index.__getitem__, along))])
+        for name, (along, values) in dims.coords.items()
+        if (left := tuple(dim for dim in along if dim not in gone))
+    }
+    return dims._replace(order=tuple(dim for dim in dims.order if dim not in gone), coords=coords)
+
+
+def indexed(fitted: Fitted, key: Any) -> Fitted:
+    """Return the state of the problems that `key` names."""
+    items = _positions(fitted, key)
+    ids = np.arange(math.prod(fitted.batch)).reshape(fitted.batch)[(*items, ...)]
+    if not ids.size:
+        raise IndexError(f"The index {key!r} picks no problem of a batch of shape {fitted.batch}.")
+    part = fitted.select(ids.ravel())._replace(batch=ids.shape)
+    if (axis := _targets_axis(fitted)) is not None:
+        part = part._replace(
+            targets=tuple(np.atleast_1d(np.array(fitted.targets)[items[axis]]).tolist())
+        )
+    if fitted.groups is not None:
+        last = items.pop()
+        part = part._replace(groups=fitted.groups[last] if isinstance(last, slice) else None)
+    if fitted.dims is not None:
+        return part.with_dims(_dims_left(fitted.dims, items))
+    if fitted.layout.axis is not None:
+        before = [
+            isinstance(item, slice) for item in items[: fitted.layout.axis % (len(items) + 1)]
+        ]
+        is_last = sum(before) == sum(isinstance(item, slice) for item in items)
+        part = part._replace(layout=Layout(None if is_last else sum(before)))
+    return part

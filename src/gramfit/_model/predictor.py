@@ -1,0 +1,298 @@
+"""What a model says of rows."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from gramfit._devices import Backend
+from gramfit._inputs.arrays import is_dask, is_labelled
+from gramfit._inputs.coordinates import with_labels
+from gramfit._inputs.features import UnseenLevelError, read_features
+from gramfit._inputs.named import arranged, arranged_points, laid_out
+from gramfit._inputs.options import check_choice, check_flag
+from gramfit._inputs.shapes import Layout
+from gramfit._inputs.stored import in_blocks, is_lazy
+from gramfit._model import on_dask, prediction
+from gramfit._model.curves import Curves, influence_at, intervals_at, slopes_at
+from gramfit._model.fitted import Fitted, labelled, warn
+from gramfit._model.results import Results
+from gramfit._types import Array, Data
+
+
+class Predictor(Results):
+    """The part of `Model` that takes rows."""
+
+    def predict(
+        self, X: Data, *, groups: Data = None, unseen: Literal["raise", "nan"] = "raise"
+    ) -> Array:
+        """Return the fitted polynomials at new rows.
+
+        Parameters
+        ----------
+        X : array or frame, shape (..., rows, features)
+            Its leading axes broadcast against the model's. A frame's columns are matched by
+            name. A dict or a vector may give one row. A row with NaN gives NaN, and a Dask
+            array gives a lazy result.
+        groups : array, shape (rows,), optional
+            Each row's label, for a model that was fitted by groups.
+        unseen : {"raise", "nan"}
+            What to do with a level or a group that the model was not fitted on.
+
+        Returns
+        -------
+        array, shape (..., rows)
+            In the library of `X`, with the rows where `y` had them. The type is the widest of
+            float32 and those of `X` and the fitted `y`.
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> model = gf.fit([0, 1, 2, 3], [1, 3, 4, 8])
+        >>> model.predict([10]).round(9)
+        array([22.7])
+        """
+        return self._predict(X, groups, check_choice("unseen", unseen, ("raise", "nan")))
+
+    def _predict(self, X: Data, groups: Data, unseen: str) -> Array:
+        fitted = self._fitted
+        X, groups, finish, _ = _points(fitted, X, groups)
+        if is_dask(blocks := in_blocks(X)):
+            values = on_dask.predict(fitted, blocks, groups, unseen)
+            return finish(values if blocks is X else values.compute())
+
+        def cached_curves(bk: Backend) -> Curves:
+            if bk.tracks_gradient:
+                return prediction.plain_curves(fitted, bk)
+            if bk.place not in self._prediction_curves:
+                self._prediction_curves[bk.place] = prediction.plain_curves(fitted, bk)
+            return self._prediction_curves[bk.place]
+
+        return finish(prediction.predict(fitted, X, groups, cached_curves, unseen))
+
+    def predict_interval(
+        self,
+        X: Data,
+        level: float = 0.95,
+        kind: Literal["observation", "mean"] = "observation",
+        *,
+        weights: Data = None,
+        groups: Data = None,
+    ) -> tuple[Array, Array]:
+        """Return intervals around the predictions.
+
+        Parameters
+        ----------
+        X : array or frame, shape (..., rows, features)
+            As for `predict`.
+        level : float, default 0.95
+            The coverage, between 0 and 1.
+        kind : {"observation", "mean"}
+            Whether to cover a new row, or the true curve.
+        weights : array, shaped like the predictions or (rows,), optional
+            Those of the new rows, which are 1 by default. A weight of 0 gives NaN.
+        groups : array, shape (rows,), optional
+            As for `predict`.
+
+        Returns
+        -------
+        lower, upper : array, shape (..., rows)
+            NaN where the model has no standard errors.
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> model = gf.fit([0, 1, 2, 3], [1, 3, 4, 8])
+        >>> [end.round(1) for end in model.predict_interval([1.5], kind="mean")]
+        [array([2.]), array([6.])]
+        """
+        fitted = self._fitted
+        observation = check_choice("kind", kind, ("observation", "mean")) == "observation"
+        X, groups, finish, given = _points(
+            fitted, X, groups, weights=weights if observation else None
+        )
+        lower, upper = prediction.evaluate(
+            fitted,
+            X,
+            groups,
+            lambda bk: prediction.curves_with_errors(fitted, bk, level),
+            lambda points, c: intervals_at(points, c, fitted.basis, observation=observation),
+            lambda out, _: [fitted.layout.arrange(out[end, ...]) for end in (0, 1)],
+            "`predict_interval`",
+            **given,
+        )
+        return finish(lower), finish(upper)
+
+    def slope(self, X: Data, *, groups: Data = None, stderr: bool = True) -> Any:
+        """Return the derivative with respect to each feature, and its standard error.
+
+        Parameters
+        ----------
+        X : array or frame, shape (..., rows, features)
+            As for `predict`.
+        groups : array, shape (rows,), optional
+            As for `predict`.
+        stderr : bool, default True
+            If False, return the values alone, which costs far less.
+
+        Returns
+        -------
+        value, stderr : array, shape (..., rows, features)
+            In the order of `features`. An indicator's slope is its step from the first level,
+            and a date's is per day.
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> model = gf.fit([0, 1, 2, 3], [1, 3, 4, 8])
+        >>> [part.round(2) for part in model.slope([10])]
+        [array([[2.2]]), array([[0.42]])]
+        """
+        fitted, n = self._fitted, self._fitted.basis.n_features
+        if self.degree == 0:
+            raise ValueError("A model of degree 0 is a constant, so it has no slopes.")
+
+        def halves(out: Array, bk: Backend) -> list[Array]:
+            parts = (
+                bk.xp.moveaxis(out[start : start + n, ...], 0, -1)
+                for start in range(0, out.shape[0], n)
+            )
+            return [fitted.layout.arrange(part, n_trailing=1) for part in parts]
+
+        def curves_for(bk: Backend) -> Curves:
+            if check_flag("stderr", stderr):
+                return prediction.curves_with_errors(fitted, bk)
+            return prediction.curves_with_dropped(fitted, bk)
+
+        X, groups, finish, _ = _points(fitted, X, groups)
+        value, *errors = prediction.evaluate(
+            fitted,
+            X,
+            groups,
+            curves_for,
+            lambda points, curves: slopes_at(points, curves, fitted.basis),
+            halves,
+            "`slope`",
+        )
+        value = finish(value, "feature")
+        return (value, finish(errors[0], "feature")) if errors else value
+
+    def influence(
+        self, X: Data, y: Data, *, weights: Data = None, groups: Data = None
+    ) -> tuple[Array, Array, Array]:
+        """Return how much each of the fitted rows moves the fit.
+
+        Parameters
+        ----------
+        X, y, weights, groups
+            Rows of the fit, as it was given them. A row that it left out gives NaN.
+
+        Returns
+        -------
+        leverage, studentized, cooks : array, shape (..., rows)
+            A residual is studentized by the deviation of the fit without its own row.
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> model = gf.fit([0, 1, 2, 3], [1, 3, 4, 8])
+        >>> model.influence([0, 1, 2, 3], [1, 3, 4, 8])[0].round(9)
+        array([0.7, 0.3, 0.3, 0.7])
+        """
+        fitted = self._fitted
+        X, groups, finish, given = _points(fitted, X, groups, y=y, weights=weights)
+        leverage, studentized, cooks = prediction.evaluate(
+            fitted,
+            X,
+            groups,
+            partial(prediction.curves_with_errors, fitted),
+            partial(influence_at, basis=fitted.basis),
+            lambda out, _: [fitted.layout.arrange(out[k, ...]) for k in range(3)],
+            "`influence`",
+            **given,
+        )
+        return finish(leverage), finish(studentized), finish(cooks)
+
+    def score(self, X: Data, y: Data, *, weights: Data = None, groups: Data = None) -> Array:
+        """Return R² on some rows, measured about their own mean.
+
+        Parameters
+        ----------
+        X : array or frame, shape (..., rows, features)
+        y : array or frame, shape (..., rows)
+            Laid out as in the fit. Gaps are dropped if the fit had `missing="omit"`.
+        weights, groups : array, optional
+            As for `fit`.
+
+        Returns
+        -------
+        array, shape (...)
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> model = gf.fit([0, 1, 2, 3], [1, 3, 4, 8])
+        >>> print(model.score([0, 10], [0.7, 22.7]).round(9))
+        1.0
+        """
+        fitted = self._fitted
+        axis = (
+            None
+            if fitted.dims or not is_labelled(y) or y.ndim == 1
+            else prediction.axis_for_new_y(fitted)
+        )
+        *given, _, dims = arranged(X, y, weights, groups, axis, fitted.dims, fitted.schema)
+        fitted, given = (
+            fitted._replace(layout=Layout()) if dims else fitted,
+            [*map(in_blocks, given)],
+        )
+        values = (on_dask if any(map(is_lazy, given)) else prediction).score(fitted, *given)
+        dims = dims or fitted.dims
+        return labelled(
+            values, fitted, dims and dims.widened(values.ndim - (fitted.groups is not None), "dim")
+        )
+
+
+def _points(
+    fitted: Fitted, X: Data, groups: Data, **others: Data
+) -> tuple[Data, Data, Callable[..., Data], Any]:
+    """Arrange new rows by name. Also returns a function that names the axes of a result."""
+    if others.get("y", 0) is None:
+        raise TypeError("`y` is None. Pass an array.")
+    given, (X, groups, dims) = X, arranged_points(X, groups, fitted.dims, fitted.schema)
+    others = {name: laid_out(name, data, given, dims) for name, data in others.items()}
+
+    def finish(values: Array, *trailing: str) -> Data:
+        if dims is None or not (isinstance(values, np.ndarray) or is_dask(values)):
+            return values
+        n_axes = values.ndim - len(trailing) - 1
+        if n_axes > len(dims.batch) and fitted.dims is None:
+            return values
+        own = {name: fitted.schema.feature_names() for name in trailing}
+        return with_labels(values, dims.widened(n_axes, "dim").order, dims.coords, own)
+
+    return X, groups, finish, others
+
+
+def predict_as_first(model: Predictor, X: Data) -> Array:
+    """Predict, with a warning, a level that the model has not seen as its category's first."""
+    try:
+        return model.predict(X)
+    except UnseenLevelError as error:
+        warn(f"{error.found} They are predicted as the first level.")
+    return model._predict(X, None, "first")
+
+
+def score_as_first(model: Predictor, X: Data, y: Data, weights: Data) -> Array:
+    """Score the predictions of `predict_as_first`."""
+    predict_as_first(model, X)
+    features = read_features(X, model._fitted.schema).without_unseen(as_first=True)
+    return prediction.score(model._fitted, features, y, weights, None)
+
+
+def predict_at_days(model: Predictor, x: Any) -> Any:
+    """Predict at plain numbers (rows,), whatever the kind of the one feature."""
+    fitted = model._fitted
+    plain = fitted._replace(schema=fitted.schema._replace(kinds=None, origins=()), dims=None)
+    return Predictor(plain).predict(x - sum(fitted.schema.origins)).ravel()

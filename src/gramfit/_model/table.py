@@ -1,0 +1,96 @@
+"""The coefficients as a data frame."""
+
+import importlib.util
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gramfit._devices import HOST
+from gramfit._inputs.frames import LIBRARIES
+from gramfit._inputs.naming import KEY_TYPES
+from gramfit._model import inference
+from gramfit._model.fitted import Fitted
+from gramfit._model.indexing import axis_labels
+from gramfit._types import Data
+
+
+def _keys(fitted: Fitted) -> Iterator[tuple[str, Any, Sequence[Any]]]:
+    """Yield each key's name, its value for each problem, and the type that it was given in."""
+    batch, places = (
+        fitted.batch,
+        np.indices(fitted.batch).reshape(len(fitted.batch), -1 if fitted.batch else 1),
+    )
+    ridges = fitted.ridge if fitted.ridge is not None and fitted.ridge.size > 1 else None
+    for axis, (labels, at) in enumerate(zip(axis_labels(fitted), places, strict=True)):
+        is_groups = fitted.groups is not None and axis == len(batch) - 1
+        given = fitted.naming.keys if is_groups else ()
+        types = {name: kind for name, *kind in given}
+        if labels is not None and labels.dtype.names:
+            yield from (
+                (name, labels[name][at], types.get(name, ())) for name in labels.dtype.names
+            )
+        elif is_groups:
+            name = given[0][0] if given else ""
+            yield name or "group", labels[at], types.get(name, ())
+        elif labels is not None:
+            yield fitted.dims.batch[axis] if fitted.dims else "target", labels[at], ()
+        elif (
+            ridges is None or np.unique(ridges.reshape(batch), axis=axis).shape[axis] < batch[axis]
+        ):
+            plain = "problem" if len(batch) - (fitted.groups is not None) == 1 else f"axis_{axis}"
+            yield fitted.dims.batch[axis] if fitted.dims else plain, at, ()
+    if ridges is not None:
+        yield "ridge", ridges, ()
+
+
+def _as_given(series: Any, kind: Sequence[Any]) -> Any:
+    """Give a key its type again, as some libraries join only equal types."""
+    import narwhals as nw
+
+    if (
+        not kind
+        or kind[0] not in KEY_TYPES
+        or (kind[0] == "Date" and series.implementation.is_pandas())
+    ):
+        return series
+    if kind[0] == "Datetime" and kind[2]:
+        return (
+            series.cast(nw.Datetime(kind[1]))
+            .dt.replace_time_zone("UTC")
+            .dt.convert_time_zone(kind[2])
+        )
+    return series.cast(getattr(nw, kind[0])(*kind[1:]))
+
+
+def make_table(fitted: Fitted, level: float) -> Data:
+    """Return a row for each coefficient of each problem."""
+    import narwhals as nw
+
+    library = next(
+        filter(importlib.util.find_spec, filter(None, (fitted.naming.library, *LIBRARIES))), None
+    )
+    if library is None:
+        raise ImportError("`table` needs pandas, Polars or pyarrow. Install one of them.")
+    fitted, first, count = fitted.on(HOST), int(not fitted.basis.intercept), math.prod(fitted.batch)
+    names = ["intercept", *fitted.terms][first:]
+    with HOST.scope():
+        coef, stderr = inference.reported_coefficients(fitted), inference.standard_errors(fitted)
+        half, t = inference.quantile(fitted, level) * stderr, coef / stderr
+        numbers = {"coef": coef, "stderr": stderr, "t": t, "pvalue": inference.p_values(fitted)}
+        numbers |= {"lower": coef - half, "upper": coef + half}
+    columns = {"term": np.tile(names, count)}
+    columns |= {
+        name: np.broadcast_to(a[first:], (len(names), count)).T.ravel()
+        for name, a in numbers.items()
+    }
+    keys, kinds = {}, {}
+    for name, values, kind in _keys(fitted):
+        while name in keys or name in columns:
+            name += "_"
+        keys[name], kinds[name] = np.repeat(values, len(names)), kind
+    frame = nw.from_dict(keys | columns, backend=library)  # type: ignore[arg-type]
+    if library == fitted.naming.library:
+        frame = frame.with_columns(*(_as_given(frame[name], kind) for name, kind in kinds.items()))
+    return frame.to_native()

@@ -1,0 +1,243 @@
+"""`terms`, `standardize` and `min_obs`, through every way in."""
+
+from fractions import Fraction
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from numpy.testing import assert_allclose
+from sklearn.linear_model import Ridge, RidgeCV
+from sklearn.model_selection import KFold, LeaveOneOut, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import PolynomialFeatures, StandardScaler
+from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sample
+
+import gramfit as gf
+from gramfit.sklearn import PolynomialRegression
+
+CHOICES = {
+    "powers": ["x1^3", "x0", "x0^2", "x1", "x1^2"],
+    "no divisors": ["x2^2", "x0 x2"],
+    "some divisors": ["x0", "x0^2", "x0^3", "x1 x2"],
+    "a product": ["x0", "x1", "x0 x1"],
+    "a column": ["x1"],
+}
+
+
+def design_for(names, X):
+    exact = np.frompyfunc(Fraction, 1, 1)(X)
+    factors = [[part.partition("^") for part in name.split()] for name in names]
+    return np.column_stack(
+        [np.prod([exact[:, int(x[1])] ** int(k or 1) for x, _, k in f], 0) for f in factors]
+    )
+
+
+@pytest.mark.many_shapes
+@pytest.mark.parametrize("options", [{}, {"intercept": False}, {"ridge": 3.0}], ids=str)
+@pytest.mark.parametrize("names", CHOICES.values(), ids=CHOICES)
+def test_any_choice_is_the_exact_fit_of_its_columns(xp, names, options):
+    X, y = sample(40, 3)
+    X = X * [1, 30, 0.01] + [5, 0, 0]
+    model = gf.fit(xp.asarray(X), xp.asarray(y), terms=names, **options)
+    exact, first = exact_fit(design_for(names, X), y, **options), int("intercept" in options)
+    assert model.terms == names
+    assert_allclose(answer(model)[first:], exact.coef[-len(names) - 1 + first :], rtol=1e-8)
+    assert_close(model.predict(xp.asarray(X)), exact.fitted)
+    if "ridge" not in options:
+        assert_allclose(xp.host(model.stderr), exact.stderr[-len(names) :], rtol=1e-7)
+
+
+@pytest.mark.parametrize("names", CHOICES.values(), ids=CHOICES)
+def test_every_way_in_and_the_file(names, tmp_path):
+    X, y = sample(90, 3)
+    model = gf.fit(X, y, terms=names)
+    model.save(tmp_path / "model.npz")
+    stream = gf.Accumulator(terms=names).update(X[:7], y[:7]).update(X[7:], y[7:])
+    others = [
+        stream.fit(),
+        gf.load(tmp_path / "model.npz"),
+        PolynomialRegression(terms=names).fit(X, y).model_,
+    ]
+    others += [
+        gf.fit(da.from_array(X, 30), y, terms=names),
+        gf.cross_validate(X, y, terms=names).model,
+    ]
+    others += [
+        gf.fit(X, np.stack([y * y, y]), terms=names)[1],
+        gf.fit(np.r_[X, -X], np.r_[y, y], terms=names, groups=np.repeat([5, 6], 90))[5],
+    ]
+    for other in others:
+        assert other.terms == names
+        assert_same_fit(other, model)
+        assert_close(other.predict(X), model.predict(X))
+    assert_close(model.predict(da.from_array(X, 30)).compute(), model.predict(X))
+    columns = design_for(names, X).astype(float)
+    for folds in (4, "loo"):
+        ours, plain = (
+            gf.cross_validate(*given, ridges=[0, 2], folds=folds, **o)
+            for given, o in (((X, y), {"terms": names}), ((columns, y, [1]), {}))
+        )
+        assert_close(ours.fold_mse, plain.fold_mse, 1e-9)
+    assert_close(gf.fit(X, y, terms=names, errors="HC3").cov, gf.fit(columns, y, errors="HC3").cov)
+
+
+def test_powers_of_a_far_feature_keep_their_digits_beside_a_lone_product():
+    X, y = sample(60, 3)
+    X[:, 0] += 1e5
+    names = ["x0", "x0^2", "x0^3", "x0^4", "x1 x2"]
+    exact = exact_fit(design_for(names, X - [1e5, 0, 0]), y)
+    assert_close(gf.fit(X, y, terms=names).predict(X), exact.fitted, 1e-9)
+
+
+@pytest.mark.parametrize("names", [["x0", "x1", "x2", "x1^2"], ["x0", "x1", "x1^2", "x0 x2"]])
+def test_a_multiple_of_a_dropped_term_may_be_kept(names):
+    X, y = sample(50, 3)
+    X[:, 1] = 2 * X[:, 0]
+    with pytest.warns(gf.FitWarning, match="NaN in `coef`: x1\\."):
+        model = gf.fit(X, y, terms=names)
+    exact = exact_fit(design_for([n for n in names if n != "x1"], X), y)
+    assert_close(answer(model), np.insert(exact.coef, 2, np.nan), 1e-9)
+
+
+@pytest.fixture
+def flats():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {"floor area": rng.uniform(30, 150, 300), "town": rng.choice(["b] c", "a", "d"], 300)}
+    )
+    table["note"], table["side"] = [f"row {k}" for k in range(300)], rng.choice(["n", "s"], 300)
+    return table.assign(y=table["floor area"] * (1 + (table.town == "d")) + rng.normal(size=300))
+
+
+@pytest.mark.parametrize(
+    ("terms", "formula"),
+    [
+        (["town", "floor area", ("town", "floor area")], "town * Q('floor area')"),
+        (["town", ("town", "floor area")], "town + town:Q('floor area')"),
+        ([("town", "floor area")], "town:Q('floor area')"),
+        (["town", "side", "town side"], "town * side"),
+        (
+            ["floor area town[b] c]", "town[d]"],
+            "I((town == 'b] c') * Q('floor area')) + I(1.0 * (town == 'd'))",
+        ),
+    ],
+)
+def test_a_category_times_a_number(flats, terms, formula):
+    model, peer = gf.fit(flats, flats.y, terms=terms), smf.ols(f"y ~ {formula}", flats).fit()
+    assert_close(model.predict(flats), peer.fittedvalues)
+    assert model.dof == peer.df_resid
+    assert_same_fit(gf.fit(flats, flats.y, terms=model.terms), model)
+    stream = gf.Accumulator(terms=terms)
+    for _, part in reversed(list(flats.groupby("town"))):
+        stream.update(part, part.y)
+    assert_same_fit(stream.fit(), model)
+
+
+def test_a_group_that_lacks_levels_gives_what_it_gives_alone(flats):
+    labels = np.where(flats.town == "a", 0, np.arange(300) % 2)
+    terms = ["town", "floor area", ("town", "floor area")]
+    part = gf.fit(flats, flats.y, terms=terms, groups=labels)[1]
+    alone = gf.fit(flats[labels == 1], flats.y[labels == 1], terms=terms)
+    assert part.status == gf.Status.OK
+    assert_close(part.coef[[part.terms.index(name) for name in alone.terms]], alone.coef, 1e-9)
+    assert_close(part.test("town")[0], alone.test("town")[0], 1e-8)
+
+
+def test_keeping_the_significant_terms():
+    X, y = sample(400, 4)
+    model = gf.fit(X, y, 3)
+    kept = [t for t, p in zip(model.terms, model.pvalues, strict=True) if p < 0.05]
+    assert_close(answer(gf.fit(X, y, terms=kept)), exact_fit(design_for(kept, X), y).coef)
+    assert_close(gf.fit(X, y, terms=[]).predict(X), np.full(400, y.mean()))
+
+
+@pytest.mark.parametrize(
+    ("terms", "problem"),
+    [
+        (["area"], "no term of the columns"),
+        (["town^2"], "has none"),
+        (["town[a]"], "baseline"),
+        (["town[z]"], "not one of its levels"),
+        (["y^999"], "limit"),
+        ([1.5], "must hold names"),
+    ],
+)
+def test_terms_that_are_refused(flats, terms, problem):
+    with pytest.raises((ValueError, TypeError), match=problem):
+        gf.fit(flats, flats.y, terms=terms)
+
+
+def test_a_name_with_two_readings_is_refused():
+    X = pd.DataFrame(sample(20, 3)[0], columns=["a", "b", "a b"])
+    with pytest.raises(ValueError, match="two ways"):
+        gf.fit(X, X.a, terms=["a b"])
+    assert_close(gf.fit(X, 2 * X["a b"], terms=[("a b",)]).coef, [2])
+
+
+def pipeline(degree, ridge):
+    return make_pipeline(
+        StandardScaler(), PolynomialFeatures(degree, include_bias=False), Ridge(ridge)
+    )
+
+
+def test_a_standardized_ridge_is_scikit_learn_s(xp):
+    X, y = sample(80, 3)
+    X = X * [1, 1e4, 0] + [7, 0, 0.1]
+    model = gf.fit(xp.asarray(X), xp.asarray(y), 2, ridge=[0.5, 40], standardize=True)
+    expected = np.stack([pipeline(2, ridge).fit(X, y).predict(X) for ridge in (0.5, 40)])
+    assert_close(model.predict(xp.asarray(X)), expected)
+    assert_close(answer(model) @ PolynomialFeatures(2).fit_transform(X).T, expected, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("folds", "splitter"), [(4, KFold(4, shuffle=True, random_state=0)), ("loo", LeaveOneOut())]
+)
+def test_each_fold_is_standardized_by_its_own_rows(folds, splitter):
+    X, y = sample(30, 2)
+    found = gf.cross_validate(X * [1, 50], y, [1, 2], [5.0], folds, standardize=True).fold_mse
+    for errors, degree in zip(found, (1, 2), strict=True):
+        scores = cross_val_score(
+            pipeline(degree, 5.0), X * [1, 50], y, cv=splitter, scoring="neg_mean_squared_error"
+        )
+        assert_close(errors[0], -scores)
+
+
+def test_a_best_ridge_at_the_edge_is_said():
+    X, y = sample(40, 6, noise=9)
+    with pytest.warns(gf.FitWarning, match="edge of its grid"):
+        cv = gf.cross_validate(X, y, [2], [0.01, 0.1, 1])
+    assert cv.at_edge
+    assert "edge" in repr(cv)
+    assert not gf.cross_validate(*sample(), [2], [0, 1e3, 1e4]).at_edge
+
+
+def test_leave_one_out_gives_the_scores_of_ridge_cv(xp):
+    X, y = sample(200, 3)
+    ridges = [0.01, 1.0, 1e3]
+    cv = gf.cross_validate(xp.asarray(X), xp.asarray(y), [1], ridges, "loo")
+    assert_close(
+        cv.fold_mse[0, ...], RidgeCV(ridges, store_cv_results=True).fit(X, y).cv_results_.T
+    )
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+@pytest.mark.parametrize("intercept", [True, False])
+def test_leave_one_out_is_a_fold_for_each_row_that_counts(intercept):
+    X, y = sample(30, 2)
+    X[3, 0], y[5] = 1e4, np.nan
+    options = {"weights": np.arange(30) % 4, "missing": "omit", "intercept": intercept}
+    ours, folds = (
+        gf.cross_validate(X + 9, y, [1, 2], [0, 1], f, False, **options) for f in ("loo", 21)
+    )
+    assert_allclose(ours.fold_mse, folds.fold_mse, rtol=1e-6)
+
+
+def test_too_few_rows_are_no_data(xp):
+    X, y = sample(10, 1, (3,))
+    y[0, 4:], y[1, 5:] = np.nan, np.nan
+    model = gf.fit(xp.asarray(X), xp.asarray(y), missing="omit", min_obs=5)
+    assert xp.host(model.status).tolist() == [gf.Status.NO_DATA, 0, 0]
+    for values in (model.coef, model.stderr, model.r2, model.predict(xp.asarray(X))):
+        assert np.isnan(xp.host(values)).reshape(3, -1).all(axis=1).tolist() == [True, False, False]
