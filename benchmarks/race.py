@@ -10,7 +10,7 @@ import numpy as np
 
 import gramfit as gf
 from benchmarks import measure
-from benchmarks.work import OURS, Setting, Shape, Skipped
+from benchmarks.work import OURS, Extrapolated, Setting, Shape, Skipped
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,9 @@ def _run(work, name, function, timer):
     failed = not error <= allowed
     notes = [f"WRONG: the error is over {allowed:.0e}"] * failed
     notes += [f"first call {first:.1f} s"] if first else []
+    if isinstance(function, Extrapolated):
+        seconds, megabytes = seconds * function.factor, None
+        notes.append(f"timed on 1 problem in {function.factor:.0f}")
     notes += ["gave a FitWarning"] * any(w.category is gf.FitWarning for w in caught)
     return Timing(seconds, error, megabytes, "; ".join(notes), failed)
 

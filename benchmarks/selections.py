@@ -9,6 +9,7 @@ from benchmarks.race import Job
 from benchmarks.sweep import sweep
 from benchmarks.work import Setting, Shape
 from benchmarks.workloads import descent, fits, statistics, transforms
+from benchmarks.workloads import series as series_jobs
 from benchmarks.workloads.fits import fit
 
 SELECTIONS = {
@@ -67,6 +68,7 @@ def targets():
     images, series = Shape(240, 1, 2, 256**2), Shape(500, 1, 15, 10_000)
     labelled, columns = Shape(2_000_000, 1, 2), Shape(2_000_000, 50)
     tall = Shape(2_000_000, 20)
+    spectra, both = Shape(500, 1, 4, 100_000), Setting(("numpy", *filter(installed, ["numba"])))
     metrics = {"mse": "mean_squared_error", "mae": "mean_absolute_error", "r2": "r2_score"}
     return [
         Job("poly-8-4", fit_widely, table, 3, backends),
@@ -108,7 +110,13 @@ def targets():
         Job("errors-lags", statistics.trend_map, replace(images, degree=1), 50),
         Job("slopes", statistics.slopes, Shape(1000, 10, 5), 1),
         Job("chosen-terms", statistics.powers_alone, Shape(200_000, 50, 5), 1),
-        Job("leave-one-out", statistics.leave_one_out, Shape(20_000, 20), 1),
+        Job("leave-one-out", statistics.leave_one_out, Shape(20_000, 20), 1, both),
+        Job("rolling", series_jobs.rolling, Shape(1_000_000, 3), 2, both),
+        Job("rolling-betas", series_jobs.betas, Shape(2500, 3, 1, 2000), 1, both),
+        Job("huber", series_jobs.huber, spectra, 20, both, megabytes_target=200),
+        Job("clipping", series_jobs.clipping, spectra, 4, both),
+        Job("levels", statistics.many_levels, Shape(200_000, 3), 1, both),
+        Job("dask-cube", series_jobs.chunked_cube, Shape(365, 1, 1, 180 * 360), 2, both),
         Job("cross-validate", fits.cross_validation, Shape(50_000, 6, 4), 25),
         Job("predict", transforms.prediction, Shape(500_000, 6, 4), 3),
         Job("features", transforms.expansion, Shape(500_000, 6, 4), 1.2),

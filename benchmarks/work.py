@@ -16,6 +16,17 @@ class Skipped(Exception):
     """Why a workload cannot run. In place of a contestant, why that one is left out."""
 
 
+@dataclass(frozen=True)
+class Extrapolated:
+    """A peer's loop over some of the problems, whose time is multiplied up to all of them."""
+
+    loop: Callable
+    factor: float
+
+    def __call__(self):
+        return self.loop()
+
+
 def require(package):
     if not installed(package):
         raise Skipped(f"{package} is not installed")

@@ -1,7 +1,5 @@
 """`terms`, `standardize` and `min_obs`, through every way in."""
 
-from fractions import Fraction
-
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -12,7 +10,7 @@ from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.model_selection import KFold, LeaveOneOut, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures, StandardScaler
-from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sample
+from support.oracle import answer, assert_close, assert_same_fit, exact_fit, exactly, sample
 
 import gramfit as gf
 from gramfit.sklearn import PolynomialRegression
@@ -27,7 +25,7 @@ CHOICES = {
 
 
 def design_for(names, X):
-    exact = np.frompyfunc(Fraction, 1, 1)(X)
+    exact = exactly(X)[0]
     factors = [[part.partition("^") for part in name.split()] for name in names]
     return np.column_stack(
         [np.prod([exact[:, int(x[1])] ** int(k or 1) for x, _, k in f], 0) for f in factors]
@@ -87,7 +85,7 @@ def test_powers_of_a_far_feature_keep_their_digits_beside_a_lone_product():
     X, y = sample(60, 3)
     X[:, 0] += 1e5
     names = ["x0", "x0^2", "x0^3", "x0^4", "x1 x2"]
-    exact = exact_fit(design_for(names, X - [1e5, 0, 0]), y)
+    exact = exact_fit(design_for(names, X), y)
     assert_close(gf.fit(X, y, terms=names).predict(X), exact.fitted, 1e-9)
 
 

@@ -244,3 +244,30 @@ def test_a_stream_learns_names_from_its_first_frame():
     model = accumulator.update(table[["b", "a"]], targets[["v", "u"]]).fit()
     assert (model.terms, model.targets) == (["a", "b"], ["u", "v"])
     assert_close(model.coef, gf.fit(table, targets).coef)
+
+
+@pytest.mark.many_shapes
+@pytest.mark.parametrize(
+    "options", [{}, {"intercept": False}, {"ridge": 1.0}, {"degree": 2}], ids=str
+)
+@pytest.mark.parametrize(("unit", "noise"), [(1, 1), (1e100, 1e-7)])
+def test_many_levels_give_what_their_indicators_give(xp, options, unit, noise):
+    rng = np.random.default_rng(0)
+    codes, x = rng.integers(60, size=900), rng.normal(9, 1, (900, 2))
+    frame = pd.DataFrame(
+        {
+            "a": x[:, 0],
+            "shop": pd.Series(codes, dtype="category").where(np.arange(900) % 50 > 0),
+            "b": x[:, 1],
+        }
+    )
+    y = unit * (codes % 7 + x.T + noise * rng.normal(size=(2, 900)))
+    ones = (codes[:, None] == np.arange("intercept" not in options, 60)) * 1.0
+    dense, w = np.c_[x[:, 0], ones, x[:, 1]], (1.0 + codes % 3) * (np.arange(900) % 50 > 0)
+    expected = gf.fit(dense, y, weights=w, linear=range(1, 1 + ones.shape[1]), **options)
+    model = gf.fit(frame, xp.asarray(y), weights=1.0 + codes % 3, missing="omit", **options)
+    np.testing.assert_allclose(xp.host(model.coef), expected.coef, atol=1e-9 * unit)
+    np.testing.assert_allclose(xp.host(model.stderr), expected.stderr, rtol=1e-6)
+    np.testing.assert_allclose(
+        model.predict(frame), np.where(w, expected.predict(dense), np.nan), rtol=1e-10
+    )

@@ -68,6 +68,8 @@ def public_functions():
         *classes,
         gf.GradientDescent,
         gf.Cluster,
+        gf.Huber,
+        gf.Clip,
         gf.NeweyWest,
     ]
 

@@ -1,4 +1,4 @@
-"""Standard errors, slopes, chosen terms and leave-one-out."""
+"""Standard errors, slopes, chosen terms, many levels and leave-one-out."""
 
 import math
 
@@ -38,7 +38,7 @@ def robust(shape, setting, *, n_clusters):
         if n_clusters
         else {"cov_type": "HC1"}
     )
-    peers = {"statsmodels": lambda: sm.OLS(y, design, hasconst=True).fit("qr", **options).bse[1:]}
+    peers = {"statsmodels": lambda: sm.OLS(y, design, hasconst=True).fit(**options).bse[1:]}
     if installed("pyfixest"):
         peers["pyfixest"] = _pyfixest(X, y, labels)
     return Work(
@@ -123,4 +123,27 @@ def leave_one_out(shape, setting):
             lambda way: lambda: gf.cross_validate(X, y, [1], ridges, "loo", backend=way).fold_mse[0]
         ),
         {"RidgeCV": peer},
+    )
+
+
+def many_levels(shape, setting, *, n_levels=500):
+    require("pyfixest")
+    import pandas as pd
+    import pyfixest
+
+    X, y = _table(shape)
+    codes = np.random.default_rng(1).integers(min(n_levels, len(y) // 20), size=len(y))
+    frame = pd.DataFrame(X).add_prefix("x")
+    formula, y = f"y ~ {' + '.join(frame)} | shop", y + codes % 7
+    frame["shop"] = pd.Categorical(codes)
+    table, options = frame.assign(y=y), {"lean": True, "copy_data": False, "store_data": False}
+
+    def peer():
+        return pyfixest.feols(formula, table, "iid", **options).coef().to_numpy()
+
+    return Work(
+        f"fit {shape} and a category of {n_levels} levels",
+        peer(),
+        setting.ours(lambda way: lambda: gf.fit(frame, y, backend=way).coef[: shape.features]),
+        {"pyfixest": peer},
     )

@@ -17,6 +17,7 @@ from gramfit._api.metrics import (
     root_mean_squared_error,
 )
 from gramfit._api.polynomial_features import add_intercept, polynomial_features
+from gramfit._api.rolling import rolling
 from gramfit._api.scalers import Scaler, fit_scaler, normalize_minmax, normalize_z
 from gramfit._api.split_data import split_data
 from gramfit._api.textbook import coefficients, compute_cost, gradient_descent, normal_equation
@@ -24,16 +25,19 @@ from gramfit._api.transfer import asarray, available_backends, to_numpy
 from gramfit._inputs.error_kinds import Cluster, NeweyWest
 from gramfit._model.model import Model, load
 from gramfit._solvers.descent.solver import GradientDescent
+from gramfit._solvers.losses import Clip, Huber
 from gramfit._status import FitWarning, Method, Status
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Accumulator",
+    "Clip",
     "Cluster",
     "CrossValidation",
     "FitWarning",
     "GradientDescent",
+    "Huber",
     "Method",
     "Model",
     "NeweyWest",
@@ -57,6 +61,7 @@ __all__ = [
     "normalize_z",
     "polynomial_features",
     "r2_score",
+    "rolling",
     "root_mean_squared_error",
     "split_data",
     "to_numpy",

@@ -7,16 +7,27 @@ from typing import Any, Literal
 from gramfit._api.fitting import fit_partial, fit_problem, with_errors
 from gramfit._devices import Backend
 from gramfit._inputs.coordinates import check_aligned
-from gramfit._inputs.error_kinds import Cluster, Errors, describe_errors, score_kind
+from gramfit._inputs.error_kinds import PLAIN_ERRORS, Cluster, Errors, describe_errors, score_kind
 from gramfit._inputs.named import arranged
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import read_problem
 from gramfit._inputs.stored import in_blocks, is_lazy
 from gramfit._model.model import Model, announced
 from gramfit._solvers.descent.solver import GradientDescent
+from gramfit._solvers.losses import Clip, Huber, Loss
 from gramfit._solvers.sandwich import score_products
 from gramfit._streams.partitions import Partitions
 from gramfit._types import Array, Data
+
+
+def _check_loss(loss: Any, errors: str) -> None:
+    if loss is not None and not isinstance(loss, Huber | Clip):
+        raise TypeError(f"`loss` must be None, `gf.Huber()` or `gf.Clip()`, but it is {loss!r}.")
+    if loss is not None and errors not in (PLAIN_ERRORS if isinstance(loss, Clip) else ["classic"]):
+        raise ValueError(
+            f"{errors} errors are not offered with this loss. Leave `errors` unset, or refit with "
+            "`weights=~model.outliers(X, y)` and no loss."
+        )
 
 
 def fit(
@@ -35,6 +46,7 @@ def fit(
     standardize: bool = False,
     min_obs: int | None = None,
     errors: Errors = "classic",
+    loss: Loss | None = None,
     solver: GradientDescent | None = None,
     backend: str | None = None,
     progress: bool = False,
@@ -77,6 +89,8 @@ def fit(
         A problem with fewer rows is `Status.NO_DATA`.
     errors : {"classic", "known", "HC0", "HC1", "HC2", "HC3"}, Cluster or NeweyWest
         The kind of standard errors. "known" takes the weights as true inverse variances.
+    loss : Huber or Clip, optional
+        Resist outliers. Each problem is refitted with new weights until it has converged.
     solver : GradientDescent, optional
         Fit by descent. The default solves the normal equations, and moves on to refinement or
         QR for the problems whose error estimate calls for it.
@@ -105,18 +119,21 @@ def fit(
     options = ModelOptions.checked(
         degree, intercept, ridge, missing, linear, terms, standardize, min_obs
     )
-    describe_errors(errors)
+    _check_loss(loss, describe_errors(errors))
     if solver is not None and not isinstance(solver, GradientDescent):
         raise TypeError(
             f"`solver` must be None or `gf.GradientDescent(...)`, but it is {solver!r}."
         )
     given_y = y
     X, y, weights, groups, axis, dims = arranged(X, y, weights, groups, axis)
-    if solver is None and isinstance(errors, str):
+    if solver is None and loss is None and isinstance(errors, str):
         X, y, weights = map(in_blocks, (X, y, weights))
     if any(map(is_lazy, (X, y, weights, groups))):
-        if solver is not None:
-            raise ValueError("Dask arrays are read once and solved directly. Leave `solver` unset.")
+        if solver is not None or loss is not None:
+            raise ValueError(
+                "Dask arrays are read once and solved directly. Leave `solver` and `loss` unset, "
+                "or call `.compute()` on them."
+            )
         parts = Partitions(
             X, y, weights, groups, axis, options, backend, whole_rows=not isinstance(errors, str)
         )
@@ -139,7 +156,9 @@ def fit(
     if isinstance(errors, Cluster) and dims:
         check_aligned({"y": given_y, "labels": errors.labels}, dims.rows, None)
     kind = score_kind(errors, problem)
-    fitted = fit_problem(problem, options, solver, progress=progress)
+    fitted = fit_problem(problem, options, solver, loss=loss, progress=progress)
+    if isinstance(loss, Huber):
+        return announced(fitted._replace(errors="Huber").with_dims(dims))
 
     def products(bk: Backend) -> tuple[Array, Array | None]:
         return score_products(problem.rows._replace(bk=bk), fitted.solution, fitted.basis, kind)

@@ -1,9 +1,10 @@
 """From checked data to the state of a model. Every way to fit ends here."""
 
 from collections.abc import Callable
+from typing import Any
 
 from gramfit._basis.terms import Basis
-from gramfit._devices import Backend, run_within_memory
+from gramfit._devices import Backend, no_gradient, run_within_memory
 from gramfit._inputs.error_kinds import PLAIN_ERRORS, Errors, describe_errors
 from gramfit._inputs.limits import check_matrices
 from gramfit._inputs.options import ModelOptions
@@ -16,8 +17,10 @@ from gramfit._passes.progress import progress_bar
 from gramfit._passes.records import pick
 from gramfit._solvers.constant import centred_by_rows
 from gramfit._solvers.descent.solver import LARGEST_FACTOR, GradientDescent, solve_by_descent
-from gramfit._solvers.driver import solve
 from gramfit._solvers.gradients import with_gradient
+from gramfit._solvers.losses import Loss
+from gramfit._solvers.restricted import solve_rows
+from gramfit._solvers.robust import solve_robustly
 from gramfit._solvers.sandwich import with_sandwich
 from gramfit._solvers.solution import Solution, mark_empty, mark_unrepresentable
 from gramfit._solvers.task import Task
@@ -36,20 +39,19 @@ def fit_problem(
     options: ModelOptions,
     solver: GradientDescent | None = None,
     *,
+    loss: Loss | None = None,
     progress: bool = False,
     needs_r2: bool = True,
 ) -> Fitted:
     """Fit rows that are at hand."""
     rows, basis = problem.rows, options.basis(problem.schema)
-    if not options.form(problem.schema, basis).is_plain:
+    form = options.form(problem.schema, basis)
+    if not form.is_plain or loss is not None:
+        what = "`loss`, `standardize` or `terms` that lack some of their divisors"
         if solver is not None:
-            raise ValueError(
-                "Descent takes neither `standardize` nor `terms` that lack some of their divisors. "
-                "Leave `solver` unset."
-            )
-        with progress_bar(progress, 0) as bar:
-            part = Partial.of(problem._replace(rows=rows._replace(progress=bar)), options)
-        return fit_partial(part, options)
+            raise ValueError(f"Descent does not take {what}. Leave `solver` unset.")
+        if rows.bk.tracks_gradient:
+            raise no_gradient(f"a fit with {what}")
     ridge = flat_over(options.ridge, problem.batch)
     if solver is None or basis.size <= LARGEST_FACTOR:
         one_matrix = rows.shares_design and (ridge is None or ridge.size == 1)
@@ -57,31 +59,41 @@ def fit_problem(
 
     with progress_bar(progress, 0) as bar:
 
-        def job(bk: Backend) -> tuple[Solution, Array, Array]:
+        def direct(task: Task) -> Solution:
+            return with_r2(solve_rows(task, form), task)
+
+        def with_r2(solution: Solution, task: Task) -> Solution:
+            if not (needs_r2 and form.is_plain):
+                return solution
+            return centred_by_rows(solution, task, known=problem.schema.has_categories)
+
+        def job(bk: Backend) -> tuple[Solution, dict[str, Any], Array]:
             strength = None if ridge is None else bk.constant(ridge)
-            here = rows._replace(bk=bk, progress=bar)
+            here, extras = rows._replace(bk=bk, progress=bar), {}
             task = Task.on_rows(here, basis, strength, problem.rounding(bk))
-            solution, costs = (
-                (solve(task), None) if solver is None else solve_by_descent(task, solver)
-            )
-            if needs_r2:
-                solution = centred_by_rows(solution, task, known=problem.schema.has_categories)
-            if rows.w is not None:
+            if loss is not None:
+                solution, extras["strays"] = solve_robustly(task, loss, direct)
+            elif solver is not None:
+                solution, extras["costs"] = solve_by_descent(task, solver)
+                solution = with_r2(solution, task)
+            else:
+                solution = direct(task)
+            if rows.w is not None and loss is None:
                 solution = solution._replace(log_weights=sum_log_weights(here))
             return (
                 solution,
-                costs,
-                feature_means(here) if _may_lack_levels(problem, basis) else None,
+                extras,
+                feature_means(here) if may_lack_levels(problem, basis) else None,
             )
 
         is_tiny = rows.n_problems * max(rows.n_rows, basis.size) * basis.size < _TINY
-        solution, costs, means = run_within_memory(
+        solution, extras, means = run_within_memory(
             rows.bk.untracked, job, None if is_tiny else basis.size
         )
     if rows.bk.tracks_gradient:
         with rows.bk.scope():
             solution = with_gradient(solution, rows, basis)
-    return _labelled(problem, rows.bk, solution, basis, options, means)._replace(costs=costs)
+    return as_fitted(problem, rows.bk, solution, basis, options, means)._replace(**extras)
 
 
 def fit_partial(part: Partial, options: ModelOptions, at_hand: Problem | None = None) -> Fitted:
@@ -96,9 +108,9 @@ def fit_partial(part: Partial, options: ModelOptions, at_hand: Problem | None = 
         return fit_problem(at_hand, options)
     with bk.scope(basis.size):
         whole = pick(part.factor, broadcast_ids(part.batch, batch), bk)
-        means = factor_means(whole, part.basis, bk) if _may_lack_levels(part, basis) else None
+        means = factor_means(whole, part.basis, bk) if may_lack_levels(part, basis) else None
     solution = solution._replace(pending=None)
-    return _labelled(part._replace(batch=batch), bk, solution, basis, options, means)
+    return as_fitted(part._replace(batch=batch), bk, solution, basis, options, means)
 
 
 def with_errors(
@@ -115,11 +127,12 @@ def with_errors(
     return fitted._replace(solution=solution, errors=kind)
 
 
-def _may_lack_levels(data: Problem | Partial, basis: Basis) -> bool:
+def may_lack_levels(data: Problem | Partial, basis: Basis) -> bool:
+    """Tell whether some problem could have no rows of a category's level."""
     return bool(data.batch and basis.n_features) and data.schema.has_categories
 
 
-def _labelled(
+def as_fitted(
     data: Problem | Partial,
     bk: Backend,
     solution: Solution,
@@ -127,6 +140,7 @@ def _labelled(
     options: ModelOptions,
     means: Array,
 ) -> Fitted:
+    """Join a solution to its labels. `means` are the features', if `may_lack_levels`."""
     if data.groups is not None and len(data.groups) != data.batch[-1]:
         raise ValueError(
             f"The last axis of `ridge`, of shape {options.batch}, runs over the groups, but there "

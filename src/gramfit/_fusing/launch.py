@@ -12,7 +12,6 @@ from gramfit._fusing.graph import UntraceableError
 from gramfit._fusing.printing import Printer
 from gramfit._fusing.program import Output, Program
 from gramfit._fusing.python import BLOCK, PythonPrinter
-from gramfit._passes.operand import Operand, View
 from gramfit._passes.records import map_fields
 from gramfit._passes.rows import Rows, Tile
 from gramfit._types import Array
@@ -171,10 +170,7 @@ def fused_on_tile(
 ) -> Array:
     """Call a function that gives values for each row of a tile, as one kernel if that can be."""
     if (bk := settings["bk"]).fusing:
-        x = Operand("X", tile.x.transpose(1, 2, 0), bk, has_features=True)
-        operands = [x, *(None if a is None else Operand("y", a, bk) for a in tile[1:])]
-        views: list[Any] = [each and View(each, range(each.count)) for each in operands]
-        rows = Rows(bk, max(len(view.ids) for view in views if view), x.n_rows, *views)
+        rows = Rows.of_tile(tile, bk)
         if (result := fused(_for_each_row, rows, *records, of=function, **settings)) is not None:
             return result
     return function(tile, *records, **settings)

@@ -1,5 +1,6 @@
 """The argument X: an array or a frame, matched to a model's columns where there is a model."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,16 +18,19 @@ from gramfit._inputs.frames import (
     subject_of,
 )
 from gramfit._inputs.kinds import check_dates_differ, check_kinds
+from gramfit._inputs.labels import subsets_by_code
 from gramfit._inputs.limits import check_levels
 from gramfit._inputs.named import by_feature_names
 from gramfit._inputs.schema import Column, Schema, ordered
 from gramfit._inputs.terms import columns_used
 from gramfit._inputs.text import refuse_untidy
 from gramfit._passes.operand import Operand, as_days
+from gramfit._passes.rows import Category
 from gramfit._types import Array, Data
 
 Result = TypeVar("Result")
 _LONG_CHUNK = 1000
+_MANY_LEVELS = 32
 
 
 class UnseenLevelError(ValueError):
@@ -49,12 +53,36 @@ class _Indicators(Operand):
         names = tuple(column.name for column in columns for _ in range(column.width))
         super().__init__("X", table.array, HOST, has_features=True, column_names=names)
         self.n_features = schema.n_features
-        self._features = schema.features_of()
+        self._table, self._schema, self._features = table, schema, schema.features_of()
         self._codes: list[Any] = []
         for column, found in zip(columns, table.categories, strict=True):
             place = {label: code for code, label in enumerate(found.labels)} if found else {}
             codes = [place.get(level, -1) for level in column.indicated]
-            self._codes.append(np.array(codes)[:, None, None] if found else None)
+            self._codes.append(np.array(codes, np.intp)[:, None, None] if found else None)
+
+    @functools.cached_property
+    def largest_category(self) -> Category | None:
+        j = int(np.argmax([len(features) for features in self._features]))
+        if len(features := self._features[j]) < _MANY_LEVELS:
+            return None
+        found, columns, wanted = (
+            self._table.categories[j],
+            list(self._schema.spelled_out()),
+            self._codes[j].ravel(),
+        )
+        assert found is not None
+        places = np.zeros(len(found.labels) + 1, np.intp)
+        places[wanted], places[-1] = 1 + np.arange(len(wanted)), -1
+        codes = places[np.nan_to_num(self._table.array[:, j], nan=-1).astype(np.intp)]
+        columns[j] = columns[j]._replace(levels=())
+        rest = _Indicators(self._table, self._schema._replace(columns=tuple(columns)))
+        return Category(
+            features,
+            codes,
+            codes.min(initial=0) < 0,
+            subsets_by_code(codes, 1 + len(features)),
+            rest,
+        )
 
     def as_stored(self, bk: Backend) -> None:
         return None
@@ -65,7 +93,7 @@ class _Indicators(Operand):
             target = out[features.start : features.stop]
             if codes is None:
                 target[...] = block[..., j]
-            else:
+            elif len(codes):
                 np.equal(block[..., j], codes, out=target)
                 target[:, np.isnan(block[..., j])] = np.nan
         return out.transpose(1, 2, 0)

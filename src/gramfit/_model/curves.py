@@ -15,6 +15,8 @@ from gramfit._fusing.launch import fused
 from gramfit._passes.records import map_fields, pick
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import tile_grid, write_tiles
+from gramfit._solvers.robust import row_keys
+from gramfit._sums.absorbed import Absorbed
 from gramfit._sums.design import Design, design_of, mixed_features, scaled_features
 from gramfit._sums.nested import NestedDesign, design_to_multiply, terms_held
 from gramfit._sums.scaling import Scaling
@@ -41,6 +43,7 @@ class Curves(NamedTuple):
     undetermined: Array = None
     dropped: Array = None
     blind: Array = None
+    bounds: Array = None
     lacking: Array = None
     """(1 + features, B): a line that is 0 only at rows whose levels the problem has."""
 
@@ -182,6 +185,7 @@ def _over_points(
     n_outputs: int,
     width: int,
     bk: Backend,
+    finish: Callable[[Array], Array] = lambda values: values,
 ) -> Array:
     """Apply `function` tile by tile: -> (outputs, problems, rows)."""
     xp, rows = bk.xp, points.rows
@@ -212,7 +216,7 @@ def _over_points(
 
             values = at(map_fields(turned, tile), ids.ravel())
             values = xp.reshape(values, (n_outputs, *shape))
-        return values if tile.w is None else xp.where(tile.w != 0, values, float("nan"))
+        return finish(values if tile.w is None else xp.where(tile.w != 0, values, float("nan")))
 
     matrices = (curves.scaling.center, curves.whitener, curves.sandwich)
     shared = rows.shares_design and points.groups is None and n_outputs <= 2
@@ -229,6 +233,16 @@ def _own_values(rows: Rows, curves: Curves, *, basis: Basis, dtype: Any) -> Arra
 def values_at(points: Points, curves: Curves, basis: Basis) -> Array:
     """Return the fitted values: (1, problems, rows)."""
     bk, width = points.rows.bk, terms_held(basis, points.rows.n_problems * points.n_groups) + 1
+    if (
+        points.groups is None
+        and curves.lacking is None
+        and (split := Absorbed.of(points.rows, basis, with_gaps=True))
+    ):
+        coef, effects = split.split(curves.scaling, curves.coef)
+        others = points._replace(rows=split.rows, dtype=bk.dtype)
+        values = values_at(others, Curves(split.scaling_of(curves.scaling), coef), split.basis)
+        effects = pick(effects * curves.scaling.units(bk).y, points.fits, bk)
+        return bk.xp.astype(values + split.at_rows(effects), points.dtype)
     if bk.fusing and points.groups is None:
         own = pick(curves, points.fits, bk)
         values = fused(_own_values, points.rows, own, basis=basis, dtype=points.dtype)
@@ -258,6 +272,26 @@ def influence_at(points: Points, curves: Curves, basis: Basis) -> Array:
     return _over_points(
         points, curves, partial(_influence, basis=basis, bk=bk), 3, 2 * basis.size + 9, bk
     )
+
+
+def outliers_at(points: Points, curves: Curves, basis: Basis, strays: Any) -> Array:
+    """Tell which rows lie beyond a robust fit's bounds, or are its strays: (1, problems, rows)."""
+    bk, xp = points.rows.bk, points.rows.bk.xp
+
+    def beyond(tile: Tile, own: Curves) -> Array:
+        design = design_of(tile._replace(w=None), own.scaling, basis, bk, constant_apart=True)
+        missed = _in_y_units(design.y - design.times(own.coef, xp), own.scaling)
+        missed = missed if tile.w is None else missed * xp.sqrt(tile.w)
+        found = (missed < own.bounds[0, :, None]) | (missed > own.bounds[1, :, None])
+        if strays is not None:
+            keys = row_keys(tile, own.bounds, bk)
+            found = found | bk.from_numpy(
+                strays.take(np.searchsorted(strays, keys), mode="clip") == keys
+            )
+        return bk.floats(found)[None, ...]
+
+    points = points._replace(dtype=xp.bool)
+    return _over_points(points, curves, beyond, 1, basis.size + 8, bk, lambda values: values == 1)
 
 
 def slopes_at(points: Points, curves: Curves, basis: Basis) -> Array:

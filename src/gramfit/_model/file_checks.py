@@ -55,7 +55,9 @@ def check_header(header: dict[str, Any]) -> None:
     require(_is_list(given, str) and len(picked) == n * bool(given), "given")
     require(all(_is_count(j, 0, len(given) - 1) for j in picked), "picked")
     require(
-        re.fullmatch(r"classic|known|clustered|HC[0-3]|Newey-West, \d+ lags?", header["errors"]),
+        re.fullmatch(
+            r"classic|known|Huber|clustered|HC[0-3]|Newey-West, \d+ lags?", header["errors"]
+        ),
         "errors",
     )
     require(type(response) is str and library in ("", *LIBRARIES), "naming")
@@ -94,9 +96,22 @@ def check_arrays(fitted: Fitted, arrays: dict[str, Any]) -> None:
     if (places := fitted.places) is not None:
         require(places.ndim == 1 and places.dtype.kind == "i", "places")
         require(len(set(places) & set(range(1, 1 + basis.n_terms))) == len(places), "places")
+    leads["bounds"] = (2,)
+    if (previous := fitted.previous) is not None:
+        require(
+            previous.shape == fitted.batch[-1:]
+            and previous.dtype.kind == "i"
+            and fitted.groups is None,
+            "previous",
+        )
+        require(((previous >= -1) & (previous < len(previous))).all(), "previous")
+    require(
+        fitted.strays is None or (fitted.strays.ndim, fitted.strays.dtype) == (1, np.uint64),
+        "strays",
+    )
     leads["costs"] = np.shape(fitted.costs)[:1]
     for name, array in arrays.items():
-        if name not in ("groups", "places") and not name.startswith("coord_"):
+        if name not in ("groups", "places", "previous", "strays") and not name.startswith("coord_"):
             shapes = [(*leads.get(name, ()), n) for n in (1, count)]
             require(array.shape in shapes, f"{name} has shape {array.shape}, which")
             require(array.dtype.kind in _LETTERS.get(name, "f"), f"the type of {name}")

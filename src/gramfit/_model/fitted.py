@@ -3,6 +3,7 @@
 import inspect
 import math
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,16 +18,20 @@ from gramfit._inputs.naming import Naming
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import Layout
 from gramfit._model.levels import Rebased, rebased
-from gramfit._passes.records import copied, moved, pick
+from gramfit._passes.records import as_index, copied, moved, pick, pick_repeating
 from gramfit._solvers.solution import Solution, recode
 from gramfit._status import FitWarning, Status
-from gramfit._types import Array, Data, Indices
+from gramfit._types import Array, Data, Indices, Selection
 
 _PACKAGE = str(Path(__file__).parents[1])
 _MOST_NAMES = 8
+_SLAB_PROBLEMS = 4096
 _MEANING = {
     Status.NO_DATA: "no rows, or fewer than `min_obs`, so the coefficients are NaN",
-    Status.NOT_CONVERGED: "descent missed `tol`; raise `max_iter` or leave `learning_rate` unset",
+    Status.NOT_CONVERGED: (
+        "descent missed `tol` (raise `max_iter` or leave `learning_rate` unset), or a robust fit "
+        "did not settle"
+    ),
     Status.INACCURATE: (
         "float arithmetic cannot hold this answer; lower the degree, rescale the data, or remove "
         "wild values. A stream may fit better in memory"
@@ -57,6 +62,18 @@ class Fitted(NamedTuple):
     """The numbers in `basis` of the model's terms, in the user's order, if the user chose them."""
     errors: str = "classic"
     naming: Naming = Naming()
+    previous: Indices | None = None
+    """For rolling windows, which are the last axis of the batch: the row before each, or -1."""
+    strays: Any = None
+    """The keys of rows that were clipped, though they lie within the final bounds."""
+
+    def whole(self) -> "Fitted":
+        """Return the state with no field that repeats, as those of windows on one X do."""
+        if self.previous is None or self.solution.n_obs.shape[-1] == (
+            count := math.prod(self.batch)
+        ):
+            return self
+        return self.select(range(count))._replace(batch=self.batch)
 
     @property
     def terms(self) -> list[str]:
@@ -68,13 +85,13 @@ class Fitted(NamedTuple):
         """Cut values (1 + terms, ...) for the basis down to the constant and the model's terms."""
         return values if self.places is None else self.bk.take(values, np.r_[0, self.places])
 
-    def select(self, ids: Indices) -> "Fitted":
+    def select(self, ids: Selection) -> "Fitted":
         """Return the state of some problems, as a flat batch."""
         with self.bk.scope():
-            solution, costs = pick((self.solution, self.costs), ids, self.bk)
+            solution, costs = pick_repeating((self.solution, self.costs), ids, self.bk)
         ridge, lacking = pick((self.ridge, self.lacking), ids, HOST)
         return self._replace(
-            solution=solution, costs=costs, ridge=ridge, lacking=lacking, batch=ids.shape
+            solution=solution, costs=costs, ridge=ridge, lacking=lacking, batch=(len(ids),)
         )
 
     def with_dims(self, dims: Dims | None) -> "Fitted":
@@ -118,7 +135,7 @@ class Fitted(NamedTuple):
     def on(self, bk: Backend) -> "Fitted":
         """Return the same state on another backend."""
         with bk.scope():
-            solution, costs = moved((self.solution, self.costs), self.bk, bk)
+            solution, costs = moved((self.whole().solution, self.costs), self.bk, bk)
         return self._replace(bk=bk, solution=solution, costs=costs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -141,6 +158,26 @@ def per_problem(values: Array, batch: tuple[int, ...], bk: Backend) -> Array:
             values = xp.permute_dims(values, (len(rest), *range(len(rest))))
         values = xp.reshape(copied(values, bk), (*batch, *rest))
     return bk.publish(values)
+
+
+def in_slabs(compute: Callable[[Fitted], Array], fitted: Fitted) -> Array:
+    """Compute a statistic as the user's (*batch, ...). A large batch is worked a slab at a time."""
+    bk, count = fitted.bk, math.prod(fitted.batch)
+    step = max(_SLAB_PROBLEMS, bk.tile_elements // (8 * fitted.basis.size))
+    if count <= step or not bk.mutable or fitted.lacking is not None:
+        with bk.scope():
+            values = compute(fitted.whole())
+        return per_problem(values, fitted.batch, bk)
+    with bk.scope(fitted.basis.size):
+        like = compute(fitted.select(range(1)))
+        out = bk.empty((count, *like.shape[:-1]), like.dtype)
+
+        def store(first: int) -> None:
+            ids = range(first, min(first + step, count))
+            bk.put(out, (as_index(ids), ...), bk.xp.moveaxis(compute(fitted.select(ids)), -1, 0))
+
+        bk.map(store, range(0, count, step))
+        return bk.xp.reshape(out, (*fitted.batch, *like.shape[:-1]))
 
 
 def labelled(values: Array, fitted: Fitted, dims: Dims | None, *trailing: str) -> Data:

@@ -14,7 +14,11 @@ from gramfit._model.fitted import Fitted
 
 def _targets_axis(fitted: Fitted) -> int | None:
     has_several = len(fitted.targets or ()) > 1
-    return len(fitted.batch) - 1 - (fitted.groups is not None) if has_several else None
+    return (
+        len(fitted.batch) - 1 - (fitted.groups is not None or fitted.previous is not None)
+        if has_several
+        else None
+    )
 
 
 def axis_labels(fitted: Fitted) -> list[Any]:
@@ -100,6 +104,13 @@ def indexed(fitted: Fitted, key: Any) -> Fitted:
     if fitted.groups is not None:
         last = items.pop()
         part = part._replace(groups=fitted.groups[last] if isinstance(last, slice) else None)
+    if fitted.previous is not None:
+        kept, places = (
+            np.arange(len(fitted.previous))[items[-1]],
+            np.full(len(fitted.previous) + 1, -1),
+        )
+        places[kept] = np.arange(kept.size).reshape(kept.shape)
+        part = part._replace(previous=places[fitted.previous[kept]] if kept.ndim else None)
     if fitted.dims is not None:
         return part.with_dims(_dims_left(fitted.dims, items))
     if fitted.layout.axis is not None:

@@ -34,6 +34,10 @@ def degrees_of_freedom(fitted: Fitted) -> Array:
 
 def residual_std(fitted: Fitted) -> Array:
     """Return the deviation of a row of weight 1, in the user's units."""
+    if (scale := fitted.solution.robust_scale) is not None:
+        return fitted.bk.xp.where(
+            (degrees_of_freedom(fitted) > 0) & (fitted.solution.rss >= 0), scale, _NAN
+        )
     units = fitted.solution.scaling.units(fitted.bk)
     variance = fitted.solution.rss / degrees_of_freedom(fitted)
     return fitted.bk.xp.sqrt(variance) * units.w * units.y
@@ -68,8 +72,10 @@ def scaled_noise(fitted: Fitted) -> Array:
     """Return the scaled deviation of a row whose scaled weight is 1."""
     bk, solution = fitted.bk, fitted.solution
     noise = bk.xp.sqrt(solution.rss / degrees_of_freedom(fitted))
+    units = solution.scaling.units(bk)
+    if solution.robust_scale is not None:
+        noise = residual_std(fitted) / units.w / units.y
     if fitted.errors == "known":
-        units = solution.scaling.units(bk)
         noise = bk.xp.where(bk.xp.isnan(solution.rss), _NAN, 1 / units.w / units.y)
     return _unless_ridged(noise, fitted)
 
@@ -79,7 +85,9 @@ def covariance_root(fitted: Fitted) -> tuple[Array, Array]:
     solution = fitted.solution
     if solution.sandwich is None:
         return solution.whitener, scaled_noise(fitted)
-    return solution.sandwich, _unless_ridged(0 * solution.rss + 1, fitted)
+    return solution.sandwich, _unless_ridged(
+        fitted.bk.xp.where(fitted.bk.xp.isnan(solution.rss), _NAN, fitted.bk.constant(1.0)), fitted
+    )
 
 
 def reference_freedom(fitted: Fitted) -> Array:

@@ -84,7 +84,8 @@ class Model(Statistics, Predictor):
             statuses = ", ".join(f"{n:,} {status.name}" for status, n in counts.items())
             form = f"degree {self.degree}, {n_terms:,} terms"
             return f"<Model: {form}, batch {fitted.batch}, {statuses}>"
-        intercept, *coef = fitted.bk.to_numpy(self._coefficients)[:, 0]
+        with fitted.bk.scope():
+            intercept, *coef = fitted.bk.to_numpy(inference.reported_coefficients(fitted))[:, 0]
         dropped = np.asarray(self.dropped) if fitted.dims else fitted.bk.to_numpy(self.dropped)
         kept = [
             (c, name) for c, name, out in zip(coef, self.terms, dropped, strict=True) if not out

@@ -26,7 +26,7 @@ from gramfit._model.inference import (
 from gramfit._model.levels import lacking_test
 from gramfit._passes.finite import check_finite, check_if_spoilt
 from gramfit._passes.operand import Operand, broadcast_ids
-from gramfit._passes.records import copied, map_fields, moved, pick
+from gramfit._passes.records import copied, map_fields, moved, pick, pick_repeating
 from gramfit._passes.slabs import map_slabs
 from gramfit._sums.centering import feature_means
 from gramfit._sums.columns import column_spread
@@ -152,7 +152,10 @@ def evaluate(
 
 def plain_curves(fitted: Fitted, bk: Backend) -> Curves:
     """Return what predictions need, on `bk`."""
-    curves = Curves(fitted.solution.scaling, fitted.solution.coef)
+    curves = Curves(fitted.solution.scaling, fitted.solution.coef, bounds=fitted.solution.bounds)
+    if fitted.previous is not None:
+        with fitted.bk.scope():
+            curves = pick_repeating(curves, range(math.prod(fitted.batch)), fitted.bk)
     if fitted.lacking is not None:
         with fitted.bk.scope():
             curves = curves._replace(
@@ -178,6 +181,7 @@ def curves_with_dropped(fitted: Fitted, bk: Backend) -> Curves:
 
 def curves_with_errors(fitted: Fitted, bk: Backend, level: float | None = None) -> Curves:
     """Return what intervals and standard errors need, on `bk`."""
+    fitted = fitted.whole()
     solution, own = fitted.solution, fitted.bk
     with own.scope():
         curves = curves_with_dropped(fitted, own)._replace(

@@ -11,11 +11,11 @@ from gramfit._inputs.arrays import is_dask, is_labelled
 from gramfit._inputs.coordinates import with_labels
 from gramfit._inputs.features import UnseenLevelError, read_features
 from gramfit._inputs.named import arranged, arranged_points, laid_out
-from gramfit._inputs.options import check_choice, check_flag
+from gramfit._inputs.options import check_choice, check_flag, check_integer
 from gramfit._inputs.shapes import Layout
 from gramfit._inputs.stored import in_blocks, is_lazy
 from gramfit._model import on_dask, prediction
-from gramfit._model.curves import Curves, influence_at, intervals_at, slopes_at
+from gramfit._model.curves import Curves, influence_at, intervals_at, outliers_at, slopes_at
 from gramfit._model.fitted import Fitted, labelled, warn
 from gramfit._model.results import Results
 from gramfit._types import Array, Data
@@ -213,6 +213,84 @@ class Predictor(Results):
             **given,
         )
         return finish(leverage), finish(studentized), finish(cooks)
+
+    def outliers(self, X: Data, y: Data, *, weights: Data = None, groups: Data = None) -> Array:
+        """Mark the rows that a robust fit clipped, or that lie past Huber's threshold.
+
+        Parameters
+        ----------
+        X, y, weights, groups
+            As the fit was given them. New rows are judged by its final bounds.
+
+        Returns
+        -------
+        array of bool, shape (..., rows)
+            A gap is no outlier.
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> x, y = range(5), [0, 1, 90, 3, 4]
+        >>> gf.fit(x, y, loss=gf.Huber()).outliers(x, y)
+        array([False, False,  True, False, False])
+        """
+        fitted = self._fitted
+        if fitted.solution.bounds is None:
+            raise ValueError(
+                "The fit set no rows aside. Pass `loss=gf.Huber()` or `gf.Clip()` to `fit`."
+            )
+        X, groups, finish, given = _points(fitted, X, groups, y=y, weights=weights)
+        (found,) = prediction.evaluate(
+            fitted,
+            X,
+            groups,
+            partial(prediction.plain_curves, fitted),
+            partial(outliers_at, basis=fitted.basis, strays=fitted.strays),
+            lambda out, _: [fitted.layout.arrange(out[0, ...])],
+            "`outliers`",
+            **given,
+        )
+        return finish(found)
+
+    def forecast(self, X: Data, lag: int = 1) -> Array:
+        """Predict each row from a rolling window that ended before it.
+
+        Parameters
+        ----------
+        X : array or frame, shape (..., rows, features)
+            The rows that `rolling` was given.
+        lag : int, default 1
+            How many rows of its group earlier the window ended. With 0, it holds the row itself.
+
+        Returns
+        -------
+        array, shape (..., rows)
+            NaN where that window has no fit.
+
+        Examples
+        --------
+        >>> import gramfit as gf
+        >>> gf.rolling(range(4), [0, 1, 4, 9], 2).forecast(range(4)).round(9)
+        array([nan, nan,  2.,  7.])
+        """
+        fitted, lag = self._fitted, check_integer("lag", lag, 0)
+        if fitted.previous is None:
+            raise ValueError("Only a model from `rolling` has earlier windows. Use `predict`.")
+        labels, step = np.arange(len(fitted.previous)), np.append(fitted.previous, -1)
+        earlier = labels
+        for bit in reversed(f"{lag:b}"):
+            earlier, step = step[earlier] if bit == "1" else earlier, step[step]
+        # Each window answers for one row, as a group would.
+        fitted = fitted._replace(groups=labels).with_dims(
+            fitted.dims and fitted.dims.before_rolling()
+        )
+        points = _points(fitted, X, None)[0]
+        if (n_rows := read_features(points, fitted.schema).values.shape[-2]) != len(labels):
+            raise ValueError(
+                f"`X` must hold the {len(labels):,} rows that `rolling` was given, but it has "
+                f"{n_rows:,}."
+            )
+        return Predictor(fitted)._predict(X, np.ma.masked_less(earlier, 0), "nan")
 
     def score(self, X: Data, y: Data, *, weights: Data = None, groups: Data = None) -> Array:
         """Return R² on some rows, measured about their own mean.

@@ -21,6 +21,7 @@ _ASSUMPTIONS = {
     "classic": "assume independent, normal noise with constant variance "
     "(inverse to the weights, if there are any)",
     "known": "take the weights as true inverse variances",
+    "Huber": "are those of Huber's estimate, for independent noise with heavy tails",
     "clustered": "allow any correlation within a cluster",
     "Newey": "allow correlation among nearby rows",
     "HC": "allow each row a variance of its own",
@@ -89,6 +90,8 @@ def _problem_title(fitted: Fitted, problem: int) -> str:
     parts = []
     if fitted.groups is not None:
         parts, index = [f"group {fitted.groups[index[-1]]}"], index[:-1]
+    if fitted.previous is not None:
+        parts, index = [f"window {index[-1]}"], index[:-1]
     if fitted.targets and (index or len(fitted.targets) == 1):
         parts, index = (
             [f"target {fitted.targets[index[-1] if len(fitted.targets) > 1 else 0]}", *parts],
@@ -227,6 +230,8 @@ def _notes(n: _Numbers) -> list[str]:
     notes += [f"A standard error is NaN where {why}." for why, holds in reasons.items() if holds]
     if dropped_terms(fitted, absent=False).any():
         notes.append(f"Some {why_deficient(fitted)}.")
+    if solution.bounds is not None and solution.robust_scale is None:
+        notes.append("Outliers were clipped, and the statistics are those of the rows that remain.")
     if fitted.lacking is not None:
         notes.append("A level that a problem lacks is NaN. If that is the first, the next is 0.")
     if not np.all(n.centred):

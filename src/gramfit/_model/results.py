@@ -11,7 +11,7 @@ from gramfit._devices import no_gradient
 from gramfit._inputs.limits import check_memory
 from gramfit._model import inference
 from gramfit._model.curves import Curves
-from gramfit._model.fitted import Fitted, dropped_terms, labelled, per_problem
+from gramfit._model.fitted import Fitted, dropped_terms, in_slabs, labelled
 from gramfit._types import Array
 
 
@@ -29,17 +29,7 @@ class Results:
 
     def _result(self, compute: Callable[[Fitted], Array], *trailing: str) -> Array:
         fitted = self._fitted
-        with fitted.bk.scope():
-            values = compute(fitted)
-        return labelled(
-            per_problem(values, fitted.batch, fitted.bk), fitted, fitted.dims, *trailing
-        )
-
-    @functools.cached_property
-    def _coefficients(self) -> Array:
-        fitted = self._fitted
-        with fitted.bk.scope():
-            return inference.reported_coefficients(fitted)
+        return labelled(in_slabs(compute, fitted), fitted, fitted.dims, *trailing)
 
     @property
     def degree(self) -> int:
@@ -83,7 +73,7 @@ class Results:
     @functools.cached_property
     def coef(self) -> Array:
         """Each term's coefficient in the user's units, or NaN if it is dropped: (..., terms)."""
-        return self._result(lambda _: self._coefficients[1:, :], "term")
+        return self._result(lambda f: inference.reported_coefficients(f)[1:, :], "term")
 
     @functools.cached_property
     def dropped(self) -> Array:
@@ -93,7 +83,7 @@ class Results:
     @functools.cached_property
     def intercept(self) -> Array:
         """The constant, which is 0 if none was fitted: (...)."""
-        return self._result(lambda _: self._coefficients[0, :])
+        return self._result(lambda f: inference.reported_coefficients(f)[0, :])
 
     @functools.cached_property
     def status(self) -> Array:

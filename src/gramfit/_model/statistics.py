@@ -21,11 +21,6 @@ class Statistics(Results):
     """The part of `Model` that needs no rows."""
 
     @functools.cached_property
-    def _errors(self) -> Array:
-        with self._fitted.bk.scope():
-            return inference.standard_errors(self._fitted)
-
-    @functools.cached_property
     def r2(self) -> Array:
         """Weighted R² on the fitted rows: (...). With no intercept it is measured about 0."""
         return self._statistic(
@@ -34,18 +29,18 @@ class Statistics(Results):
 
     @functools.cached_property
     def residual_std(self) -> Array:
-        """The noise of a row of weight 1, as sqrt(RSS / (n_obs - rank)): (...)."""
+        """The noise of a row of weight 1, as sqrt(rss / dof), or Huber's scale: (...)."""
         return self._statistic(inference.residual_std)
 
     @functools.cached_property
     def stderr(self) -> Array:
         """The standard error of each coefficient, or NaN where it has none: (..., terms)."""
-        return self._statistic(lambda _: self._errors[1:, :], "term")
+        return self._statistic(lambda f: inference.standard_errors(f)[1:, :], "term")
 
     @functools.cached_property
     def intercept_stderr(self) -> Array:
         """The standard error of the intercept, or NaN where it has none: (...)."""
-        return self._statistic(lambda _: self._errors[0, :])
+        return self._statistic(lambda f: inference.standard_errors(f)[0, :])
 
     @functools.cached_property
     def pvalues(self) -> Array:
@@ -104,8 +99,8 @@ class Statistics(Results):
         """
 
         def ends(fitted: Fitted) -> Array:
-            coef = self._coefficients[1:, :]
-            half = inference.quantile(fitted, level) * self._errors[1:, :]
+            coef = inference.reported_coefficients(fitted)[1:, :]
+            half = inference.quantile(fitted, level) * inference.standard_errors(fitted)[1:, :]
             return fitted.bk.xp.stack([coef - half, coef + half], axis=1)
 
         return self._statistic(ends, "term", "end")
@@ -131,13 +126,13 @@ class Statistics(Results):
         >>> print(*(part.round(3) for part in model.test(["x0"])))
         26.889 0.035
         """
-        fitted = self._fitted
-        with HOST.scope():
-            statistic, pvalue, *_ = wald_test(fitted.on(HOST), terms_named(fitted, terms))
-        return (
-            self._statistic(lambda _: fitted.bk.constant(statistic)),
-            self._statistic(lambda _: fitted.bk.constant(pvalue)),
-        )
+        tested = terms_named(self._fitted, terms)
+
+        def part(k: int, fitted: Fitted) -> Array:
+            with HOST.scope():
+                return fitted.bk.constant(wald_test(fitted.on(HOST), tested)[k])
+
+        return self._statistic(partial(part, 0)), self._statistic(partial(part, 1))
 
     def table(self, level: float = 0.95) -> Data:
         """Return the coefficients and their statistics as a data frame.

@@ -39,7 +39,8 @@ def _keys(fitted: Fitted) -> Iterator[tuple[str, Any, Sequence[Any]]]:
         elif (
             ridges is None or np.unique(ridges.reshape(batch), axis=axis).shape[axis] < batch[axis]
         ):
-            plain = "problem" if len(batch) - (fitted.groups is not None) == 1 else f"axis_{axis}"
+            n_plain = len(batch) - (fitted.groups is not None or fitted.previous is not None)
+            plain = "row" if axis == n_plain else "problem" if n_plain == 1 else f"axis_{axis}"
             yield fitted.dims.batch[axis] if fitted.dims else plain, at, ()
     if ridges is not None:
         yield "ridge", ridges, ()

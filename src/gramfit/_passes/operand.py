@@ -27,6 +27,9 @@ def as_days(times: Any) -> Any:
 class Operand:
     """An argument, arranged as (*batch, rows) or (*batch, rows, features)."""
 
+    largest_category: Any = None
+    """A `Category`, if many of the features are the indicators of one."""
+
     def __init__(
         self,
         name: str,

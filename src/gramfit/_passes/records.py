@@ -4,6 +4,7 @@ A last axis of length 1 is shared by every problem, and a field that is None hol
 or 1 if the record names it in `ones_if_absent`.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from gramfit._types import Array, Indices, Selection
 Record = TypeVar("Record")
 
 
-def _spelled_out(arrays: tuple[Any, ...], ones: bool) -> tuple[Any, ...]:
+def _with_absent_filled(arrays: tuple[Any, ...], ones: bool) -> tuple[Any, ...]:
     given = [array for array in arrays if array is not None]
     if len(given) in (0, len(arrays)):
         return arrays
@@ -36,7 +37,7 @@ def map_fields(function: Callable[..., Any], first: Record, *others: Any) -> Rec
         if others:
             ones, names = getattr(first, "ones_if_absent", ()), getattr(first, "_fields", first)
             groups = [
-                _spelled_out(g, bool(ones) and n in ones)
+                _with_absent_filled(g, bool(ones) and n in ones)
                 for g, n in zip(groups, names, strict=True)
             ]
         fields = [map_fields(function, *group) for group in groups]
@@ -57,6 +58,21 @@ def pick(record: Record, ids: Selection, bk: Backend) -> Record:
     """Return the record of some problems."""
     index = as_index(ids)
     return map_fields(lambda a: a if a.shape[-1] == 1 else bk.take(a, index, -1), record)
+
+
+def pick_repeating(record: Record, ids: Selection, bk: Backend) -> Record:
+    """Do what `pick` does, where a field that is shorter than the batch repeats itself."""
+    last, places = (
+        ids[-1] if isinstance(ids, range) else ids.max(),
+        functools.cache(
+            lambda n: (np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids) % n
+        ),
+    )
+
+    def field(array: Array) -> Array:
+        return pick(array, places(array.shape[-1]) if 1 < array.shape[-1] <= last else ids, bk)
+
+    return map_fields(field, record)
 
 
 def moved(record: Record, source: Backend, target: Backend) -> Record:
@@ -97,7 +113,9 @@ def join(
 def join_classes(parts: Sequence[Record], classes: Sequence[Selection], bk: Backend) -> Record:
     """Join the records of sets of problems that may interleave, into the problems' own order."""
     joined = join(parts, [len(ids) for ids in classes], bk)
-    in_order = len(parts) == 1 or all(isinstance(ids, range) for ids in classes)
+    in_order = all(isinstance(ids, range) for ids in classes) or (
+        len(parts) == 1 and (np.diff(classes[0]) > 0).all()
+    )
     return joined if in_order else pick(joined, np.argsort(np.concatenate(classes)), bk)
 
 
@@ -114,3 +132,15 @@ def patch(record: Record, ids: Indices, part: Record, count: int, bk: Backend) -
         return bk.put_along(old, ids, _spread(new, len(ids), bk), -1)
 
     return map_fields(write, record, part)
+
+
+def pairs_merged(
+    record: Record, count: int, merged: Callable[[Record, Record], Record], bk: Backend
+) -> Record:
+    """Merge problems 0 and 1, 2 and 3 and so on. The last of an odd count stays as it is."""
+    pairs = merged(*(pick(record, np.arange(k, count - count % 2, 2), bk) for k in (0, 1)))
+    return (
+        join([pairs, pick(record, range(count - 1, count), bk)], [count // 2, 1], bk)
+        if count % 2
+        else pairs
+    )

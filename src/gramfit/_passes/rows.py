@@ -1,6 +1,6 @@
 """The rows of a flat batch of problems, read one tile at a time."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -86,6 +86,18 @@ class Subsets(NamedTuple):
         return self.order[bk.xp.where(padding, 0, bk.indices(starts) + places)], padding
 
 
+class Category(NamedTuple):
+    """Some features of an operand that are one category's indicators."""
+
+    features: range
+    codes: Indices
+    """For each row: 1 + the place of its indicator, 0 if it has none, or -1 for a gap."""
+    has_gaps: bool
+    subsets: Subsets
+    """The rows of each code from 0 up."""
+    rest: Operand
+
+
 class Rows(NamedTuple):
     """Where the rows of `n_problems` problems are, and which of them count."""
 
@@ -110,6 +122,14 @@ class Rows(NamedTuple):
     """Whether every row that counts has a weight of 1."""
     fits_ones: bool = False
     """Whether y is read as 1, once its gaps are known."""
+
+    @classmethod
+    def of_tile(cls, tile: Tile, bk: Backend) -> "Rows":
+        """Return the rows that a tile holds."""
+        x = Operand("X", bk.xp.permute_dims(tile.x, (1, 2, 0)), bk, has_features=True)
+        operands = [x, *(None if a is None else Operand("y", a, bk) for a in tile[1:])]
+        views: list[Any] = [each and View(each, range(each.count)) for each in operands]
+        return cls(bk, max(len(view.ids) for view in views if view), x.n_rows, *views)
 
     @property
     def weighted(self) -> bool:

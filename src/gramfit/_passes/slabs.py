@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gramfit._devices import Backend
 from gramfit._passes.records import as_index, join_classes, map_fields
@@ -49,20 +49,31 @@ def map_slabs(
     size = max(1, room // _SLABS_PER_TILE, min(room, _FEWEST_PROBLEMS))
     if len(classes) == 1 and (len(classes[0]) <= size or not elements_each):
         return function(classes[0])
-    n_threads = bk.thread_count()
-    slabs = [slab for ids in classes for slab in _cut(ids, size, n_threads)]
-    # With fewer slabs than threads, the threads are better spent inside each slab.
-    run = bk.map if len(slabs) >= n_threads else lambda f, items: [f(item) for item in items]
+    slabs = [slab for ids in classes for slab in _cut(ids, size, bk.thread_count())]
     ends = itertools.accumulate(map(len, slabs), initial=0)
     places = slabs if len(classes) > 1 else list(itertools.starmap(range, itertools.pairwise(ends)))
+    return collect(function, slabs, places, bk)
+
+
+def collect(
+    function: Callable[[Any], Record],
+    slabs: Sequence[Any],
+    places: Sequence[Selection],
+    bk: Backend,
+) -> Record:
+    """Compute a record for each slab, and put its problems in their `places` in one batch."""
+    # With fewer slabs than threads, the threads are better spent inside each slab.
+    run = (
+        bk.map if len(slabs) >= bk.thread_count() else lambda f, items: [f(item) for item in items]
+    )
     if not bk.mutable:
         return join_classes(run(function, slabs), places, bk)
 
     # Each slab is stored as soon as it is done, so that the results exist only once.
-    count, lock = sum(map(len, slabs)), threading.Lock()
+    count, lock = sum(map(len, places)), threading.Lock()
     results: list[Record] = []
 
-    def store(task: tuple[Selection, Selection]) -> None:
+    def store(task: tuple[Any, Selection]) -> None:
         part, place = function(task[0]), as_index(task[1])
         with lock:
             if not results:

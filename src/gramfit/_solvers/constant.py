@@ -24,30 +24,39 @@ def _features_of(basis: Basis) -> Basis:
     return basis_for(basis.n_features, 1, (), False)
 
 
-def _centred(
+def centred_where(
     solution: Solution, spans: Array, squares: Array, scaling: Scaling, bk: Backend
 ) -> Solution:
+    """Take `squares`, which are in the units of `scaling`, as the total where `spans` holds."""
     ours, theirs = solution.scaling.units(bk), scaling.units(bk)
     tss = squares * (theirs.y / ours.y * theirs.w / ours.w) ** 2
     return solution._replace(tss=bk.xp.where(spans, tss, solution.tss), centred=spans)
 
 
+def spans_constant(task: Task) -> Array:
+    """Tell which problems' features add up to a constant on their rows."""
+    bk, rows, n_features = task.bk, task.rows, task.basis.n_features
+    if n_features > _MOST_FEATURES:
+        return bk.full((1,), False, bk.xp.bool)
+    # What holds on all rows holds on a sample, which spares most fits a pass.
+    ones = rows._replace(fits_ones=True)
+    sample = ones.sample(n_features + 8) if rows.subsets is None else ones
+    spans = _fits_ones(task._replace(given_rows=sample))
+    if bk.to_numpy(spans).any() and sample.n_rows < rows.n_rows:
+        spans = _fits_ones(task._replace(given_rows=ones))
+    return spans
+
+
 def centred_by_rows(solution: Solution, task: Task, *, known: bool) -> Solution:
     """Measure y about its mean wherever the features span a constant, as may be `known`."""
-    bk, rows, n_features = task.bk, task.rows, task.basis.n_features
-    if task.basis.intercept or not (known or n_features <= _MOST_FEATURES):
+    if task.basis.intercept:
         return solution
-    spans, ones = bk.full((1,), True, bk.xp.bool), rows._replace(fits_ones=True)
-    if not known:
-        # What holds on all rows holds on a sample, which spares most fits a pass.
-        sample = ones.sample(n_features + 8) if rows.subsets is None else ones
-        spans = _fits_ones(task._replace(given_rows=sample))
-        if bk.to_numpy(spans).any() and sample.n_rows < rows.n_rows:
-            spans = _fits_ones(task._replace(given_rows=ones))
+    bk = task.bk
+    spans = bk.full((1,), True, bk.xp.bool) if known else spans_constant(task)
     if not bk.to_numpy(spans).any():
         return solution
-    spread = column_spread(rows)
-    return _centred(solution, spans, spread.squares, spread.scaling, bk)
+    spread = column_spread(task.rows)
+    return centred_where(solution, spans, spread.squares, spread.scaling, bk)
 
 
 def centred_by_factor(solution: Solution, task: Task, whole: Factor) -> Solution:
@@ -64,4 +73,4 @@ def centred_by_factor(solution: Solution, task: Task, whole: Factor) -> Solution
         rss=xp.zeros_like(whole.rss),
     )
     spans = _fits_ones(task.on_factor(restrict(ones, _features_of(basis), bk)))
-    return _centred(solution, spans, whole.total(basis.with_constant, xp), whole.scaling, bk)
+    return centred_where(solution, spans, whole.total(basis.with_constant, xp), whole.scaling, bk)

@@ -25,7 +25,7 @@ from gramfit.kernels._algebra import (
     product,
     transposed,
 )
-from gramfit.kernels.normal_equations import solve_moments
+from gramfit.kernels.normal_equations import solve_moments, solve_whitened
 
 
 class _Estimate(NamedTuple):
@@ -159,3 +159,31 @@ def solve_normal(
         factor = Factor(scaling, batch_last(upper, xp), coef, rss, moments.n_obs, sizes)
         solution = solution._replace(factor=factor)
     return solution
+
+
+def solve_more_targets(
+    whitener: Array,
+    trace: Array,
+    cross: Array,
+    yy: Array,
+    entry_error: float,
+    *,
+    basis: Basis,
+    goal: Goal,
+    bk: Backend,
+) -> tuple[Array, Array, Array, Array]:
+    """Solve for T targets on each of B sound designs. Returns coef, rss, tss, and which to trust.
+
+    whitener (p, p, B), trace (B,), cross (p, T, B), yy (T, B). The tests are those above, with
+    `size` at its bound, which costs a target far less.
+    """
+    xp, entry, large = bk.xp, entry_error * bk.eps, float(bk.limits.max) ** IN_RANGE
+    coef, explained = solve_whitened(batch_first(whitener, xp), xp.moveaxis(cross, 0, -1), xp)
+    rss, tss = (
+        yy - explained,
+        yy - (cross[0, ...] * whitener[0, 0, :]) ** 2 if basis.intercept else yy,
+    )
+    error = _Estimate(entry, entry * trace, (1 + trace) * yy, tss)
+    trusted = _coefficients_are_accurate(error, goal) & _rss_is_accurate(error, rss, goal.rss or 1)
+    trusted = trusted & _y_is_centred(yy, tss) & (yy < large) & (yy > 1 / large)
+    return xp.moveaxis(coef, -1, 0), rss, tss, trusted

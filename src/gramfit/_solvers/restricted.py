@@ -14,13 +14,14 @@ from gramfit._basis.terms import Basis, basis_for
 from gramfit._devices import Backend
 from gramfit._passes.records import copied
 from gramfit._solvers.constant import centred_by_factor
-from gramfit._solvers.driver import solve
+from gramfit._solvers.driver import reduce_to_factor, solve
 from gramfit._solvers.noise import noise_of
 from gramfit._solvers.solution import Solution, mark_unrepresentable
 from gramfit._solvers.task import Task
 from gramfit._sums.columns import Range
 from gramfit._sums.factor import Factor, restrict, with_columns
 from gramfit._sums.merging import factor_deviations, factor_means
+from gramfit._sums.qr import padded
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array, Indices
 from gramfit.kernels._algebra import (
@@ -120,7 +121,7 @@ def _solve_chosen(task: Task, whole: Factor, given: Array, chosen: Indices) -> S
     return found._replace(
         scaling=found.scaling._replace(center=center, scale=scaling.scale),
         coef=apply(back, found.coef, xp),
-        whitener=product(found.whitener, transposed(back, xp), xp),
+        whitener=padded(product(found.whitener, transposed(back, xp), xp), basis.size, 0, bk),
         dropped=None if dropped is None else apply(picked, bk.floats(dropped), xp) > 0,
         blind=None if found.blind is None else apply(back, found.blind, xp),
     )
@@ -158,3 +159,11 @@ def solve_whole(task: Task, whole: Factor, form: Form) -> Solution:
         # About another origin, the terms that are kept would hold some of the dropped ones.
         solution = about(xp.where(lacks, 0.0, origin))
     return mark_unrepresentable(solution, basis, bk)
+
+
+def solve_rows(task: Task, form: Form) -> Solution:
+    """Fit rows that are at hand."""
+    if form.is_plain:
+        return solve(task)
+    whole = reduce_to_factor(task._replace(basis=task.basis.with_constant), for_merging=True)
+    return solve_whole(task, whole, form)._replace(pending=None)

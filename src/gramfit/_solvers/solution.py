@@ -87,6 +87,10 @@ class Solution(NamedTuple):
     sandwich: Array | None = None
     """(r, p, B): S such that S'S is the covariance of `coef`, if that was found from residuals."""
     n_clusters: Array | None = None
+    robust_scale: Array | None = None
+    """The deviation of the noise in the user's units, where `rss` does not give it."""
+    bounds: Array | None = None
+    """(2, B): the least and greatest weighted residuals that are no outliers."""
 
     @property
     def undetermined(self) -> Array | None:

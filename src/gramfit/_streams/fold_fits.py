@@ -13,7 +13,7 @@ from gramfit._basis.polynomials import with_constant
 from gramfit._basis.terms import Basis, basis_for
 from gramfit._devices import Backend
 from gramfit._inputs.splits import Folds
-from gramfit._passes.records import copied, join, map_fields, patch, pick
+from gramfit._passes.records import copied, join, map_fields, pairs_merged, patch, pick
 from gramfit._passes.rows import Rows, Subsets
 from gramfit._passes.slabs import map_slabs
 from gramfit._solvers.driver import Step, escalate, solve
@@ -36,18 +36,6 @@ from gramfit.kernels._algebra import apply_transposed, outer_over_rows, sum_squa
 Record = TypeVar("Record")
 
 
-def _pairs_merged(
-    record: Record, count: int, merged: Callable[[Record, Record], Record], bk: Backend
-) -> Record:
-    """Merge problems 0 and 1, 2 and 3 and so on. The last of an odd count stays as it is."""
-    pairs = merged(*(pick(record, np.arange(k, count - count % 2, 2), bk) for k in (0, 1)))
-    return (
-        join([pairs, pick(record, range(count - 1, count), bk)], [count // 2, 1], bk)
-        if count % 2
-        else pairs
-    )
-
-
 def _all_but_each(
     record: Record, count: int, merged: Callable[[Record, Record], Record], bk: Backend
 ) -> Record:
@@ -56,7 +44,7 @@ def _all_but_each(
     partners = pick(record, numbers ^ 1, bk)
     if count == 2:
         return partners
-    outside = _all_but_each(_pairs_merged(record, count, merged, bk), (count + 1) // 2, merged, bk)
+    outside = _all_but_each(pairs_merged(record, count, merged, bk), (count + 1) // 2, merged, bk)
     paired = merged(pick(outside, numbers // 2, bk), partners)
     last = range(count // 2, count // 2 + 1)
     return join([paired, pick(outside, last, bk)], [count - 1, 1], bk) if count % 2 else paired
@@ -69,7 +57,7 @@ def _unions(pieces: Partial, basis: Basis, sets: Sequence[Indices]) -> Factor:
     if len(sets) == 1 and len(sets[0]) == (count := pieces.batch[0]):
         while count > 1:
             factor, count = (
-                _pairs_merged(factor, count, partial(merge, basis=basis, bk=bk), bk),
+                pairs_merged(factor, count, partial(merge, basis=basis, bk=bk), bk),
                 (count + 1) // 2,
             )
         return factor

@@ -90,9 +90,7 @@ class Partial(NamedTuple):
             factor = reduce_to_factor(task, for_merging=True)
             return factor._replace(log_weights=sum_log_weights(task.rows))
 
-        what = (
-            "a stream, the estimator, `cross_validate`, `standardize` or terms that lack divisors"
-        )
+        what = "a stream, the estimator or `cross_validate`"
         factor = run_within_memory(rows.bk, job, basis.size, refuse_gradient=what)
         labels = (
             problem.precision,

@@ -29,6 +29,10 @@ from gramfit._solvers.solution import Solution
 from gramfit._streams.partial import Partial, merge_parts
 from gramfit._types import Array, Data
 
+# A factor takes as much memory as a few dozen rows, and merging two takes as long as reading more.
+_FEWEST_ROWS = 128
+_BLOCK_VALUES = 2**22
+
 
 def as_dask(name: str, data: Data) -> Array:
     """Return an argument as a Dask array of known shape."""
@@ -148,14 +152,13 @@ def _joined(parts: Sequence[Partial], places: Sequence[Any], batch: tuple[int, .
     return first._replace(factor=factor, batch=batch, groups=groups)
 
 
-def _with_whole_rows(y: Array) -> Array:
-    """Put each problem's rows in one chunk, if there is a batch to cut up in their place."""
-    if y.ndim == 1 and y.numblocks[0] > 1:
-        raise ValueError(
-            "Clustered and Newey-West errors need each problem's rows in one chunk, but they are "
-            f"in {y.numblocks[0]}. Call `.rechunk(-1)`, or use HC errors, which take any chunks."
-        )
-    return y if y.numblocks[-1] == 1 else y.rechunk((*["auto"] * (y.ndim - 1), -1))
+def _with_rows(array: Array, axis: int, n_rows: int) -> Array:
+    """Lengthen chunks that hold far fewer rows, and cut up the batch so that they stay small."""
+    n_rows, longest = min(n_rows, array.shape[axis]), max(array.chunks[axis])
+    if array.numblocks[axis] == 1 or (2 * longest > n_rows and n_rows < array.shape[axis]):
+        return array
+    chunks = {axis: n_rows} | dict.fromkeys(range(axis), "auto")
+    return array.rechunk(chunks, block_size_limit=_BLOCK_VALUES * array.dtype.itemsize)
 
 
 class Partitions:
@@ -211,9 +214,16 @@ class Partitions:
         batch = broadcast_batches(
             {f"`{name}`": arrays[name].shape[:n] for name, n in n_lead.items()}
         )
-        if whole_rows:
-            arrays["y"] = _with_whole_rows(arrays["y"])
-            arrays = {name: array.rechunk({n_lead[name]: -1}) for name, array in arrays.items()}
+        if whole_rows and arrays["y"].ndim == 1 and arrays["y"].numblocks[0] > 1:
+            raise ValueError(
+                "Clustered and Newey-West errors need each problem's rows in one chunk, but they "
+                "are in several. Call `.rechunk(-1)`, or use HC errors, which take any chunks."
+            )
+        if whole_rows or batch:
+            n_rows = arrays["y"].shape[-1] if whole_rows else _FEWEST_ROWS
+            arrays = {
+                name: _with_rows(array, n_lead[name], n_rows) for name, array in arrays.items()
+            }
         axes = {name: (*range(len(batch) - n, len(batch)), "rows") for name, n in n_lead.items()}
         axes["X"] += ("features",)
         pairs = itertools.chain.from_iterable((arrays[name], axes[name]) for name in arrays)

@@ -173,7 +173,11 @@ def _surveyed(rows: Rows, guess: Scaling, rounding: Array, basis: Basis) -> Choi
     sample = rows.sample(max(_SAMPLE, 8 * len(crossed)))
     # Skewed features need many rows for their covariance, and high powers magnify its error.
     means = _means_about(
-        rows.sample(max(sample.n_rows, min(16 * basis.size, rows.n_rows // 16))), guess, basis
+        rows.sample(
+            max(sample.n_rows, min(16 * (basis.size - len(basis.uncrossed)), rows.n_rows // 16))
+        ),
+        guess,
+        basis,
     )
     scaling = _recentred(guess, means, bk=bk) if basis.centred else guess
     if not basis.crossed:

@@ -13,6 +13,7 @@ from gramfit._fusing.launch import fusable, fused_on_tile
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile, count_rows, used_by_any
 from gramfit._passes.tiling import reduce_tiles, tile_grid
+from gramfit._sums.absorbed import Absorbed
 from gramfit._sums.design import Design, design_of, scaled_target
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array, Indices
@@ -112,6 +113,8 @@ def _pooled_moments(
 @fusable
 def sum_moments(rows: Rows, scaling: Scaling, basis: Basis, *, pooled: bool = False) -> Moments:
     """Read the rows once. Targets on one X can be `pooled` if they share its scaling too."""
+    if split := Absorbed.of(rows, basis):
+        return Moments(*split.moments(scaling, sum_moments))
     bk, size, (complete, kept) = rows.bk, basis.size, basis.complete
     # The moments of all powers repeat themselves, which pays unless most terms are flags'.
     if basis.flags and complete.size > 1.5 * size:

@@ -10,6 +10,7 @@ from gramfit._fusing.launch import fusable
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import add_records, reduce_tiles, tile_grid
+from gramfit._sums.absorbed import Absorbed
 from gramfit._sums.design import design_of
 from gramfit._sums.nested import design_to_multiply, terms_held
 from gramfit._sums.powers_of_two import split_high
@@ -93,6 +94,8 @@ def sum_residuals(
     rows: Rows, scaling: Scaling, coef: Array, basis: Basis, *, with_y: bool = True
 ) -> Residuals:
     """Read the rows once. Without `with_y` the target is zero, which gives -gram @ coef."""
+    if split := Absorbed.of(rows, basis):
+        return Residuals(*split.residuals(scaling, coef, partial(sum_residuals, with_y=with_y)))
     function = partial(_tile_residuals, with_y=with_y, basis=basis)
     sums: Residuals = _summed(rows, scaling, coef, terms_held(basis, rows.n_problems) + 2, function)
     return sums
@@ -108,6 +111,8 @@ def _tile_squares(tile: Tile, scaling: Scaling, coef: Array, *, basis: Basis, bk
 @fusable
 def residual_squares(rows: Rows, scaling: Scaling, coef: Array, basis: Basis) -> Array:
     """Read the rows once, for the residual sum of squares alone: (B,)."""
+    if Absorbed.of(rows, basis):
+        return sum_residuals(rows, scaling, coef, basis).rss
     width = terms_held(basis, rows.n_problems) + 2
     return _summed(rows, scaling, coef, width, partial(_tile_squares, basis=basis))
 

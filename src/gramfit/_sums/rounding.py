@@ -99,10 +99,15 @@ def _share_repeated(
     return xp.max(repeats, axis=0), xp.max(rounded, axis=0)
 
 
+def sequential_error(length: int) -> float:
+    """Return the bound for a short sum."""
+    return RANDOM_ROUNDING + length / _ROWS_PER_EPS_IN_SHORT_SUM
+
+
 def summation_error(rows: Rows, scaling: Scaling, basis: Basis) -> SummationError:
     """Return the error of each problem's moments."""
     bk = rows.bk
-    short = RANDOM_ROUNDING + min(rows.n_rows, _SHORT_SUM) / _ROWS_PER_EPS_IN_SHORT_SUM
+    short = sequential_error(min(rows.n_rows, _SHORT_SUM))
     if not basis.n_features:
         return SummationError()
     if rows.n_rows <= _SHORT_SUM:

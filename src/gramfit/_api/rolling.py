@@ -1,0 +1,149 @@
+"""`rolling`."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import numpy as np
+
+from gramfit._api.fitting import as_fitted, may_lack_levels, with_errors
+from gramfit._devices import HOST, Backend, run_within_memory
+from gramfit._inputs.coordinates import coords_of
+from gramfit._inputs.error_kinds import PLAIN_ERRORS, NeweyWest, describe_errors, score_kind
+from gramfit._inputs.frames import as_frame, check_indexes
+from gramfit._inputs.groups import check_labelled, code_groups
+from gramfit._inputs.labels import subsets_by_code
+from gramfit._inputs.limits import check_matrices
+from gramfit._inputs.named import arranged
+from gramfit._inputs.options import ModelOptions, check_integer
+from gramfit._inputs.problem import Problem, read_problem, rows_in_use
+from gramfit._model.model import Model, announced
+from gramfit._passes.operand import Operand, View
+from gramfit._passes.records import pick_repeating
+from gramfit._passes.rows import Rows, Subsets
+from gramfit._passes.windows import Windows, in_windows
+from gramfit._solvers.rolling import solve_windows, window_means
+from gramfit._solvers.sandwich import score_products
+from gramfit._solvers.solution import Solution
+from gramfit._solvers.task import Task
+from gramfit._types import Array, Data
+
+
+def _in_groups(problem: Problem, groups: Data, *, omit: bool) -> tuple[Rows, Subsets]:
+    """Return the rows, and their groups. Those with no label are a group of absent rows."""
+    rows, n_rows = problem.rows, problem.rows.n_rows
+    if groups is None:
+        return rows, Subsets(np.arange(n_rows), np.zeros(1, np.intp), np.array([n_rows]))
+    frame = as_frame("groups", groups)
+    check_indexes({**(problem.frames or {}), "groups": frame})
+    coded = code_groups(groups, frame, (n_rows,))
+    if coded.has_gaps:
+        if not omit:
+            check_labelled(coded, rows_in_use(rows, None))
+        unlabelled = View(Operand("groups", coded.codes < 0, HOST), range(1))
+        rows = rows._replace(masks=(*rows.masks, unlabelled))
+    count = len(coded.labels) + coded.has_gaps
+    return rows, subsets_by_code(coded.codes % count, count)
+
+
+def rolling(
+    X: Data,
+    y: Data,
+    window: int | None,
+    degree: int = 1,
+    *,
+    min_obs: int | None = None,
+    intercept: bool = True,
+    weights: Data = None,
+    ridge: float = 0.0,
+    missing: Literal["raise", "omit"] = "raise",
+    axis: int | str | None = None,
+    groups: Data = None,
+    linear: Iterable[str | int] | str | int = (),
+    terms: Iterable[Any] | None = None,
+    standardize: bool = False,
+    errors: str | NeweyWest = "classic",
+    backend: str | None = None,
+) -> Model:
+    """Fit each window of consecutive rows, in time that does not grow with the window.
+
+    Each fit is that of `fit` on the window's rows. Rows outside it leave no trace.
+
+    Parameters
+    ----------
+    X : array or frame, shape (..., rows, features)
+    y : array or frame, shape (..., rows)
+    window : int or None
+        The number of rows, gaps included. None takes all the rows so far.
+    degree : int, default 1
+    min_obs : int, optional
+        A window with fewer rows that count is `Status.NO_DATA`, with no warning. The default is
+        the whole window, or the number of coefficients if `window` is None.
+    groups : array or frame, shape (rows,) or (rows, keys), optional
+        Each window then holds the latest rows of its own last row's group.
+    errors : str or NeweyWest
+        As for `fit`. Kinds other than "classic" and "known" read each window's rows again.
+    intercept, weights, ridge, missing, axis, linear, terms, standardize, backend
+        As for `fit`. `ridge` is one number.
+
+    Returns
+    -------
+    Model
+        Of batch shape (..., rows), whose last axis is the row that each window ends on.
+        `forecast` predicts each row from the window before it.
+
+    Examples
+    --------
+    >>> import gramfit as gf
+    >>> gf.rolling([0, 1, 2, 3], [0, 1, 4, 9], window=2).coef[:, 0].round(9)
+    array([nan,  1.,  3.,  5.])
+    """
+    options = ModelOptions.checked(
+        degree, intercept, ridge, missing, linear, terms, standardize, min_obs
+    )
+    if window is not None:
+        window = check_integer("window", window, 1)
+        check_integer("min_obs", options.min_obs, 1, window)
+    if options.batch or describe_errors(errors) == "clustered":
+        raise ValueError("`rolling` takes neither an array of ridges nor clustered errors.")
+    given_y = y
+    X, y, weights, groups, axis, dims = arranged(X, y, weights, groups, axis)
+    settings: Any = {"omit": options.omit, "intercept": options.intercept, "terms": options.terms}
+    problem = read_problem(
+        X,
+        y,
+        weights=weights,
+        axis=axis,
+        fixed_origin=options.fixes_origin,
+        backend=backend,
+        **settings,
+    )
+    rows, segments = _in_groups(problem, groups, omit=options.omit)
+    basis, count = options.basis(problem.schema), rows.n_problems * rows.n_rows
+    form, windows = (
+        options.form(problem.schema, basis),
+        Windows(segments, min(window or count, rows.n_rows)),
+    )
+    check_matrices(basis, basis.size, count)
+    size = basis.size if form.chosen is None else len(form.chosen) + basis.intercept
+    least = (window or size) if min_obs is None else options.min_obs
+    problem = problem._replace(batch=(*problem.batch, rows.n_rows))
+
+    def job(bk: Backend) -> tuple[Solution, Array]:
+        strength = None if options.ridge is None else bk.constant([options.ridge])
+        task = Task.on_rows(rows._replace(bk=bk), basis, strength, problem.rounding(bk))
+        solution = solve_windows(task, windows, form, least)
+        if may_lack_levels(problem, basis):
+            return pick_repeating(solution, range(count), bk), window_means(task.rows, windows)
+        return pick_repeating(solution, range(count), bk) if not bk.mutable else solution, None
+
+    solution, means = run_within_memory(rows.bk, job, basis.size, refuse_gradient="`rolling`")
+    fitted = as_fitted(problem, rows.bk, solution, basis, options._replace(min_obs=1), means)
+    fitted = fitted._replace(previous=windows.previous())
+    fitted = fitted if errors in PLAIN_ERRORS else fitted.whole()
+
+    def products(bk: Backend) -> tuple[Array, Array | None]:
+        each = in_windows(rows._replace(bk=bk), windows, np.arange(count))
+        return score_products(each, fitted.solution, basis, score_kind(errors, problem))
+
+    dims = dims and dims.rolling(coords_of(given_y, [dims.rows]))
+    return announced(with_errors(fitted, errors, products).with_dims(dims))

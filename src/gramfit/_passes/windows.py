@@ -1,0 +1,113 @@
+"""Windows of rows, and the blocks from which their sums are made.
+
+Rows are cut into blocks one window long. A window is then the end of one block and the start of
+the next, so its sums are two running totals, and nothing is ever subtracted.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gramfit._passes.records import map_fields
+from gramfit._passes.rows import Rows, Subsets, Tile
+from gramfit._types import Array, Indices, Selection
+
+
+class Blocks(NamedTuple):
+    """Some blocks of one length. The last of a group may hold fewer rows."""
+
+    order: Indices | None
+    """The rows, group by group, or None if they are one group."""
+    starts: Indices
+    lengths: Indices
+    follows: Any
+    """Whether the block before is of the same group."""
+    length: int
+
+    def before(self) -> "Blocks":
+        """Return the block before each that has one."""
+        return self._replace(starts=self.starts[self.follows] - self.length)
+
+    @property
+    def real(self) -> slice | Indices:
+        """Which places of the flattened blocks hold a row."""
+        if (self.lengths[:-1] == self.length).all():
+            return slice(0, int(self.lengths.sum()))
+        return np.flatnonzero(np.arange(self.length) < self.lengths[:, None])
+
+    @property
+    def row_numbers(self) -> Selection:
+        """The rows, block by block."""
+        if self.order is None:
+            return range(self.starts[0], self.starts[-1] + self.lengths[-1])
+        return self._padded_rows()[self.real]
+
+    def _padded_rows(self) -> Indices:
+        assert self.order is not None
+        return self.order.take((self.starts[:, None] + np.arange(self.length)).ravel(), mode="clip")
+
+    def read(self, rows: Rows, problems: range) -> Tile:
+        """Return a tile whose rows have the two axes (blocks, length). Padding holds anything."""
+        bk, size, first = rows.bk, len(self.starts) * self.length, int(self.starts[0])
+        if self.order is None:
+            tile = rows.read(problems, range(first, min(first + size, rows.n_rows)))
+        else:
+            tile = rows._replace(shuffle=self._padded_rows()).read(problems, range(size))
+
+        def in_blocks(part: Array) -> Array:
+            part, lead = bk.floats(part), part.shape[:-1]
+            if part.shape[-1] < size:
+                part = bk.xp.concat([part, bk.full((*lead, size - part.shape[-1]), 0.0)], axis=-1)
+            return bk.xp.reshape(part, (*lead, len(self.starts), self.length))
+
+        return map_fields(in_blocks, tile)
+
+
+class Windows(NamedTuple):
+    """One window for each row: it and the rows before it in its group, up to `length` in all."""
+
+    groups: Subsets
+    """They hold every row, and lie in their order."""
+    length: int
+
+    def blocks(self, most_rows: int) -> Iterator[Blocks]:
+        """Yield all the blocks, about `most_rows` rows at a time."""
+        order = self.groups.order if len(self.groups.starts) > 1 else None
+        short = self.groups._replace(lengths=np.minimum(self.groups.lengths, self.length))
+        for ids in short.classes(roughly=False):
+            first, lengths = self.groups.starts[ids], self.groups.lengths[ids]
+            length = int(short.lengths[ids].max())
+            counts = -(-lengths // length)
+            places = length * (
+                np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+            )
+            starts, held = np.repeat(first, counts) + places, np.repeat(lengths, counts) - places
+            for k in range(0, len(starts), step := max(1, most_rows // length)):
+                own = slice(k, k + step)
+                yield Blocks(
+                    order, starts[own], held[own].clip(max=length), places[own] > 0, length
+                )
+
+    def ending_on(self, row_numbers: Indices) -> Subsets:
+        """Return the rows of some windows."""
+        order, starts, _ = self.groups
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        ends = places[row_numbers] + 1
+        first = np.maximum(starts[np.searchsorted(starts, ends) - 1], ends - self.length)
+        return Subsets(order, first, ends - first)
+
+    def previous(self) -> Indices:
+        """Return the row before each in its group, or -1."""
+        order, starts, _ = self.groups
+        previous: Indices = np.empty_like(order)
+        previous[order[1:]] = order[:-1]
+        previous[order[starts]] = -1
+        return previous
+
+
+def in_windows(rows: Rows, windows: Windows, ids: Indices) -> Rows:
+    """Make a problem of each of some windows, which are numbered by problem and then by row."""
+    problems, ends = np.divmod(ids, rows.n_rows)
+    return rows.select(problems).in_subsets(windows.ending_on(ends))

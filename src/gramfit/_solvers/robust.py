@@ -1,0 +1,239 @@
+"""Robust fits: a weighted fit, repeated. A slab's weights exist only while it is being fitted."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gramfit._devices import Backend
+from gramfit._passes.finite import check_finite
+from gramfit._passes.operand import Operand, View
+from gramfit._passes.records import copied, map_fields, patch, pick
+from gramfit._passes.rows import Rows, Subsets, Tile
+from gramfit._passes.slabs import map_slabs
+from gramfit._passes.tiling import tile_grid, write_tiles
+from gramfit._solvers.losses import Clip, Huber, Loss, clip_bounds, huber_scale, median_size
+from gramfit._solvers.solution import Solution, recode
+from gramfit._solvers.task import Task
+from gramfit._status import Status
+from gramfit._sums.design import design_of
+from gramfit._types import Array, Indices, Selection
+from gramfit.kernels._algebra import finite_or_zero, nonzero, safe_norm
+
+_MOST_FITS = 200
+# Huber's fit has settled once no residual moves by more than this share of the scale.
+_SETTLED = 1e-7
+_COPIES_OF_ROWS = 2
+
+Solve = Callable[[Task], Solution]
+
+
+class _Slab:
+    """Some problems, with their targets and weights at hand."""
+
+    def __init__(self, task: Task, solver: Solve) -> None:
+        rows, bk, xp = task.rows, task.bk, task.bk.xp
+        if rows.subsets is not None:
+            rows = Rows.of_tile(rows.read(range(rows.n_problems), range(rows.n_rows)), bk)
+        self.task, self.bk, self._solver = task._replace(given_rows=rows), bk, solver
+        self.w = None if not rows.weighted else self.for_each_row(rows, lambda tile, _: tile.w)
+        self.present = None if self.w is None else self.w != 0
+        y = self.for_each_row(rows, lambda tile, _: bk.floats(tile.y))
+        self.root = bk.full((1, 1), 1.0) if self.w is None else xp.sqrt(self.w)
+        size = finite_or_zero(median_size(y * self.root, self.present, bk), xp)
+        self.floor = xp.maximum(64 * bk.eps * size, bk.constant(bk.limits.tiny))
+        """(B, 1): residuals within this are rounding."""
+
+    def for_each_row(self, rows: Rows, function: Callable[[Tile, range], Array]) -> Array:
+        """Collect a value for each row: (problems, rows)."""
+        grid = tile_grid(rows, self.task.basis.size + 3, shared=rows.shares_design)
+
+        def spread(values: Array, count: int) -> Array:
+            return self.bk.xp.broadcast_to(values, (1, count, values.shape[-1]))
+
+        return write_tiles(
+            rows, grid, lambda t, ids, _: spread(function(t, ids), len(ids)), 1, self.bk.dtype
+        )[0, ...]
+
+    def residuals(self, ids: Indices, solution: Solution) -> Array:
+        """Return weighted residuals (problems, rows) in the user's units, with 0 in absent rows."""
+        bk, basis, rows = self.bk, self.task.basis, self.task.select(ids).rows
+
+        def of_tile(tile: Tile, run: range) -> Array:
+            scaling, coef = pick((solution.scaling, solution.coef), run, bk)
+            design = design_of(tile._replace(w=None), scaling, basis, bk, constant_apart=True)
+            missed = design.y - design.times(coef, bk.xp)
+            missed = missed if scaling.y_scale is None else missed * scaling.y_scale[:, None]
+            return (
+                missed
+                if tile.w is None
+                else bk.keep_where(tile.w != 0, missed) * bk.xp.sqrt(tile.w)
+            )
+
+        return self.for_each_row(rows, of_tile)
+
+    def own(self, values: Array | None, ids: Indices) -> Array:
+        """Return some problems' part of an array (problems or 1, ...)."""
+        is_all = values is None or values.shape[0] in (1, len(ids))
+        return values if is_all else self.bk.take(values, ids)
+
+    def fit(self, ids: Indices, factors: Array | None = None, y: Array | None = None) -> Solution:
+        """Fit some problems with their weights times `factors`, or with another target."""
+        task, bk = self.task.select(ids), self.bk
+        rows, w = task.rows, self.own(self.w, ids)
+        if factors is not None:
+            w = factors if w is None else factors * w
+            rows = rows._replace(
+                w=View(Operand("weights", w, bk), range(len(ids))), masks=(), gaps=()
+            )
+        if y is not None:
+            rows = rows._replace(y=View(Operand("y", y, bk), range(len(ids))))
+        solution = self._solver(task._replace(given_rows=rows))
+        # Each problem's part is about to be replaced on its own.
+        return map_fields(lambda array: copied(array, bk), solution)
+
+
+def _still_open(is_open: Array, solution: Solution, bk: Backend) -> Indices:
+    return np.flatnonzero(bk.to_numpy(is_open & (solution.n_obs > 0)))
+
+
+def _huber(slab: _Slab, loss: Huber) -> Solution:
+    bk, xp, ids = slab.bk, slab.bk.xp, np.arange(slab.task.n_problems)
+    everyone, plain = ids, slab.fit(ids)
+    final = slab.residuals(ids, plain)
+    residuals = final
+    for _ in range(_MOST_FITS):
+        floor = slab.own(slab.floor, ids)
+        scale = xp.maximum(huber_scale(residuals, slab.own(slab.present, ids), bk), floor)
+        limit = finite_or_zero(loss.threshold * scale, xp)
+        factors = finite_or_zero(limit / xp.maximum(xp.abs(residuals), limit), xp)
+        solution = slab.fit(ids, factors)
+        before, residuals = residuals, slab.residuals(ids, solution)
+        # A wild row's own residual rounds coarsely, and matters only as far as its weight does.
+        moved = xp.max(xp.abs(residuals - before) * factors, axis=-1)
+        if len(ids) == len(everyone):
+            final, last = residuals, solution
+        else:
+            final, last = (
+                bk.put_along(final, ids, residuals, 0),
+                patch(last, ids, solution, len(everyone), bk),
+            )
+        still = _still_open(moved > (_SETTLED * scale + floor)[:, 0], solution, bk)
+        if not len(ids := ids[still]):
+            break
+        residuals = bk.take(residuals, still)
+    solution = _with_huber_errors(slab, plain, last, final, loss)
+    return _unconverged(solution, ids, slab)
+
+
+def _with_huber_errors(
+    slab: _Slab, plain: Solution, last: Solution, residuals: Array, loss: Huber
+) -> Solution:
+    """Fit Huber's pseudo-observations, whose classic errors are those of the robust fit.
+
+    They are the fitted values plus clipped residuals, so their fit has the same coefficients.
+    """
+    bk, xp, task, n_obs = slab.bk, slab.bk.xp, slab.task, slab.bk.floats(plain.n_obs)
+    scale = xp.maximum(huber_scale(residuals, slab.present, bk), slab.floor)
+    limit = loss.threshold * scale
+    clipped = xp.minimum(xp.maximum(residuals, -limit), limit)
+    share = 1 - xp.sum(bk.floats(clipped != residuals), axis=-1) / n_obs
+    gain = (1 + bk.floats(plain.rank) / n_obs * (1 - share) / share) / share
+
+    def fitted(tile: Tile, run: range) -> Array:
+        scaling, coef = pick((last.scaling, last.coef), run, bk)
+        values = design_of(Tile(tile.x, None, None), scaling, task.basis, bk).times(coef, xp)
+        return values * scaling.units(bk).y[:, None] + scaling.y_center[:, None]
+
+    pseudo = slab.for_each_row(task.rows, fitted) + clipped / slab.root
+    factors = None if slab.w is None else xp.ones_like(residuals)
+    solution = slab.fit(np.arange(task.n_problems), factors, pseudo)
+    ours, theirs = solution.scaling.units(bk), plain.scaling.units(bk)
+    unit, freedom = ours.y * ours.w, n_obs - bk.floats(solution.rank)
+    noise = (
+        gain
+        * safe_norm(clipped.T, xp)
+        / unit
+        / xp.sqrt(xp.where(freedom > 0, freedom, float("nan")))
+    )
+    wrong = last.status == int(Status.INACCURATE)
+    return solution._replace(
+        rss=xp.where(n_obs > 0, (safe_norm(residuals.T, xp) / unit) ** 2, float("nan")),
+        tss=plain.tss * (theirs.y * theirs.w / unit) ** 2,
+        status=recode(solution.status, wrong, Status.INACCURATE, bk),
+        centred=plain.centred,
+        sandwich=solution.whitener * noise,
+        log_weights=bk.full((1,), float("nan")),
+        robust_scale=scale[:, 0],
+        bounds=xp.stack([-limit[:, 0], limit[:, 0]]),
+    )
+
+
+def _unconverged(solution: Solution, ids: Indices, slab: _Slab) -> Solution:
+    failed = slab.bk.from_numpy(np.isin(np.arange(slab.task.n_problems), ids))
+    return solution._replace(status=recode(solution.status, failed, Status.NOT_CONVERGED, slab.bk))
+
+
+def _clipped(slab: _Slab, loss: Clip, strays: list[Any]) -> Solution:
+    bk, xp, count = slab.bk, slab.bk.xp, slab.task.n_problems
+    everyone = ids = np.arange(count)
+    whole = solution = slab.fit(ids)
+    present = bk.full((count, slab.task.rows.n_rows), True, xp.bool)
+    present = present if slab.present is None else present & slab.present
+    kept, bounds = copied(present, bk), bk.empty((2, count))
+    for _ in range(_MOST_FITS):
+        residuals, before = slab.residuals(ids, solution), slab.own(kept, ids)
+        low, high = clip_bounds(residuals, before, loss, slab.own(slab.floor, ids), bk)
+        bounds = bk.put_along(bounds, ids, xp.stack([low[:, 0], high[:, 0]]), -1)
+        after = before & (residuals >= low) & (residuals <= high)
+        still = _still_open(xp.any(after != before, axis=-1), solution, bk)
+        if not len(ids := ids[still]):
+            break
+        after = bk.take(after, still)
+        kept, solution = bk.put_along(kept, ids, after, 0), slab.fit(ids, bk.floats(after))
+        whole = patch(whole, ids, solution, count, bk)
+    rows, residuals = slab.task.rows, slab.residuals(everyone, whole)
+    inside = (residuals >= bounds[0, :, None]) & (residuals <= bounds[1, :, None])
+    problems, places = np.nonzero(bk.to_numpy(present & ~kept & inside))
+    if len(problems):
+        one_each = Subsets(places, np.arange(len(places)), np.ones_like(places))
+        tile = rows.select(problems).in_subsets(one_each).read(range(len(places)), range(1))
+        strays.append(row_keys(tile, bk.take(bounds, problems, -1), bk).ravel())
+    # Clipping that leaves an exact fit of a few rows has found no curve.
+    eroded = (whole.n_obs <= whole.rank) & xp.any(present & ~kept, axis=-1)
+    logs = (
+        None
+        if rows.w is None
+        else xp.sum(bk.keep_where(kept, xp.log(nonzero(slab.w, xp))), axis=-1)
+    )
+    whole = whole._replace(bounds=bounds, log_weights=logs)
+    return _unconverged(whole, np.union1d(ids, np.flatnonzero(bk.to_numpy(eroded))), slab)
+
+
+def row_keys(tile: Tile, bounds: Array, bk: Backend) -> Any:
+    """Hash each row's values with its problem's bounds (2, B): (B, m), on the host."""
+    parts = [*bk.to_numpy(tile.x), bk.to_numpy(tile.y), *bk.to_numpy(bounds)[..., None]]
+    keys = np.zeros(1, np.uint64)
+    for part in parts:
+        keys = (keys ^ (keys >> 29) ^ (part.astype(np.float64) + 0).view(np.uint64)) * np.uint64(
+            0x9E3779B97F4A7C15
+        )
+    return keys
+
+
+def solve_robustly(task: Task, loss: Loss, solver: Solve) -> tuple[Solution, Any]:
+    """Fit every problem until it has converged.
+
+    Also returns the sorted keys of the strays: rows that an early fit set aside, though they lie
+    within the last one's bounds.
+    """
+    strays: list[Any] = []
+
+    def slab(ids: Selection) -> Solution:
+        own = _Slab(task.select(ids), solver)
+        return _huber(own, loss) if isinstance(loss, Huber) else _clipped(own, loss, strays)
+
+    check_finite(task.rows)
+    each = max(_COPIES_OF_ROWS * task.rows.n_rows, task.basis.size**2)
+    solution = map_slabs(slab, task.rows.classes(roughly=False), each, task.bk)
+    return solution, np.unique(np.concatenate(strays)) if strays else None

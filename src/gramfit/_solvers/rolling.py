@@ -1,0 +1,197 @@
+"""A fit for each window. Running sums solve most, and the rest are fitted by their own rows."""
+
+from functools import partial
+
+import numpy as np
+
+from gramfit._basis.terms import Basis, basis_for
+from gramfit._devices import Backend
+from gramfit._passes.finite import check_finite
+from gramfit._passes.records import (
+    as_index,
+    join_classes,
+    pairs_merged,
+    patch,
+    pick,
+    pick_repeating,
+)
+from gramfit._passes.rows import Rows, Subsets
+from gramfit._passes.slabs import map_slabs
+from gramfit._passes.windows import Windows, in_windows
+from gramfit._solvers.constant import centred_where, spans_constant
+from gramfit._solvers.driver import reduce_to_factor
+from gramfit._solvers.estimates import inflation
+from gramfit._solvers.normal import solve_more_targets, solve_normal
+from gramfit._solvers.restricted import Form, solve_rows, solve_whole
+from gramfit._solvers.solution import Solution, mark_empty
+from gramfit._solvers.task import Task
+from gramfit._status import Status
+from gramfit._sums.centering import Choice
+from gramfit._sums.factor import Factor
+from gramfit._sums.merging import merge
+from gramfit._sums.sliding import Sums, as_moments, flattened, over_windows, running_error
+from gramfit._types import Array, Indices, Selection
+from gramfit.kernels._algebra import diagonal
+
+# A longer window is put together from the factors of pieces of this length, whatever its own is.
+_PIECE = 128
+_LONG = 4 * _PIECE
+# Long windows that their factors cannot solve are read whole, up to this many times the rows.
+_MOST_REREAD = 1024
+
+
+def _each_alone(task: Task, windows: Windows, min_obs: int) -> Solution:
+    bk, basis, error = task.bk, task.basis, running_error(windows.length)
+
+    def solved(sums: Sums) -> Solution:
+        moments, scaling, logs = as_moments(sums, basis, bk)
+        given = moments, Choice(scaling), task.ridge, task.rounding, error
+        solution = solve_normal(*given, guessed=True, basis=basis, goal=task.goal, bk=bk)
+        return mark_empty(solution._replace(log_weights=logs), bk, min_obs)
+
+    def finish(sums: Sums, _: Selection) -> Solution:
+        sums = flattened(sums, sums.targets.shape[1], bk)
+        every = [range(sums.y_center.shape[0])]
+        return map_slabs(lambda ids: solved(pick(sums, ids, bk)), every, basis.size**2 // 2, bk)
+
+    return over_windows(task.rows, windows, basis, finish)
+
+
+def _on_one_design(task: Task, windows: Windows, min_obs: int) -> Solution:
+    """Factor each window once for all the targets. The result holds one set of its matrices."""
+    bk, xp, basis, error = task.bk, task.bk.xp, task.basis, running_error(windows.length)
+
+    def design(sums: Sums, _: Selection) -> tuple[Solution, Array]:
+        moments, scaling, logs = as_moments(flattened(sums, 1, bk), basis, bk)
+        # No term explains this target, so the verdict is on the design alone.
+        moments = moments._replace(cross=xp.zeros_like(moments.cross), yy=xp.ones_like(moments.yy))
+        given = moments, Choice(scaling), None, task.rounding, error
+        solution = solve_normal(*given, guessed=True, basis=basis, goal=task.goal, bk=bk)
+        trace = xp.sum(inflation(solution.whitener, diagonal(moments.gram, xp), xp), axis=0)
+        return mark_empty(solution._replace(log_weights=logs), bk, min_obs), trace
+
+    shared, traces = over_windows(task.rows.select(range(1)), windows, basis, design)
+
+    def targets(sums: Sums, ends: Selection) -> tuple[Array, ...]:
+        own, trace = pick((shared, traces), ends, bk)
+        is_empty, cross, yy = own.n_obs < min_obs, sums.targets[:-1, ...], sums.targets[-1, ...]
+        given = xp.where(is_empty, float("nan"), own.whitener), trace, cross, yy, error.bound
+        coef, rss, tss, trusted = solve_more_targets(*given, basis=basis, goal=task.goal, bk=bk)
+        pending = ~((trusted & (own.pending == 0)) | is_empty)
+        return flattened((sums.y_center, coef, rss, tss, pending), yy.shape[0], bk)
+
+    y_center, coef, rss, tss, pending = over_windows(task.rows, windows, basis, targets, gram=False)
+    scaling = shared.scaling._replace(y_center=y_center)
+    return shared._replace(scaling=scaling, coef=coef, rss=rss, tss=tss, pending=pending)
+
+
+def _factor_of(task: Task, rows: Rows) -> Factor:
+    own = Task.on_rows(rows, task.basis.with_constant, None, task.rounding)
+    return reduce_to_factor(own, for_merging=True)
+
+
+def _merged_runs(
+    pieces: Factor, count: int, first: Indices, last: Indices, basis: Basis, bk: Backend
+) -> Factor:
+    """Merge the pieces from each `first` up to its `last`, by a tree over all `count` of them."""
+    merged = partial(merge, basis=basis, bk=bk)
+    total = pick(pieces, first * 0, bk).where_seen(bk.from_numpy(first < 0), bk.xp)
+    while (is_open := first < last).any():
+        for at, wanted in ((first, first % 2 == 1), (last - 1, last % 2 == 1)):
+            part = pick(pieces, at.clip(0, count - 1), bk)
+            total = merged(total, part.where_seen(bk.from_numpy(wanted & is_open), bk.xp))
+        first, last = (first + 1) // 2, last // 2
+        pieces, count = (
+            pairs_merged(pieces, count, merged, bk) if count > 1 else pieces,
+            (count + 1) // 2,
+        )
+    return total
+
+
+def _by_pieces(task: Task, windows: Windows, ids: Indices, form: Form) -> Solution:
+    """Fit long windows by the factors of the whole pieces that they hold, and of their two ends."""
+    bk, rows, full = task.bk, task.rows, task.basis.with_constant
+    own = in_windows(rows, windows, ids)
+    assert own.subsets is not None
+    (order, starts, lengths), n_pieces = own.subsets, rows.n_rows // _PIECE
+    problems, owners = np.unique(ids // rows.n_rows, return_inverse=True)
+    offsets = np.tile(_PIECE * np.arange(n_pieces), len(problems))
+    every = Subsets(order, offsets, np.full(len(offsets), _PIECE))
+    pieces = _factor_of(task, rows.select(np.repeat(problems, n_pieces)).in_subsets(every))
+    first, last = -(-starts // _PIECE), (starts + lengths) // _PIECE
+    runs, run_of = np.unique(
+        np.stack([first, last]) + owners * n_pieces, axis=1, return_inverse=True
+    )
+    middles = _merged_runs(pieces, len(offsets), runs[0], runs[1], full, bk)
+    head = Subsets(order, starts, first * _PIECE - starts)
+    tail = Subsets(order, last * _PIECE, starts + lengths - last * _PIECE)
+
+    def slab(some: Selection) -> Solution:
+        whole = pick(middles, run_of[as_index(some)], bk)
+        for end in (head, tail):
+            if (part := own._replace(subsets=end).select(some)).n_rows:
+                whole = merge(whole, _factor_of(task, part), basis=full, bk=bk)
+        merging = task._replace(n_problems=len(some), n_merges=2 * n_pieces.bit_length())
+        return solve_whole(merging, whole, form)._replace(pending=None)
+
+    return map_slabs(slab, [range(len(ids))], full.size**2, bk)
+
+
+def _refitted(task: Task, windows: Windows, ids: Indices, form: Form) -> Solution:
+    bk, rows = task.bk, task.rows
+
+    def by_rows(some: Indices) -> Solution:
+        own = in_windows(rows, windows, some)
+        return solve_rows(task._replace(n_problems=len(some), given_rows=own), form)
+
+    is_long = windows.ending_on(ids % rows.n_rows).lengths > _LONG
+    classes = [np.flatnonzero(is_long == kind) for kind in (False, True)]
+    parts = [by_rows(ids[classes[0]])] if len(classes[0]) else []
+    if len(long := ids[classes[1]]):
+        found = _by_pieces(task, windows, long, form)
+        failed = np.flatnonzero(
+            np.broadcast_to(bk.to_numpy(found.status), len(long)) == Status.INACCURATE
+        )
+        if 0 < len(failed) * windows.length <= _MOST_REREAD * rows.n_rows * rows.n_problems:
+            found = patch(found, failed, by_rows(long[failed]), len(long), bk)
+        parts.append(found)
+    return join_classes(parts, [places for places in classes if len(places)], bk)
+
+
+def solve_windows(task: Task, windows: Windows, form: Form, min_obs: int) -> Solution:
+    """Fit every window of every problem. A field as long as the rows is shared by the problems."""
+    bk, rows, count = task.bk, task.rows, task.n_problems * task.rows.n_rows
+    check_finite(rows)
+    is_shared = rows.n_problems > 1 and rows.shares_design and task.ridge is None
+    solution = (_on_one_design if is_shared else _each_alone)(task, windows, min_obs)
+    unsolved = (
+        bk.xp.astype(solution.pending, bk.xp.bool) if form.is_plain else solution.n_obs >= min_obs
+    )
+    solution = solution._replace(pending=None)
+    if len(ids := np.flatnonzero(np.resize(bk.to_numpy(unsolved), count))):
+        solution = pick_repeating(solution, range(count), bk)
+        again = _refitted(task, windows, ids, form)._replace(
+            log_weights=pick(solution.log_weights, ids, bk)
+        )
+        solution = patch(solution, ids, again, count, bk)
+    if (
+        task.basis.intercept
+        or not task.basis.n_features
+        or not bk.to_numpy(spans := spans_constant(task)).any()
+    ):
+        return solution
+    spans = bk.take(bk.xp.broadcast_to(spans, (task.n_problems,)), np.arange(count) // rows.n_rows)
+    constant = task._replace(basis=basis_for(0, 0), ridge=None, rounding=task.rounding[:0, :])
+    means = solve_windows(constant, windows, Form(), min_obs)
+    return centred_where(solution, spans, means.tss, means.scaling, bk)
+
+
+def window_means(rows: Rows, windows: Windows) -> Array:
+    """Return the features' weighted means (features, B) in each window."""
+    basis = basis_for(rows.x.operand.n_features, 1, (), False).with_constant
+
+    def finish(sums: Sums, _: Selection) -> Array:
+        gram = as_moments(flattened(sums, sums.targets.shape[1], rows.bk), basis, rows.bk)[0].gram
+        return gram[0, 1:, :] / gram[0, 0, :]
+
+    return over_windows(rows, windows, basis, finish)

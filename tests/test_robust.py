@@ -1,0 +1,116 @@
+"""Huber's loss against statsmodels, and clipping against astropy."""
+
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from astropy.modeling import fitting, models
+from astropy.stats import sigma_clip
+from numpy.testing import assert_allclose, assert_array_equal
+from support.oracle import answer, assert_close, assert_same_fit, terms
+
+import gramfit as gf
+from gramfit._solvers import robust
+
+
+def spectra(count, n_rows=120):
+    rng, x = np.random.default_rng(count), np.linspace(-1, 1, n_rows)
+    peaks = rng.uniform(1, 9, (count, 1)) * np.exp(
+        -(((x - rng.uniform(-1, 1, (count, 1))) / 0.04) ** 2)
+    )
+    return x, 1 + x - x**2 + peaks + 0.1 * rng.standard_t(5, (count, n_rows))
+
+
+@pytest.mark.many_shapes
+def test_huber_has_the_coefficients_scale_and_errors_of_rlm(xp):
+    x, y = spectra(18)
+    w = 1.0 + np.arange(120) % 3
+    y[::2, ::9], y[5] = np.nan, np.nan
+    model = gf.fit(
+        *map(xp.asarray, (x, y)), 2, weights=xp.asarray(w), missing="omit", loss=gf.Huber(1.2)
+    )
+    found = xp.host(model.outliers(xp.asarray(x), xp.asarray(y), weights=xp.asarray(w)))
+    assert xp.host(model.status).tolist() == [0] * 5 + [gf.Status.NO_DATA] + [0] * 12
+    for k in (0, 1, 16):
+        seen = ~np.isnan(y[k])
+        root = np.sqrt(w[seen])
+        peer = sm.RLM(
+            y[k, seen] * root, terms(x[seen], 2) * root[:, None], sm.robust.norms.HuberT(1.2)
+        )
+        peer = peer.fit(maxiter=200, tol=1e-13, conv="coefs")
+        assert_close(answer(model)[k], peer.params, 1e-7)
+        assert_allclose(xp.host(model.stderr)[k], peer.bse[1:], rtol=1e-6)
+        assert_allclose(xp.host(model.residual_std)[k], peer.scale, rtol=1e-6)
+        assert_allclose(xp.host(model.rss)[k], np.sum(peer.resid**2), rtol=1e-6)
+        assert_array_equal(found[k, seen], peer.weights < 1)
+        assert not found[k, ~seen].any()
+
+
+@pytest.mark.parametrize(
+    ("loss", "limits"),
+    [
+        (gf.Clip(), {"sigma": 3}),
+        (gf.Clip(2.2), {"sigma": 2.2}),
+        (gf.Clip(None, above=2), {"sigma_lower": 1e300, "sigma_upper": 2}),
+    ],
+    ids=str,
+)
+def test_clipping_keeps_the_rows_that_astropy_keeps(loss, limits, tmp_path):
+    x, y = spectra(40)
+    gf.fit(x, y, 2, loss=loss).save(tmp_path / "model.npz")
+    model = gf.load(tmp_path / "model.npz")
+    fitter = fitting.FittingWithOutlierRemoval(fitting.LinearLSQFitter(), sigma_clip, 99, **limits)
+    curves, masks = zip(*(fitter(models.Polynomial1D(2), x, series) for series in y), strict=True)
+    assert_array_equal(model.outliers(x, y), masks)
+    assert_array_equal(model[7].outliers(x[::-1], y[7, ::-1]), masks[7][::-1])
+    assert_close(answer(model), [curve.parameters for curve in curves])
+    assert_same_fit(model, gf.fit(x, y, 2, weights=~np.array(masks)))
+
+
+@pytest.mark.parametrize("loss", [gf.Huber(), gf.Clip()], ids=str)
+def test_groups_on_every_backend(xp, loss):
+    x, y = spectra(2, 60)
+    given = [*map(xp.asarray, (np.r_[x, x[:50]], np.r_[y[0], y[1, :50]]))]
+    labels = np.repeat([0, 1], [60, 50])
+    model, alone = (
+        gf.fit(*given, 2, groups=labels, loss=loss),
+        gf.fit(x[:50], y[1, :50], 2, loss=loss),
+    )
+    assert_same_fit(model[1], alone, 1e-8)
+    assert_array_equal(
+        xp.host(model.outliers(*given, groups=labels))[60:], alone.outliers(x[:50], y[1, :50])
+    )
+
+
+@pytest.mark.parametrize("loss", [gf.Huber(), gf.Clip()], ids=str)
+@pytest.mark.parametrize("spike", [0, 50, 1e30, 1e200])
+def test_an_exact_curve_with_one_wild_value(loss, spike):
+    x = 2000 + np.arange(40.0)
+    y = 0.1 * (x - 2020) ** 2
+    wild = y + spike * (x == 2011)
+    model = gf.fit(x, wild, 2, loss=loss)
+    assert_close(model.predict(x), y, 1e-9)
+    assert np.flatnonzero(model.outliers(x, wild)).tolist() == [11] * bool(spike)
+
+
+@pytest.mark.parametrize("loss", [gf.Huber(), gf.Clip()], ids=str)
+def test_a_problem_that_has_not_converged_says_so(loss, monkeypatch):
+    monkeypatch.setattr(robust, "_MOST_FITS", 1)
+    x, y = spectra(2)
+    y[0] = x
+    with pytest.warns(gf.FitWarning, match="1 of 2 problems ended NOT_CONVERGED"):
+        assert gf.fit(x, y, loss=loss).status.tolist() == [0, gf.Status.NOT_CONVERGED]
+
+
+@pytest.mark.parametrize(
+    ("call", "problem"),
+    [
+        (lambda x, y: gf.fit(x, y, loss="huber"), "`loss` must be"),
+        (lambda x, y: gf.Clip(above=0), "`above`"),
+        (lambda x, y: gf.fit(x, y, loss=gf.Huber(), errors="HC1"), "not offered"),
+        (lambda x, y: gf.fit(x, y * np.nan, loss=gf.Clip()), "NaN at row 0"),
+        (lambda x, y: gf.fit(x, y).outliers(x, y), "set no rows aside"),
+    ],
+)
+def test_what_is_refused(call, problem):
+    with pytest.raises((ValueError, TypeError), match=problem):
+        call(*spectra(1))
