@@ -26,6 +26,7 @@ from gramfit._types import Array, Data, Indices, Selection
 _PACKAGE = str(Path(__file__).parents[1])
 _MOST_NAMES = 8
 _SLAB_PROBLEMS = 4096
+_FEW_TERMS = 8
 _MEANING = {
     Status.NO_DATA: "no rows, or fewer than `min_obs`, so the coefficients are NaN",
     Status.NOT_CONVERGED: (
@@ -174,7 +175,13 @@ def in_slabs(compute: Callable[[Fitted], Array], fitted: Fitted) -> Array:
 
         def store(first: int) -> None:
             ids = range(first, min(first + step, count))
-            bk.put(out, (as_index(ids), ...), bk.xp.moveaxis(compute(fitted.select(ids)), -1, 0))
+            values = compute(fitted.select(ids))
+            if like.ndim != 2 or like.shape[0] > _FEW_TERMS:
+                bk.put(out, (as_index(ids), ...), bk.xp.moveaxis(values, -1, 0))
+                return
+            # A transposing copy is slow when its inner loop is so short.
+            for k in range(like.shape[0]):
+                bk.put(out, (as_index(ids), k), values[k, :])
 
         bk.map(store, range(0, count, step))
         return bk.xp.reshape(out, (*fitted.batch, *like.shape[:-1]))

@@ -25,10 +25,13 @@ class Results:
     def _statistic(self, compute: Callable[[Fitted], Array], *trailing: str) -> Array:
         if self._fitted.bk.tracks_gradient:
             raise no_gradient("a model's statistics")
-        return self._result(compute, *trailing)
+        return labelled(in_slabs(compute, self._fitted), self._fitted, self._fitted.dims, *trailing)
 
     def _result(self, compute: Callable[[Fitted], Array], *trailing: str) -> Array:
-        fitted = self._fitted
+        """Compute what needs no covariance, and so may carry a gradient."""
+        fitted = self._fitted._replace(
+            solution=self._fitted.solution._replace(whitener=None, sandwich=None)
+        )
         return labelled(in_slabs(compute, fitted), fitted, fitted.dims, *trailing)
 
     @property

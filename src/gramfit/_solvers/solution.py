@@ -170,7 +170,8 @@ def user_coefficients(solution: Solution, *, basis: Basis, bk: Backend) -> Array
     coef = unscale(shifted, scaling, basis, bk)
     if solution.dropped is not None:
         coef = bk.xp.where(with_constant(solution.dropped, basis, bk), 0.0, coef)
-    return bk.xp.concat([coef[:1, :] + scaling.y_center, coef[1:, :]])
+    first = coef[:1, :] + scaling.y_center if basis.intercept else bk.xp.zeros_like(coef[:1, :])
+    return bk.xp.concat([first, coef[1:, :]])
 
 
 @compiled

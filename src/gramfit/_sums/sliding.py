@@ -1,5 +1,6 @@
 """The moments of every window, about a row that it holds."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,7 +23,7 @@ from gramfit.kernels._algebra import finite_or_zero, nonzero
 
 Record = TypeVar("Record")
 
-_RUN = 1024
+_RUN = 16
 _SLABS_PER_TILE = 2
 
 
@@ -43,20 +44,24 @@ def _pairs(basis: Basis) -> MomentPairs:
 
 def running_error(length: int) -> SummationError:
     """Return the rounding of running totals over windows of this length."""
-    return SummationError(sequential_error(min(length, _RUN) + length // _RUN), may_repeat=0.0)
+    return SummationError(sequential_error(_RUN * (2 + length.bit_length())), may_repeat=0.0)
 
 
 def _running(values: Array, bk: Backend) -> Array:
-    """Return running totals along the last axis. Long ones go by runs, which rounds less."""
+    """Return running totals along the last axis. `values` may be overwritten.
+
+    Each short run is one product with a triangle of ones. That is quicker than a library's
+    cumulative sum, and rounds far less.
+    """
     xp, (*lead, length) = bk.xp, values.shape
     if length <= 2 * _RUN:
         return xp.cumulative_sum(values, axis=-1)
-    runs = xp.reshape(padded(values, length + -length % _RUN, -1, bk), (*lead, -1, _RUN))
-    runs = xp.cumulative_sum(runs, axis=-1)
-    before = xp.concat(
-        [xp.zeros_like(runs[..., :1, -1]), _running(runs[..., :-1, -1], bk)], axis=-1
-    )
-    return xp.reshape(runs + before[..., None], (*lead, -1))[..., :length]
+    runs = xp.reshape(padded(values, length + -length % _RUN, -1, bk), (-1, _RUN))
+    before = _running(xp.reshape(xp.sum(runs, axis=-1), (math.prod(lead), -1)), bk)
+    runs, key = xp.reshape(runs, (*before.shape, _RUN)), (slice(None), slice(1, None), 0)
+    runs = bk.compute_into(runs, key, "add", runs[key], before[:, :-1])
+    totals = xp.matmul(xp.reshape(runs, (-1, _RUN)), bk.constant(np.tri(_RUN).T))
+    return xp.reshape(totals, (*lead, -1))[..., :length]
 
 
 def _first_present(values: Array, w: Array | None, bk: Backend) -> Array:
@@ -73,7 +78,12 @@ def _totals(
     tile: Tile, center: Array, y_center: Array, basis: Basis, bk: Backend, *, gram: bool, logs: bool
 ) -> list[Array]:
     """Return running totals within blocks: for the targets, and with `gram` for the products."""
-    xp, shape = bk.xp, (*center.shape[1:], tile.y.shape[-1])
+    xp, length = bk.xp, tile.y.shape[-1]
+    # Padding to whole runs costs less here than once the values have multiplied.
+    tile = map_fields(
+        lambda a: padded(a, length + -length % _RUN * (length > 2 * _RUN), -1, bk), tile
+    )
+    shape = (*center.shape[1:], tile.y.shape[-1])
 
     def flat(part: Array, n_lead: int) -> Array:
         lead = part.shape[:n_lead]
@@ -100,7 +110,7 @@ def _totals(
         if logs:
             products = bk.put(products, (-1, ...), xp.log(nonzero(tile.w, xp)))
         totals.append(_running(products, bk))
-    return totals
+    return [total[..., :length] for total in totals]
 
 
 def _window_sums(rows: Rows, problems: range, blocks: Blocks, basis: Basis, *, gram: bool) -> Sums:
