@@ -4,6 +4,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.stats
 from support.oracle import assert_close, sample
 
 import gramfit as gf
@@ -73,3 +74,29 @@ def test_durations_are_drawn_in_days(ax):
     points, curve = plot.fitted_curve(gf.fit(days, days), days, days, ax=ax).lines
     assert_close(points.get_xydata()[-1], [49, 49])
     assert_close(curve.get_xydata()[-1], [49, 49])
+
+
+def test_an_effect_holds_the_other_columns_at_typical_values(ax):
+    frame = pd.DataFrame({"a$": X[:, 0], "b": y**2, "side": ["n"] * 10 + ["s"] * 40})
+    model = gf.fit(frame, y, 2, errors="HC1")
+    plot.effect(model, frame, "a$", 0.9, ax=ax)
+    grid = np.linspace(X.min(), X.max(), 400)
+    held = {"a$": grid, "b": np.sort(y**2)[24], "side": "s"}
+    assert_close(ax.lines[0].get_xydata(), np.c_[grid, model.predict(held)])
+    band = ax.collections[0].get_paths()[0].vertices[:, 1]
+    lower, upper = model.predict_interval(held, 0.9, "mean")
+    assert_close([band.min(), band.max()], [lower.min(), upper.max()])
+    with pytest.raises(ValueError, match="must be one of"):
+        plot.effect(model, frame, "side")
+
+
+def test_a_qq_plot_of_normal_quantiles_is_a_line(ax):
+    normal = scipy.stats.norm.ppf((np.arange(40) + 0.5) / 40)
+    plot.qq(np.r_[3 * normal[::-1], np.nan], np.zeros(41), ax=ax)
+    assert_close(ax.lines[0].get_xydata(), np.c_[normal, 3 * normal])
+
+
+def test_nine_ridges_have_one_band_and_nine_colours(ax):
+    plot.validation_curve(gf.cross_validate(X, y, [1, 2], [0, *10.0 ** np.arange(-2, 6)]), ax=ax)
+    assert len(ax.collections) == 1
+    assert len({tuple(line.get_color()) for line in ax.lines[:9]}) == 9

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from array_api_compat import array_namespace, is_array_api_obj
 
-from gramfit._inputs.arrays import as_host_array, is_dask, is_dataset, is_labelled, refuse_dataset
+from gramfit._inputs.arrays import as_host_array, is_dataset, is_labelled, refuse_dataset
 from gramfit._inputs.coordinates import Dims, check_aligned, check_coordinates, coords_of
 from gramfit._inputs.kinds import DATES, kind_of_array
 from gramfit._inputs.options import check_integer
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import find_layout
+from gramfit._inputs.stored import is_lazy
 from gramfit._types import Data
 
 
@@ -77,7 +78,7 @@ def _transposed(
 
 def _unwrapped(data: Data) -> Data:
     """Expose the Dask array under a DataArray, so that it stays chunked."""
-    return data.data if is_labelled(data) and is_dask(getattr(data, "data", None)) else data
+    return data.data if is_labelled(data) and is_lazy(data) else data
 
 
 def _features_last(X: Any, dims: Dims, schema: Schema | None) -> Data:
