@@ -239,3 +239,20 @@ def test_too_few_rows_are_no_data(xp):
     assert xp.host(model.status).tolist() == [gf.Status.NO_DATA, 0, 0]
     for values in (model.coef, model.stderr, model.r2, model.predict(xp.asarray(X))):
         assert np.isnan(xp.host(values)).reshape(3, -1).all(axis=1).tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("terms", "formula"),
+    [
+        (["side", ("floor area", "town")], "side + Q('floor area'):town"),
+        (["floor area", ("floor area", "town")], "Q('floor area'):town"),
+        (["town", "floor area", ("floor area", "town")], "town * Q('floor area')"),
+    ],
+)
+def test_a_category_by_itself_takes_the_intercept_s_place(flats, terms, formula):
+    model, peer = (
+        gf.fit(flats, flats.y, terms=terms, intercept=False),
+        smf.ols(f"y ~ 0 + {formula}", flats).fit(),
+    )
+    assert_close(model.predict(flats), peer.fittedvalues)
+    assert_close(model.r2, peer.rsquared)

@@ -118,3 +118,12 @@ def test_thin_chunks_of_a_batch_are_joined_before_they_are_factored(monkeypatch)
     model = gf.fit(t, da.from_array(cube, (1, 4, 5)), axis=0, missing="omit")
     assert sorted(lengths) == [44, 128, 128]
     assert_same_fit(model, gf.fit(t, cube, axis=0, missing="omit"))
+
+
+def test_statistics_of_problems_with_too_few_rows_and_of_weighted_groups():
+    x, y = np.arange(200.0), np.random.default_rng(0).normal(size=(2, 200))
+    y[0, 10:], lazy = np.nan, da.from_array
+    model = gf.fit(x, y, missing="omit", min_obs=20)
+    assert_close(model.score(x, lazy(y, (2, 50))), model.score(x, y))
+    options = {"groups": x // 70, "weights": 1 + x, "missing": "omit"}
+    assert_close(gf.fit(x, lazy(y, (1, 90)), **options).aic, gf.fit(x, y, **options).aic)

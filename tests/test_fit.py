@@ -198,3 +198,11 @@ def test_repr():
     assert (
         repr(gf.fit(*sample(9, 1, (2, 3)), 2)) == "<Model: degree 2, 2 terms, batch (2, 3), 6 OK>"
     )
+
+
+def test_targets_in_columns_that_share_a_centre():
+    X, y = sample(700, 2, (12,))
+    X, y = X[0], np.ascontiguousarray(y.T)
+    assert_close(gf.normal_equation(X, y, axis=0), np.linalg.lstsq(X, y)[0].T)
+    model = gf.fit(X, y, axis=0)
+    assert_close(model.score(X, y), model.r2)

@@ -271,3 +271,17 @@ def test_many_levels_give_what_their_indicators_give(xp, options, unit, noise):
     np.testing.assert_allclose(
         model.predict(frame), np.where(w, expected.predict(dense), np.nan), rtol=1e-10
     )
+
+
+def test_many_levels_of_which_one_outweighs_the_rest():
+    rng, codes = np.random.default_rng(0), np.arange(1000) % 50
+    effects = rng.normal(size=50)[codes]
+    a, y = 1e4 * effects + 0.01 * rng.normal(size=1000), effects + rng.normal(size=1000)
+    w, frame = (
+        np.where(codes == 1, 1e12, 1.0) * rng.random(1000),
+        pd.DataFrame({"c": pd.Categorical(codes), "a": a}),
+    )
+    within = [v - (np.bincount(codes, w * v) / np.bincount(codes, w))[codes] for v in (a, y)]
+    slope = np.sum(w * within[0] * within[1]) / np.sum(w * within[0] ** 2)
+    found = gf.fit(frame, y, weights=w).predict(frame)
+    np.testing.assert_allclose(found, y - within[1] + slope * within[0], atol=1e-6)

@@ -95,8 +95,20 @@ def _in_mini_batches(put, backend):
     return gf.gradient_descent(X, y, [0, 0], 0.01, 2, 100, seed=1, backend=backend)[0]
 
 
+def _by_the_solver(put, backend):
+    solver = gf.GradientDescent(batch_size=np.uint8(200), seed=1)
+    return gf.fit(*map(put, draw(9001, 1)), ridge=9.0, solver=solver, backend=backend).coef
+
+
+def _weighted(put, backend):
+    X, y = draw(9000, 1)
+    return gf.fit(
+        put(X), put(y), weights=put(10.0 ** np.linspace(-310, 3, 9000)), backend=backend
+    ).aic
+
+
 JOBS = [_gappy, _strided, _far_and_long, _grouped, _exact]
-JOBS += [_predicted, _scaled, _descended, _in_mini_batches]
+JOBS += [_predicted, _scaled, _descended, _in_mini_batches, _by_the_solver, _weighted]
 
 
 def assert_as_portable(job, put, backend):

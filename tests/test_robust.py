@@ -114,3 +114,28 @@ def test_a_problem_that_has_not_converged_says_so(loss, monkeypatch):
 def test_what_is_refused(call, problem):
     with pytest.raises((ValueError, TypeError), match=problem):
         call(*spectra(1))
+
+
+def test_counts_that_are_mostly_zero():
+    x, y = np.arange(200.0), np.random.default_rng(0).poisson(0.2, (60, 200))
+    clipped, huber = (gf.fit(x, y, 2, loss=loss) for loss in (gf.Clip(), gf.Huber()))
+    assert_array_equal(clipped.n_obs + clipped.outliers(x, y).sum(axis=1), 200)
+    assert_array_equal(huber.outliers(x, y), y > 0)
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+def test_many_unequal_groups():
+    rng = np.random.default_rng(2)
+    X, y, labels = (
+        rng.normal(size=(40_000, 2)),
+        rng.normal(size=40_000),
+        rng.zipf(1.3, 40_000) % 2000,
+    )
+    model = gf.fit(X, y, groups=labels, loss=gf.Clip())
+    assert_same_fit(model[3], gf.fit(X[labels == 3], y[labels == 3], loss=gf.Clip()))
+
+
+def test_a_weighted_fit_asks_for_the_weights_again():
+    x, y = spectra(1)
+    with pytest.raises(ValueError, match="had weights"):
+        gf.fit(x, y, weights=2 + x, loss=gf.Huber()).outliers(x, y)

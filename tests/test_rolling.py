@@ -27,7 +27,7 @@ def assert_each_is_its_fit(
         alone = gf.fit(X[own], y[own], degree, weights=w, min_obs=least, **options)
         for name in names if alone.dof > 0 and alone.r2 < 1 - 1e-9 else names[:4]:
             expected = getattr(alone, name)
-            size = np.nanmax(np.abs(np.r_[expected, 0]))
+            size = np.nanmax(np.abs(np.r_[expected, name == "r2"]))
             assert_allclose(
                 found[name][end], expected, rtol=1e-7, atol=1e-9 * size, err_msg=f"{name} at {end}"
             )
@@ -148,3 +148,10 @@ def test_short_windows_give_no_warning():
 def test_what_is_refused(call, problem):
     with pytest.raises(ValueError, match=problem):
         call(*sample())
+
+
+def test_r2_is_centred_in_the_windows_where_a_feature_is_constant():
+    x, y = np.repeat([1.0, 2], 5), 10 + np.sin(np.arange(10.0))
+    assert_each_is_its_fit(
+        gf.rolling(x, np.stack([y, y]), 4, intercept=False)[1], x, y, 4, intercept=False
+    )

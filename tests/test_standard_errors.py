@@ -206,7 +206,7 @@ def test_a_joint_test_does_not_depend_on_the_origin(errors):
 def test_more_lags_than_rows():
     X, y = sample(9)
     expected = sm.OLS(y, terms(X, 1)).fit(cov_type="HAC", cov_kwds={"maxlags": 30}).bse[1:]
-    assert_allclose(gf.fit(X, y, errors=gf.NeweyWest(30)).stderr, expected, rtol=1e-10)
+    assert_allclose(gf.fit(X, y, errors=gf.NeweyWest(np.int64(30))).stderr, expected, rtol=1e-10)
 
 
 @pytest.mark.parametrize(
@@ -225,3 +225,20 @@ def test_more_lags_than_rows():
 def test_what_is_refused(call, problem):
     with pytest.raises(ValueError, match=problem):
         call(*sample())
+
+
+def test_merged_rows_with_no_weights():
+    X, y = sample(900)
+    for errors in ("HC0", "HC3"):
+        lazy = gf.fit(da.from_array(X, 200), y, errors=errors)
+        assert_allclose(lazy.cov, gf.fit(X, y, errors=errors).cov, rtol=1e-9)
+    assert_allclose(lazy.influence(X, y), gf.fit(X, y).influence(X, y), rtol=1e-8)
+
+
+def test_a_singular_covariance_gives_no_test():
+    X, y = sample(300, 1)
+    frame = pd.DataFrame({"a": X[:, 0], "c": ["s", "t", "u", "v", *["p", "q"] * 148]})
+    for errors in ("HC1", "HC2", gf.Cluster(frame.c)):
+        model = gf.fit(frame, y, errors=errors)
+        assert np.isnan(model.test("c")).all()
+        assert_allclose(model.test(0)[0], (model.coef[0] / model.stderr[0]) ** 2)

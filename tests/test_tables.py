@@ -118,3 +118,18 @@ def test_slopes_without_their_errors(xp, options):
     X[:, 1] += 9 * X[:, 0]
     model = gf.fit(xp.asarray(X), xp.asarray(y), 3, **options)
     assert_close(model.slope(xp.asarray(X), stderr=False), xp.host(model.slope(xp.asarray(X))[0]))
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda f: pd.cut(f.b, 3),
+        lambda f: f.day.dt.date,
+        lambda f: f.day.dt.tz_localize(None).dt.to_period("D"),
+        lambda f: f.day.astype("category"),
+    ],
+    ids=["intervals", "dates", "periods", "category"],
+)
+def test_keys_of_pandas_own_classes_join_too(sales, key):
+    frame = pd.DataFrame(sales).assign(key=key)
+    assert len(frame.merge(gf.fit(frame.a, frame.price, groups=frame.key).table(), on="key")) == 240

@@ -81,7 +81,8 @@ def rolling(
     groups : array or frame, shape (rows,) or (rows, keys), optional
         Each window then holds the latest rows of its own last row's group.
     errors : str or NeweyWest
-        As for `fit`. Kinds other than "classic" and "known" read each window's rows again.
+        As for `fit`. Kinds other than "classic" and "known" read each window's rows again, so
+        their time does grow with the window.
     intercept, weights, ridge, missing, axis, linear, terms, standardize, backend
         As for `fit`. `ridge` is one number.
 

@@ -36,7 +36,7 @@ def _fold(block: Any, k: int) -> tuple[Any, Any]:
 def apply_by_column(operation: Any, block: Any, values: Any, out: Any) -> None:
     """Write `operation(block, values[..., None])` to `out`. Both blocks are packed."""
     k = _rows_per_fold(block)
-    per_row = np.moveaxis(values, 0, -1)[..., None, :]
+    per_row = np.moveaxis(np.broadcast_to(values, block.shape[:-1]), 0, -1)[..., None, :]
     for part, other, target in zip(
         _fold(block, k), (np.tile(per_row, k), per_row), _fold(out, k), strict=True
     ):

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
 from gramfit._devices import Backend
 from gramfit._fusing.arguments import Arguments, Field
 from gramfit._fusing.cuda import CudaPrinter
@@ -35,7 +37,11 @@ class _Kernel:
             printer = _PRINTERS[self._language](self.program)
             body = printer.body()
             used = set(re.findall(r"\w+", "\n".join(body)))
-            types = {name: getattr(v, "dtype", None) for name, v in values.items() if name in used}
+            types = {
+                name: None if np.isscalar(v) else v.dtype
+                for name, v in values.items()
+                if name in used
+            }
             self._source = printer.source(body, types), list(types)
         source, names = self._source
         n_groups = -(-values["n_problems"] // (BLOCK if self._language == "python" else 1))

@@ -66,7 +66,7 @@ Errors = str | Cluster | NeweyWest
 def describe_errors(errors: Any) -> str:
     """Check the argument, and return the words by which a model knows it."""
     if isinstance(errors, NeweyWest):
-        return f"Newey-West, {errors.lags} lag{'s' * (errors.lags != 1)}"
+        return f"Newey-West, {errors.lags} lag{'' if errors.lags == 1 else 's'}"
     if isinstance(errors, Cluster):
         return "clustered"
     if not isinstance(errors, str) or errors not in _NAMED:

@@ -22,7 +22,7 @@ from gramfit._inputs.labels import subsets_by_code
 from gramfit._inputs.limits import check_levels
 from gramfit._inputs.named import by_feature_names
 from gramfit._inputs.schema import Column, Schema, ordered
-from gramfit._inputs.terms import columns_used
+from gramfit._inputs.terms import columns_used, parsed
 from gramfit._inputs.text import refuse_untidy
 from gramfit._passes.operand import Operand, as_days
 from gramfit._passes.rows import Category
@@ -158,7 +158,7 @@ class Features(NamedTuple):
         return Column(self.table.names[j] or "x0", ordered(levels, found.declared), found.declared)
 
     def with_levels(
-        self, in_use: Any, known: Schema | None, *, intercept: bool, whole: bool
+        self, in_use: Any, known: Schema | None, *, intercept: bool, terms: Any, whole: bool
     ) -> "Features":
         """Give each category the levels of the rows in use, and those already known.
 
@@ -167,11 +167,17 @@ class Features(NamedTuple):
         assert self.table is not None
         columns, n_rows = list(self.schema.spelled_out()), len(self.table.array)
         n_rows = n_rows if in_use is None else int(in_use.sum())
+        alone = [column.name for column in columns]
+        if terms is not None:
+            alone = [t[0].column for t in parsed(terms, self.schema.given or alone) if len(t) == 1]
+        # With no intercept, the first category that is a term by itself takes its place.
+        categories = {column.name for column in columns if column.levels is not None}
+        first = None if intercept else next(filter(categories.__contains__, alone), None)
         for j, column in enumerate(columns):
             if column.levels is not None:
                 seen = self._seen(j, in_use)
                 columns[j] = seen if known is None else column.united(seen)
-                columns[j], intercept = columns[j]._replace(has_baseline=intercept), True
+                columns[j] = columns[j]._replace(has_baseline=column.name != first)
                 check_levels(columns[j])
                 if (found := self.table.categories[j]) and found.is_text and not column.declared:
                     counted = n_rows if whole or (known is None and n_rows > _LONG_CHUNK) else 0

@@ -19,14 +19,25 @@ class Naming(NamedTuple):
     """For each key of the groups: its name, that of its narwhals type, and the type's details."""
 
 
+def _details(label: Any) -> list[Any]:
+    if hasattr(label, "tz"):
+        return [label.unit, label.tz and str(label.tz), "category"]
+    return [label.freqstr] if hasattr(label, "freqstr") else []
+
+
 def _key(name: str, series: Any) -> list[Any]:
     kind = type(series.dtype).__name__
     details = [
         getattr(series.dtype, d) for d in ("time_unit", "time_zone") if hasattr(series.dtype, d)
     ]
-    # pandas joins a category with its plain labels, of whatever type they are.
-    if kind in ("Categorical", "Enum") and series.implementation.is_pandas_like():
-        kind = ""
+    if series.implementation.is_pandas() and kind not in KEY_TYPES - {"Categorical", "Enum"}:
+        # pandas joins a category with its plain labels, but those must be of their own class.
+        first = (
+            (native := series.to_native()).iloc[int(native.notna().to_numpy().argmax())]
+            if len(series)
+            else None
+        )
+        return [name, type(first).__name__.replace("Timestamp", "Datetime"), *_details(first)]
     return [name, kind, *([list(series.dtype.categories)] if kind == "Enum" else details)]
 
 

@@ -160,7 +160,7 @@ _NOTHING_KNOWN = Known()
 
 
 def _with_levels(
-    features: Features, rows: Rows, groups: Coded | None, known: Known, **options: bool
+    features: Features, rows: Rows, groups: Coded | None, known: Known, **options: Any
 ) -> Features:
     in_use = rows_in_use(rows, groups)
     if known.schema is None or known.levels_may_grow:
@@ -253,7 +253,7 @@ def read_problem(
             features.check_columns_have_values()
     if features.schema.has_categories:
         features = _with_levels(
-            features, rows, coded, known, intercept=intercept, whole=not allow_empty
+            features, rows, coded, known, intercept=intercept, terms=terms, whole=not allow_empty
         )
         if (gaps := features.hidden_gaps()) is not None and gaps.any():
             if not omit:

@@ -177,5 +177,17 @@ class ChosenTerms:
 
     def products(self, terms: Iterable[Term] | None = None) -> Iterator[tuple[int, ...]]:
         """Yield the features of each term, and of each level where it holds a whole category."""
+        named = set(self._terms)
         for term in self._terms if terms is None else terms:
-            yield from itertools.product(*map(self._features_of, term))
+            # Beside the rest of the term, a category needs no slope for its first level.
+            yield from itertools.product(
+                *(
+                    self._features_of(part)[
+                        self._has_every_level(part) and term[:k] + term[k + 1 :] in named :
+                    ]
+                    for k, part in enumerate(term)
+                )
+            )
+
+    def _has_every_level(self, part: Part) -> bool:
+        return part.level is None and not self._columns[part.column].has_baseline

@@ -17,7 +17,7 @@ from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import tile_grid, write_tiles
 from gramfit._solvers.robust import row_keys
 from gramfit._sums.absorbed import Absorbed
-from gramfit._sums.design import Design, design_of, mixed_features, scaled_features
+from gramfit._sums.design import Design, design_of, mixed_features, scaled_features, with_weights
 from gramfit._sums.nested import NestedDesign, design_to_multiply, terms_held
 from gramfit._sums.scaling import Scaling
 from gramfit._sums.scores import unexplained_share
@@ -44,6 +44,7 @@ class Curves(NamedTuple):
     dropped: Array = None
     blind: Array = None
     bounds: Array = None
+    tags: Array = None
     lacking: Array = None
     """(1 + features, B): a line that is 0 only at rows whose levels the problem has."""
 
@@ -105,7 +106,7 @@ def _interval(tile: Tile, curves: Curves, *, observation: bool, basis: Basis, bk
 @compiled
 def _influence(tile: Tile, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
     """Return the leverage, the residual over the deviation without its row, and Cook's distance."""
-    xp, design = bk.xp, design_of(tile, curves.scaling, basis, bk)
+    xp, design = bk.xp, design_of(with_weights(tile, curves.scaling, bk), curves.scaling, basis, bk)
     leverage = _variance(curves.whitener, design.columns, bk)
     rest, freedom = unexplained_share(leverage, xp), curves.freedom[:, None]
     ratio = (design.y - design.times(curves.coef, xp)) / curves.noise[:, None] / xp.sqrt(rest)
@@ -284,7 +285,7 @@ def outliers_at(points: Points, curves: Curves, basis: Basis, strays: Any) -> Ar
         missed = missed if tile.w is None else missed * xp.sqrt(tile.w)
         found = (missed < own.bounds[0, :, None]) | (missed > own.bounds[1, :, None])
         if strays is not None:
-            keys = row_keys(tile, own.bounds, bk)
+            keys = row_keys(tile, own.tags, bk)
             found = found | bk.from_numpy(
                 strays.take(np.searchsorted(strays, keys), mode="clip") == keys
             )

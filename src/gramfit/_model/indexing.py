@@ -45,7 +45,13 @@ def _place_of(label: Any, labels: Any) -> int:
         if key.dtype.kind == "M" and isinstance(part, str):
             matches &= np.datetime_as_string(key, "auto") == part
         else:
-            wanted = plain_array([part])
+            wanted = plain_array(
+                [
+                    key.dtype.type(part)
+                    if key.dtype.kind == "f" and isinstance(part, float)
+                    else part
+                ]
+            )
             matches &= places_among(key.astype(str) if key.dtype.hasobject else key, wanted) == 0
     return int(np.argmax(matches)) if matches.any() else -1
 
@@ -68,7 +74,10 @@ def _positions(fitted: Fitted, key: Any) -> list[int | slice]:
         by_label = (
             fitted.groups is not None and axis == n_axes - 1 and kind_of(labels[axis]) == "numbers"
         )
-        if isinstance(item, slice) or (isinstance(item, numbers.Integral) and not by_label):
+        ends = (item.start, item.stop) if isinstance(item, slice) else ()
+        if not all(isinstance(end, numbers.Integral | None) for end in ends):
+            raise TypeError(f"A slice of a model goes by position, but this one is {item}.")
+        if ends or (isinstance(item, numbers.Integral) and not by_label):
             continue
         items[axis] = _place_of(item, labels[axis])
         if items[axis] < 0:

@@ -61,6 +61,8 @@ def information_criterion(fitted: Fitted, *, bayesian: bool) -> Array:
     bk, xp, solution = fitted.bk, fitted.bk.xp, fitted.solution
     units, n_obs = solution.scaling.units(bk), bk.floats(solution.n_obs)
     log_variance = xp.log(solution.rss / n_obs) + 2 * (xp.log(units.w) + xp.log(units.y))
+    if solution.robust_scale is not None:
+        return xp.full_like(solution.rss, _NAN)
     deviance = n_obs * (log_variance + 1 + math.log(2 * math.pi))
     deviance = deviance if solution.log_weights is None else deviance - solution.log_weights
     return _unless_ridged(

@@ -45,7 +45,7 @@ class Model(Statistics, Predictor):
         ----------
         key : int, slice, label or a tuple of those
             One for each of the first axes of the batch. A lone label finds its own axis.
-            Groups that are labelled by numbers go by label, and slices always by position.
+            Slices and integers are positions, except that integers label groups that are numbers.
 
         Returns
         -------

@@ -112,4 +112,8 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
         ours, theirs = left.factor.scaling.units(HOST), total.scaling.units(HOST)
         rss = left.factor.error_of(-left.factor.scaling.y_center[None, :] / ours.y, HOST.xp)
         share = explained_share(rss * (ours.y / theirs.y * ours.w / theirs.w) ** 2, total.rss, HOST)
-    return per_problem(np.where(total.n_obs > 0, share, np.nan), left.batch, HOST)
+    return per_problem(
+        np.where((total.n_obs > 0) & (left.factor.n_obs == total.n_obs), share, np.nan),
+        left.batch,
+        HOST,
+    )

@@ -74,6 +74,9 @@ def _for_each_point(
     if y is None:
         shape = layout.arrange(np.broadcast_to(0, (*batch, n_rows))).shape
     else:
+        logs = fitted.solution.log_weights
+        if weights is None and logs is not None and np.nan_to_num(fitted.bk.to_numpy(logs)).any():
+            raise ValueError("The fit had weights, so pass these rows' `weights` too, even if 1.")
         target = read_numbers("y", y, frames["y"], names)
         check_kinds(["`y`"], [target.kind], [fitted.response.kind])
         shape, layout = (
@@ -152,7 +155,8 @@ def evaluate(
 
 def plain_curves(fitted: Fitted, bk: Backend) -> Curves:
     """Return what predictions need, on `bk`."""
-    curves = Curves(fitted.solution.scaling, fitted.solution.coef, bounds=fitted.solution.bounds)
+    solution = fitted.solution
+    curves = Curves(solution.scaling, solution.coef, bounds=solution.bounds, tags=solution.tags)
     if fitted.previous is not None:
         with fitted.bk.scope():
             curves = pick_repeating(curves, range(math.prod(fitted.batch)), fitted.bk)
@@ -249,9 +253,8 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
         curves = pick(plain_curves(fitted, bk), broadcast_ids(fitted.batch, problem.batch), bk)
         spread = column_spread(rows)
         ours, theirs = curves.scaling.units(bk), spread.scaling.units(bk)
-        if rows.weighted:
-            # These weights have a scale of their own, whatever the fitted ones had.
-            curves = curves._replace(scaling=curves.scaling._replace(w_scale=theirs.w))
+        # These weights have a scale of their own, whatever the fitted ones had.
+        curves = curves._replace(scaling=curves.scaling._replace(w_scale=spread.scaling.w_scale))
 
         def slab(ids: Selection) -> Array:
             own = pick(curves, ids, bk)

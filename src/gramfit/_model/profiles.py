@@ -70,6 +70,11 @@ def profile(fitted: Fitted, X: Data, feature: str | int, level: float, n_points:
         features.table and features.table._replace(array=rows),
     )
     middle = prediction.predict(fitted, points, None, partial(prediction.plain_curves, fitted))
+    if np.isnan(middle).all():
+        raise ValueError(
+            "The model has no prediction at the typical values of `X`. Pass the rows that it was "
+            "fitted on."
+        )
     lower, upper = prediction.evaluate(
         fitted,
         points,

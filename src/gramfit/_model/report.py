@@ -207,8 +207,6 @@ def _notes(n: _Numbers) -> list[str]:
         "a ridge biases the coefficients": ridged.any(),
         "no degrees of freedom are left": fitted.errors != "known"
         and (np.isnan(n.freedom) & has_rows).any(),
-        "a row has a leverage of 1": fitted.errors in ("HC2", "HC3")
-        and (np.isnan(n.stderr).all(axis=0) & (n.freedom > 0) & ~ridged).any(),
         "there are no rows": not has_rows.all(),
         "there are more terms than rows, or too many for descent to form a Gram matrix": (
             np.isnan(solution.whitener[0, -1]) & has_rows & ~ridged

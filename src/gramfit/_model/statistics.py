@@ -117,7 +117,7 @@ class Statistics(Results):
         Returns
         -------
         statistic, pvalue : array, shape (...)
-            Wald's F. It is NaN if there are no more clusters than terms to test.
+            Wald's F. It is NaN if the covariance is singular, as with too few clusters.
 
         Examples
         --------

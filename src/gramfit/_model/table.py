@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -46,10 +47,30 @@ def _keys(fitted: Fitted) -> Iterator[tuple[str, Any, Sequence[Any]]]:
         yield "ridge", ridges, ()
 
 
+def _as_objects(labels: Any, kind: Sequence[Any]) -> Any:
+    """Rebuild pandas' periods, dates and intervals of numbers, which are kept as text or times."""
+    pandas = sys.modules["pandas"]
+    if kind[0] != "Interval":
+        return labels.astype(pandas.PeriodDtype(kind[1])) if kind[0] == "Period" else labels.dt.date
+    ends = labels.str[1:-1].str.split(", ", expand=True).apply(pandas.to_numeric, errors="coerce")
+    closed = {"(]": "right", "[)": "left", "[]": "both", "()": "neither"}[
+        labels[0][0] + labels[0][-1]
+    ]
+    if ends.isna().any(axis=None):
+        return labels
+    return pandas.Series(
+        pandas.IntervalIndex.from_arrays(ends[0], ends[1], closed), name=labels.name
+    )
+
+
 def _as_given(series: Any, kind: Sequence[Any]) -> Any:
     """Give a key its type again, as some libraries join only equal types."""
     import narwhals as nw
 
+    if len(kind) > 3:
+        return _as_given(series, kind[:3]).cast(nw.Categorical)
+    if kind and kind[0] in ("Period", "Interval", "date"):
+        return nw.from_native(_as_objects(series.to_native(), kind), series_only=True)
     if (
         not kind
         or kind[0] not in KEY_TYPES

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from gramfit._devices import HOST
-from gramfit._inputs.terms import ChosenTerms, as_terms
+from gramfit._inputs.terms import ChosenTerms, as_terms, parsed
 from gramfit._model import inference
 from gramfit._model.fitted import Fitted
 from gramfit._sums.qr import upper_factor
-from gramfit._types import Indices
+from gramfit._types import Array, Indices
 from gramfit.kernels._algebra import (
     apply,
     batch_first,
@@ -21,6 +21,9 @@ from gramfit.kernels._algebra import (
 )
 from gramfit.kernels._cholesky import whitener_of
 
+# A combination whose robust error is this far below its classic one has none: it is rounding.
+_SINGULAR = 1e5
+
 
 def terms_named(fitted: Fitted, names: Any) -> Indices:
     """Return places among the intercept and the terms. A column stands for all that hold it."""
@@ -30,9 +33,14 @@ def terms_named(fitted: Fitted, names: Any) -> Indices:
         dict(zip(schema.names, schema.features_of(), strict=True)),
         {name: 1 + k for k, name in enumerate(terms)},
     )
-    for name in as_terms(names):
-        if not isinstance(name, tuple) and str(name) in columns:
-            holds = np.isin(factors, columns[str(name)]).any(axis=1)
+    for item in as_terms(names):
+        name = (
+            item
+            if isinstance(item, str | tuple)
+            else parsed([item], schema.given or schema.names)[0][0].column
+        )
+        if name in columns:
+            holds = np.isin(factors, columns[name]).any(axis=1)
             own = (1 + np.flatnonzero(holds)).tolist()
         elif name in places:
             own = [places[name]]
@@ -70,10 +78,21 @@ def wald_test(fitted: Fitted, tested: Indices) -> tuple[Any, Any, Any, Any]:
     constraints = batch_last(np.where(live[..., None], constraints, 0.0), xp)
 
     coef = stack_rows([solution.folded(solution.coef, xp), solution.scaling.y_center[None, :]], xp)
-    spread = product(constraints[:, :-1], solution.folded(transposed(root, xp), xp), xp)
-    columns = np.concatenate([transposed(spread, xp), identity[..., None] * ~live.T])
-    whitener = whitener_of(upper_factor(batch_last(columns, xp), HOST), xp)
+
+    def spread_by(root: Array) -> Array:
+        return product(constraints[:, :-1], solution.folded(transposed(root, xp), xp), xp)
+
+    def whitener_for(spread: Array) -> Array:
+        columns = np.concatenate([transposed(spread, xp), identity[..., None] * ~live.T])
+        return whitener_of(upper_factor(batch_last(columns, xp), HOST), xp)
+
+    whitener = whitener_for(spread_by(root))
     statistic = sum_squares(apply(whitener, apply(constraints, coef, xp), xp) / noise, xp) / n_live
+    if solution.sandwich is not None:
+        classic = product(whitener, spread_by(solution.whitener), xp) * inference.scaled_noise(
+            fitted
+        )
+        statistic = np.where(np.abs(classic).max(axis=(0, 1)) < _SINGULAR, statistic, np.nan)
     freedom = inference.degrees_of_freedom(fitted)
     if solution.n_clusters is not None:
         freedom = solution.n_clusters - 1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from gramfit._devices import Backend
-from gramfit._passes.records import as_index, join_classes, map_fields
+from gramfit._passes.records import as_index, copied, join_classes, map_fields
 from gramfit._types import Array, Selection
 from gramfit.kernels._algebra import batch_last
 from gramfit.kernels._cholesky import SMALL_MATRIX
@@ -37,19 +37,25 @@ def _room_for(like: Array, count: int, bk: Backend) -> Array:
 def map_slabs(
     function: Callable[[Selection], Record],
     classes: Sequence[Selection],
-    elements_each: int,
+    elements_each: int | Callable[[Selection], int],
     bk: Backend,
 ) -> Record:
     """Compute a record for all problems, a slab at a time so that temporaries stay bounded.
 
     Each class lists problems in rising order, and no slab mixes classes. A problem needs about
-    `elements_each` values of working memory. With 0, all go in one slab.
+    `elements_each` values of working memory, which may depend on its class. With 0,
+    all go in one slab.
     """
-    room = bk.tile_elements // max(1, elements_each)
-    size = max(1, room // _SLABS_PER_TILE, min(room, _FEWEST_PROBLEMS))
-    if len(classes) == 1 and (len(classes[0]) <= size or not elements_each):
+
+    def size(ids: Selection) -> int:
+        room = bk.tile_elements // max(
+            1, elements_each(ids) if callable(elements_each) else elements_each
+        )
+        return max(1, room // _SLABS_PER_TILE, min(room, _FEWEST_PROBLEMS))
+
+    if len(classes) == 1 and (not elements_each or len(classes[0]) <= size(classes[0])):
         return function(classes[0])
-    slabs = [slab for ids in classes for slab in _cut(ids, size, bk.thread_count())]
+    slabs = [slab for ids in classes for slab in _cut(ids, size(ids), bk.thread_count())]
     ends = itertools.accumulate(map(len, slabs), initial=0)
     places = slabs if len(classes) > 1 else list(itertools.starmap(range, itertools.pairwise(ends)))
     return collect(function, slabs, places, bk)
@@ -73,12 +79,24 @@ def collect(
     count, lock = sum(map(len, places)), threading.Lock()
     results: list[Record] = []
 
+    def widened(out: Array, _: Array) -> Array:
+        return (
+            out
+            if out.shape[-1] == count
+            else copied(bk.xp.broadcast_to(out, (*out.shape[:-1], count)), bk)
+        )
+
     def store(task: tuple[Any, Selection]) -> None:
         part, place = function(task[0]), as_index(task[1])
         with lock:
             if not results:
                 results.append(map_fields(lambda a: _room_for(a, count, bk), part))
-        results[0] = map_fields(lambda out, a: bk.put_along(out, place, a, -1), results[0], part)
+            # A slab may bring a field that the earlier ones left out.
+            results[0] = room = map_fields(widened, results[0], part)
+        filled = map_fields(lambda out, a: bk.put_along(out, place, a, -1), room, part)
+        if not bk.on_host:
+            # Some libraries write to a copy. Those of the host have threads, and write in place.
+            results[0] = filled
 
     run(store, list(zip(slabs, places, strict=True)))
     return results[0]

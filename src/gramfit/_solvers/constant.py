@@ -1,7 +1,7 @@
 """With no intercept, the features may still add up to a constant. R² is then about the mean."""
 
 from gramfit._basis.terms import Basis, basis_for
-from gramfit._devices import Backend
+from gramfit._devices import Backend, Namespace
 from gramfit._solvers.driver import solve
 from gramfit._solvers.solution import Solution
 from gramfit._solvers.task import Task
@@ -14,10 +14,14 @@ from gramfit._types import Array
 _MOST_FEATURES = 2048
 
 
+def is_exact(ones: Solution, rounding: Array, xp: Namespace) -> Array:
+    """Tell where a y of 1 was fitted to within the features' rounding."""
+    return ~(ones.rss > (COEFFICIENTS + 4 * xp.max(rounding)) ** 2 * ones.tss)
+
+
 def _fits_ones(task: Task) -> Array:
-    """Tell where a task whose y is 1 is fitted, by its features alone, to within their rounding."""
-    xp, ones = task.bk.xp, solve(task._replace(basis=_features_of(task.basis), ridge=None))
-    return ~(ones.rss > (COEFFICIENTS + 4 * xp.max(task.rounding)) ** 2 * ones.tss)
+    ones = solve(task._replace(basis=_features_of(task.basis), ridge=None))
+    return is_exact(ones, task.rounding, task.bk.xp)
 
 
 def _features_of(basis: Basis) -> Basis:

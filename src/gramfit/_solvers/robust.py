@@ -16,6 +16,7 @@ from gramfit._solvers.losses import Clip, Huber, Loss, clip_bounds, huber_scale,
 from gramfit._solvers.solution import Solution, recode
 from gramfit._solvers.task import Task
 from gramfit._status import Status
+from gramfit._sums.columns import sum_log_weights
 from gramfit._sums.design import design_of
 from gramfit._types import Array, Indices, Selection
 from gramfit.kernels._algebra import finite_or_zero, nonzero, safe_norm
@@ -40,7 +41,8 @@ class _Slab:
         self.present = None if self.w is None else self.w != 0
         y = self.for_each_row(rows, lambda tile, _: bk.floats(tile.y))
         self.root = bk.full((1, 1), 1.0) if self.w is None else xp.sqrt(self.w)
-        size = finite_or_zero(median_size(y * self.root, self.present, bk), xp)
+        sizable = y != 0 if self.present is None else (y != 0) & self.present
+        size = finite_or_zero(median_size(y * self.root, sizable, bk), xp)
         self.floor = xp.maximum(64 * bk.eps * size, bk.constant(bk.limits.tiny))
         """(B, 1): residuals within this are rounding."""
 
@@ -89,8 +91,10 @@ class _Slab:
         if y is not None:
             rows = rows._replace(y=View(Operand("y", y, bk), range(len(ids))))
         solution = self._solver(task._replace(given_rows=rows))
+        size = task.basis.size
+        whitener = bk.xp.broadcast_to(solution.whitener, (size, size, solution.whitener.shape[-1]))
         # Each problem's part is about to be replaced on its own.
-        return map_fields(lambda array: copied(array, bk), solution)
+        return map_fields(lambda array: copied(array, bk), solution._replace(whitener=whitener))
 
 
 def _still_open(is_open: Array, solution: Solution, bk: Backend) -> Indices:
@@ -163,7 +167,7 @@ def _with_huber_errors(
         status=recode(solution.status, wrong, Status.INACCURATE, bk),
         centred=plain.centred,
         sandwich=solution.whitener * noise,
-        log_weights=bk.full((1,), float("nan")),
+        log_weights=None if task.rows.w is None else sum_log_weights(task.rows),
         robust_scale=scale[:, 0],
         bounds=xp.stack([-limit[:, 0], limit[:, 0]]),
     )
@@ -174,7 +178,7 @@ def _unconverged(solution: Solution, ids: Indices, slab: _Slab) -> Solution:
     return solution._replace(status=recode(solution.status, failed, Status.NOT_CONVERGED, slab.bk))
 
 
-def _clipped(slab: _Slab, loss: Clip, strays: list[Any]) -> Solution:
+def _clipped(slab: _Slab, loss: Clip, tags: Array, strays: list[Any]) -> Solution:
     bk, xp, count = slab.bk, slab.bk.xp, slab.task.n_problems
     everyone = ids = np.arange(count)
     whole = solution = slab.fit(ids)
@@ -198,7 +202,7 @@ def _clipped(slab: _Slab, loss: Clip, strays: list[Any]) -> Solution:
     if len(problems):
         one_each = Subsets(places, np.arange(len(places)), np.ones_like(places))
         tile = rows.select(problems).in_subsets(one_each).read(range(len(places)), range(1))
-        strays.append(row_keys(tile, bk.take(bounds, problems, -1), bk).ravel())
+        strays.append(row_keys(tile, bk.take(tags, problems), bk).ravel())
     # Clipping that leaves an exact fit of a few rows has found no curve.
     eroded = (whole.n_obs <= whole.rank) & xp.any(present & ~kept, axis=-1)
     logs = (
@@ -206,13 +210,13 @@ def _clipped(slab: _Slab, loss: Clip, strays: list[Any]) -> Solution:
         if rows.w is None
         else xp.sum(bk.keep_where(kept, xp.log(nonzero(slab.w, xp))), axis=-1)
     )
-    whole = whole._replace(bounds=bounds, log_weights=logs)
+    whole = whole._replace(bounds=bounds, tags=tags, log_weights=logs)
     return _unconverged(whole, np.union1d(ids, np.flatnonzero(bk.to_numpy(eroded))), slab)
 
 
-def row_keys(tile: Tile, bounds: Array, bk: Backend) -> Any:
-    """Hash each row's values with its problem's bounds (2, B): (B, m), on the host."""
-    parts = [*bk.to_numpy(tile.x), bk.to_numpy(tile.y), *bk.to_numpy(bounds)[..., None]]
+def row_keys(tile: Tile, tags: Array, bk: Backend) -> Any:
+    """Hash each row's values with its problem's tag (B,): (B, m), on the host."""
+    parts = [*bk.to_numpy(tile.x), bk.to_numpy(tile.y), bk.to_numpy(tags)[:, None]]
     keys = np.zeros(1, np.uint64)
     for part in parts:
         keys = (keys ^ (keys >> 29) ^ (part.astype(np.float64) + 0).view(np.uint64)) * np.uint64(
@@ -231,9 +235,13 @@ def solve_robustly(task: Task, loss: Loss, solver: Solve) -> tuple[Solution, Any
 
     def slab(ids: Selection) -> Solution:
         own = _Slab(task.select(ids), solver)
-        return _huber(own, loss) if isinstance(loss, Huber) else _clipped(own, loss, strays)
+        if isinstance(loss, Huber):
+            return _huber(own, loss)
+        return _clipped(own, loss, task.bk.constant(ids), strays)
+
+    def each(ids: Selection) -> int:
+        return max(_COPIES_OF_ROWS * task.rows.select(ids).n_rows, task.basis.size**2)
 
     check_finite(task.rows)
-    each = max(_COPIES_OF_ROWS * task.rows.n_rows, task.basis.size**2)
     solution = map_slabs(slab, task.rows.classes(roughly=False), each, task.bk)
     return solution, np.unique(np.concatenate(strays)) if strays else None

@@ -18,7 +18,7 @@ from gramfit._passes.records import (
 from gramfit._passes.rows import Rows, Subsets
 from gramfit._passes.slabs import map_slabs
 from gramfit._passes.windows import Windows, in_windows
-from gramfit._solvers.constant import centred_where, spans_constant
+from gramfit._solvers.constant import centred_where, is_exact, spans_constant
 from gramfit._solvers.driver import reduce_to_factor
 from gramfit._solvers.estimates import inflation
 from gramfit._solvers.normal import solve_more_targets, solve_normal
@@ -34,7 +34,7 @@ from gramfit._types import Array, Indices, Selection
 from gramfit.kernels._algebra import diagonal
 
 # A longer window is put together from the factors of pieces of this length, whatever its own is.
-_PIECE = 128
+_PIECE = 32
 _LONG = 4 * _PIECE
 # Long windows that their factors cannot solve are read whole, up to this many times the rows.
 _MOST_REREAD = 1024
@@ -158,10 +158,8 @@ def _refitted(task: Task, windows: Windows, ids: Indices, form: Form) -> Solutio
     return join_classes(parts, [places for places in classes if len(places)], bk)
 
 
-def solve_windows(task: Task, windows: Windows, form: Form, min_obs: int) -> Solution:
-    """Fit every window of every problem. A field as long as the rows is shared by the problems."""
+def _solved(task: Task, windows: Windows, form: Form, min_obs: int) -> Solution:
     bk, rows, count = task.bk, task.rows, task.n_problems * task.rows.n_rows
-    check_finite(rows)
     is_shared = rows.n_problems > 1 and rows.shares_design and task.ridge is None
     solution = (_on_one_design if is_shared else _each_alone)(task, windows, min_obs)
     unsolved = (
@@ -174,15 +172,32 @@ def solve_windows(task: Task, windows: Windows, form: Form, min_obs: int) -> Sol
             log_weights=pick(solution.log_weights, ids, bk)
         )
         solution = patch(solution, ids, again, count, bk)
-    if (
-        task.basis.intercept
-        or not task.basis.n_features
-        or not bk.to_numpy(spans := spans_constant(task)).any()
-    ):
+    return solution
+
+
+def _span_a_constant(task: Task, windows: Windows, min_obs: int) -> Array:
+    """Tell in which windows the features add up to a constant."""
+    bk, rows, count = task.bk, task.rows, task.n_problems * task.rows.n_rows
+    if bk.to_numpy(spans_constant(task)).all():
+        return bk.full((1,), True, bk.xp.bool)
+    rows = (rows.select(range(1)) if rows.shares_design else rows)._replace(fits_ones=True)
+    ones = Task.on_rows(rows, basis_for(task.basis.n_features, 1, (), False), None, task.rounding)
+    found = _solved(ones, windows, Form(), min_obs)
+    return pick_repeating(
+        is_exact(found, task.rounding, bk.xp) & (found.n_obs >= min_obs), range(count), bk
+    )
+
+
+def solve_windows(task: Task, windows: Windows, form: Form, min_obs: int) -> Solution:
+    """Fit every window of every problem. A field as long as the rows is shared by the problems."""
+    check_finite(task.rows)
+    bk, solution = task.bk, _solved(task, windows, form, min_obs)
+    if task.basis.intercept or not form.is_plain:
         return solution
-    spans = bk.take(bk.xp.broadcast_to(spans, (task.n_problems,)), np.arange(count) // rows.n_rows)
+    if not bk.to_numpy(spans := _span_a_constant(task, windows, min_obs)).any():
+        return solution
     constant = task._replace(basis=basis_for(0, 0), ridge=None, rounding=task.rounding[:0, :])
-    means = solve_windows(constant, windows, Form(), min_obs)
+    means = _solved(constant, windows, Form(), min_obs)
     return centred_where(solution, spans, means.tss, means.scaling, bk)
 
 

@@ -91,6 +91,8 @@ class Solution(NamedTuple):
     """The deviation of the noise in the user's units, where `rss` does not give it."""
     bounds: Array | None = None
     """(2, B): the least and greatest weighted residuals that are no outliers."""
+    tags: Array | None = None
+    """Each problem's place in the fit, by which the rows that it clipped are known."""
 
     @property
     def undetermined(self) -> Array | None:

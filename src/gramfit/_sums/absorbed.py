@@ -12,6 +12,7 @@ import numpy as np
 
 from gramfit._basis.polynomials import with_constant
 from gramfit._basis.terms import Basis
+from gramfit._devices import Namespace
 from gramfit._passes.operand import View
 from gramfit._passes.records import as_index, map_fields, pick
 from gramfit._passes.rows import Category, Rows, Subsets
@@ -19,6 +20,16 @@ from gramfit._passes.slabs import map_slabs
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array, Selection
 from gramfit.kernels._algebra import stack_rows, transposed
+
+
+def _of_the_others(values: Array, xp: Namespace) -> Array:
+    """Sum all but each entry of the last axis. Taking it from the total would lose a light rest."""
+    zero = xp.zeros_like(values[..., :1])
+    before = xp.cumulative_sum(xp.concat([zero, values[..., :-1]], axis=-1), axis=-1)
+    after = xp.cumulative_sum(
+        xp.flip(xp.concat([values[..., 1:], zero], axis=-1), axis=-1), axis=-1
+    )
+    return before + xp.flip(after, axis=-1)
 
 
 class Absorbed:
@@ -72,9 +83,9 @@ class Absorbed:
         return scaling._replace(center=center, scale=scale)
 
     def _indicators(self, scaling: Scaling) -> tuple[Array, Array]:
-        """Return each indicator's offset and reciprocal scale: (levels, B)."""
+        """Return each scaled indicator's value on its own rows, and on the others: (levels, B)."""
         own = (slice(self._own.start - 1, self._own.stop - 1), ...)
-        return scaling.offset[own], 1 / scaling.units(self.bk).x[own]
+        return (1 - scaling.center[own]) / scaling.units(self.bk).x[own], -scaling.offset[own]
 
     def _by_level(self, function: Callable[..., Any], *records: Any) -> Any:
         """Call `function(rows, ids, *records)` on each level's rows: (..., B, 1 + levels)."""
@@ -97,29 +108,33 @@ class Absorbed:
 
     def _for_all_terms(self, sums: Array, scaling: Scaling) -> Array:
         """Turn the other terms' sums (rest, ..., B, 1 + levels) into all terms': (p, ..., B)."""
-        xp, (offset, reciprocal) = self.bk.xp, self._indicators(scaling)
-        total, shape = xp.sum(sums, axis=-1), (offset.shape[0], *[1] * (sums.ndim - 3), -1)
-        own = xp.moveaxis(sums[0, ..., 1:], -1, 0) * xp.reshape(reciprocal, shape)
+        xp, shape = self.bk.xp, (len(self._category.features), *[1] * (sums.ndim - 3), -1)
+        on, off = (xp.reshape(value, shape) for value in self._indicators(scaling))
+        inside, outside = (
+            xp.moveaxis(a[..., 1:], -1, 0) for a in (sums[0, ...], _of_the_others(sums[0, ...], xp))
+        )
         return self.bk.take(
-            xp.concat([total, own - xp.reshape(offset, shape) * total[0, ...]]), self._order
+            xp.concat([xp.sum(sums, axis=-1), on * inside + off * outside]), self._order
         )
 
     def moments(self, scaling: Scaling, sum_moments: Callable[..., Any]) -> tuple[Array, ...]:
         """Return the Gram matrix, the terms times y, y times y, and the count of rows."""
-        bk, xp, (offset, reciprocal) = self.bk, self.bk.xp, self._indicators(scaling)
+        bk, xp, (on, off) = self.bk, self.bk.xp, self._indicators(scaling)
         gram, cross, yy, n_obs = self._by_level(
             lambda rows, _, s: sum_moments(rows, s, self.basis), self.scaling_of(scaling)
         )
-        if self._rows.shares_design and offset.shape[-1] == 1:
+        if self._rows.shares_design and off.shape[-1] == 1:
             gram, n_obs = gram[..., :1, :], n_obs[:1, :]
         rest = self._for_all_terms(gram, scaling)
-        # The sums of each indicator on each level's rows, and of the indicators with each other.
-        weights = gram[0, 0, :, 1:].T * reciprocal
-        centred = weights - offset * xp.sum(gram[0, 0, ...], axis=-1)
-        own = (
-            bk.eye(offset.shape[0])[..., None] * (weights * reciprocal)
-            - weights[:, None, :] * offset
-            - offset[:, None, :] * centred
+        inside, outside = (
+            a[:, 1:].T for a in (gram[0, 0, ...], _of_the_others(gram[0, 0, ...], xp))
+        )
+        # Each pair of indicators, over the rows of the first, of the second and of neither.
+        neither = xp.minimum(outside[:, None, :], outside) - xp.minimum(inside[:, None, :], inside)
+        pairs = (on * inside)[:, None, :] * off
+        pairs = pairs + transposed(pairs, xp) + off[:, None, :] * off * neither
+        own = xp.where(
+            bk.eye(off.shape[0])[..., None] > 0, on * on * inside + off * off * outside, pairs
         )
         first = int(not self._basis.intercept)
         beside = transposed(rest[self._own.start - first : self._own.stop - first, ...], xp)
@@ -137,12 +152,12 @@ class Absorbed:
 
     def split(self, scaling: Scaling, coef: Array) -> tuple[Array, Array]:
         """Return the other terms' coefficients, and what each level adds: (1 + levels, B)."""
-        xp, (offset, reciprocal) = self.bk.xp, self._indicators(scaling)
+        xp, (on, off) = self.bk.xp, self._indicators(scaling)
         coef = with_constant(coef, self._basis, self.bk)
         own = coef[self._own, :]
-        effects = xp.concat([xp.zeros_like(own[:1, :]), own * reciprocal]) - xp.sum(
-            own * offset, axis=0
-        )
+        elsewhere = own * off
+        effects = own * on + _of_the_others(elsewhere.T, xp).T
+        effects = xp.concat([xp.sum(elsewhere, axis=0)[None, :], effects])
         return self.bk.take(coef, self._rest), effects
 
     def residuals(

@@ -79,6 +79,13 @@ def root_weights(tile: Tile, scaling: Scaling, bk: Backend) -> Array | None:
     return root if scaling.w_scale is None else root / scaling.w_scale[:, None]
 
 
+def with_weights(tile: Tile, scaling: Scaling, bk: Backend) -> Tile:
+    """Spell out weights of 1 if the scaling has a unit for them, as that of merged rows does."""
+    if tile.w is not None or scaling.w_scale is None:
+        return tile
+    return tile._replace(w=bk.ones_row(tile.x.shape[-1]))
+
+
 def _expanded(tile: Tile, root: Array | None, scaling: Scaling, basis: Basis, bk: Backend) -> Array:
     """Build the constant and the terms, each times `root`: (1 + terms, B, m)."""
     x = tile.x

@@ -11,7 +11,7 @@ from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import add_records, reduce_tiles, tile_grid
 from gramfit._sums.absorbed import Absorbed
-from gramfit._sums.design import design_of
+from gramfit._sums.design import design_of, with_weights
 from gramfit._sums.nested import design_to_multiply, terms_held
 from gramfit._sums.powers_of_two import split_high
 from gramfit._sums.scaling import Scaling
@@ -103,7 +103,7 @@ def sum_residuals(
 
 @compiled
 def _tile_squares(tile: Tile, scaling: Scaling, coef: Array, *, basis: Basis, bk: Backend) -> Array:
-    design = design_to_multiply(tile, scaling, coef, basis, bk)
+    design = design_to_multiply(with_weights(tile, scaling, bk), scaling, coef, basis, bk)
     residual = design.y - design.times(coef, bk.xp)
     return bk.xp.vecdot(residual, residual)
 

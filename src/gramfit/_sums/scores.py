@@ -15,7 +15,7 @@ from gramfit._passes.records import as_index, pick
 from gramfit._passes.rows import Rows, Subsets, Tile, count_rows
 from gramfit._passes.slabs import map_slabs
 from gramfit._passes.tiling import add_records, fold_pairwise, reduce_tiles, tile_grid
-from gramfit._sums.design import design_of
+from gramfit._sums.design import design_of, with_weights
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array, Indices, Selection
 from gramfit.kernels._algebra import apply_to_rows, outer_over_rows, sum_squares
@@ -48,12 +48,14 @@ def unexplained_share(leverage: Array, xp: Namespace) -> Array:
 @compiled
 def _scores(tile: Tile, fit: Fit, *, power: int, basis: Basis, bk: Backend) -> Array:
     """Return whitened scores (r, B, m), each over (1 - leverage) to half of `power`."""
-    xp, design = bk.xp, design_of(tile, fit.scaling, basis, bk)
+    xp, design = bk.xp, design_of(with_weights(tile, fit.scaling, bk), fit.scaling, basis, bk)
     residuals = design.y - design.times(fit.coef, xp)
     whitened = apply_to_rows(fit.whitener, design.columns, xp)
     if power:
         rest = unexplained_share(sum_squares(whitened, xp), xp)
-        residuals = residuals / (rest if power == 2 else xp.sqrt(rest))
+        residuals = xp.where(
+            rest > 0, residuals / (rest if power == 2 else xp.sqrt(rest)), 0.0 * residuals
+        )
     out = bk.scratch((whitened.shape[0], *residuals.shape), "terms")
     return bk.compute_into(out, ..., "multiply", whitened, residuals)
 
@@ -101,7 +103,8 @@ def _summed_scores(rows: Rows, scaling: Scaling, coef: Array, basis: Basis) -> t
     bk, xp = rows.bk, rows.bk.xp
 
     def sums(tile: Tile, ids: range) -> tuple[Array, Array]:
-        design = design_of(tile, pick(scaling, ids, bk), basis, bk, constant_apart=True)
+        own = pick(scaling, ids, bk)
+        design = design_of(with_weights(tile, own, bk), own, basis, bk, constant_apart=True)
         residuals = design.y - design.times(pick(coef, ids, bk), xp)
         return design.transposed_times(residuals, xp), count_rows(tile, bk)
 

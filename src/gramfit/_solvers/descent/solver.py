@@ -138,7 +138,7 @@ def _minimize(objective: Objective, settings: GradientDescent) -> tuple[Solution
     bk, xp, rate = objective.bk, objective.bk.xp, settings.learning_rate
     direction_for: Callable[[Array], Array]
     if settings.batch_size is not None and settings.batch_size < objective.rows.n_rows:
-        direction_for = Epochs(objective, settings.batch_size, rate, settings.seed)
+        direction_for = Epochs(objective, int(settings.batch_size), rate, settings.seed)
         period = _EPOCHS_PER_CHECK
     else:
         direction_for, period = lambda g: (rate or 1.0) * objective.standardized(g), STEPS_PER_CHECK
