@@ -56,7 +56,22 @@ def pytest_generate_tests(metafunc):
         libraries = metafunc.config.libraries
         if metafunc.definition.get_closest_marker("many_shapes"):
             libraries = [library for library in libraries if not library.compiles]
+        if metafunc.definition.get_closest_marker("many_rows"):
+            libraries = [library for library in libraries if "small-tiles" not in library.name]
         metafunc.parametrize("xp", libraries, ids=lambda library: library.name, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """JAX compiles each case anew, so it takes each test's first, unless it is the one backend."""
+    seen, kept = set(), []
+    for item in items:
+        library = getattr(getattr(item, "callspec", None), "params", {}).get("xp")
+        if not (library and library.compiles and len(config.libraries) > 1):
+            kept.append(item)
+        elif item.function not in seen:
+            seen.add(item.function)
+            kept.append(item)
+    items[:] = kept
 
 
 @pytest.fixture

@@ -320,6 +320,7 @@ def test_data_as_users_hold_it(xp, form, weighted):
 @pytest.mark.many_shapes
 @pytest.mark.parametrize("n_rows", [250, 3000, 200_000])
 @pytest.mark.parametrize("n_levels", [2, 7, 30])
+@pytest.mark.many_rows
 def test_rounding_on_sorted_indicators_does_not_hide_their_dependence(xp, n_rows, n_levels):
     level = np.sort(rng(n_levels).integers(0, n_levels, n_rows))
     X = xp.asarray(0.7 * np.eye(n_levels)[level])
@@ -428,6 +429,7 @@ def test_a_constant_column_under_a_tiny_ridge(either_path):
 @pytest.mark.many_shapes
 @pytest.mark.parametrize("times", [400, 20_000, 240_000])
 @pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.many_rows
 def test_rounding_adds_up_on_repeated_rows(xp, times, intercept):
     X = np.array([[1.1, 1.12], [0.3, 0.31], [2.3, 2.27], [0.7, 0.74], [1.9, 1.9]])
     y = X.sum(axis=1) + np.array([1, -1, 2, 0, -2]) * 1e-3

@@ -155,3 +155,11 @@ def test_r2_is_centred_in_the_windows_where_a_feature_is_constant():
     assert_each_is_its_fit(
         gf.rolling(x, np.stack([y, y]), 4, intercept=False)[1], x, y, 4, intercept=False
     )
+
+
+@pytest.mark.parametrize("window", [1, 97, 250, 1100, None])
+def test_targets_on_one_long_design_equal_each_alone(window):
+    X, y = sample(3001, 2, (3,))
+    model, alone = (gf.rolling(X[0], targets, window, min_obs=1) for targets in (y, y[2]))
+    for name in ("coef", "intercept", "stderr", "r2", "status"):
+        assert_close(getattr(model, name)[2, 5:], getattr(alone, name)[5:], 1e-9)

@@ -124,7 +124,9 @@ def rolling(
         options.form(problem.schema, basis),
         Windows(segments, min(window or count, rows.n_rows)),
     )
-    check_matrices(basis, basis.size, count)
+    check_matrices(
+        basis, basis.size, max(rows.n_rows, count // basis.size) if rows.shares_design else count
+    )
     size = basis.size if form.chosen is None else len(form.chosen) + basis.intercept
     least = (window or size) if min_obs is None else options.min_obs
     problem = problem._replace(batch=(*problem.batch, rows.n_rows))

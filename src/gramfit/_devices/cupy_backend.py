@@ -117,7 +117,7 @@ class CupyBackend(IndexedBackend):
             yield
 
     def launch(self, source: str, arguments: Sequence[Any], n_items: int) -> None:
-        given = tuple(np.int64(a) if np.isscalar(a) else a for a in arguments)
+        given = tuple(a if isinstance(a, cupy.ndarray) else np.int64(a) for a in arguments)
         _compiled(source)((-(-n_items // _THREADS),), (_THREADS,), given)
 
     def is_out_of_memory(self, error: Exception) -> bool:

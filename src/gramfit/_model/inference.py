@@ -132,6 +132,15 @@ def reported_coefficients(fitted: Fitted) -> Array:
     return _unless_dropped(finite_coefficients(fitted), fitted)
 
 
+def slopes_as_solved(fitted: Fitted) -> Array | None:
+    """Return the coefficients (terms, B) if they need no work. Centring leaves a plane's slopes."""
+    solution = fitted.solution
+    changes = solution.scaling.scale, solution.dropped, fitted.lacking, fitted.places
+    if fitted.basis.crossed or not fitted.bk.mutable or any(part is not None for part in changes):
+        return None
+    return solution.coef[int(fitted.basis.intercept) :, :]
+
+
 def in_user_units(polynomials: Array, fitted: Fitted) -> Array:
     """Return the user's coefficients (1 + terms, k, B) for scaled polynomials (p, k, B)."""
     bk, basis, scaling = fitted.bk, fitted.basis, fitted.solution.scaling

@@ -11,7 +11,7 @@ from gramfit._devices import no_gradient
 from gramfit._inputs.limits import check_memory
 from gramfit._model import inference
 from gramfit._model.curves import Curves
-from gramfit._model.fitted import Fitted, dropped_terms, in_slabs, labelled
+from gramfit._model.fitted import Fitted, dropped_terms, in_slabs, labelled, per_problem
 from gramfit._types import Array
 
 
@@ -76,6 +76,11 @@ class Results:
     @functools.cached_property
     def coef(self) -> Array:
         """Each term's coefficient in the user's units, or NaN if it is dropped: (..., terms)."""
+        fitted = self._fitted
+        if (slopes := inference.slopes_as_solved(fitted)) is not None:
+            return labelled(
+                per_problem(slopes, fitted.batch, fitted.bk), fitted, fitted.dims, "term"
+            )
         return self._result(lambda f: inference.reported_coefficients(f)[1:, :], "term")
 
     @functools.cached_property

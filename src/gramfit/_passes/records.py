@@ -5,6 +5,7 @@ or 1 if the record names it in `ones_if_absent`.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -113,9 +114,10 @@ def join(
 def join_classes(parts: Sequence[Record], classes: Sequence[Selection], bk: Backend) -> Record:
     """Join the records of sets of problems that may interleave, into the problems' own order."""
     joined = join(parts, [len(ids) for ids in classes], bk)
-    in_order = all(isinstance(ids, range) for ids in classes) or (
-        len(parts) == 1 and (np.diff(classes[0]) > 0).all()
-    )
+    if all(isinstance(ids, range) for ids in classes):
+        in_order = all(a[-1] < b[0] for a, b in itertools.pairwise(classes))
+    else:
+        in_order = len(parts) == 1 and bool((np.diff(classes[0]) > 0).all())
     return joined if in_order else pick(joined, np.argsort(np.concatenate(classes)), bk)
 
 

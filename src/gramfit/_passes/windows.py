@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gramfit._basis.terms import as_slice
+from gramfit._devices import Backend
 from gramfit._passes.records import map_fields
 from gramfit._passes.rows import Rows, Subsets, Tile
 from gramfit._types import Array, Indices, Selection
@@ -28,6 +30,20 @@ class Blocks(NamedTuple):
     def before(self) -> "Blocks":
         """Return the block before each that has one."""
         return self._replace(starts=self.starts[self.follows] - self.length)
+
+    @property
+    def later(self) -> slice | Indices:
+        """The blocks that have one before them."""
+        return as_slice(np.flatnonzero(self.follows))
+
+    def added_to_later(self, values: Array, extra: Array, bk: Backend) -> Array:
+        """Add `extra` (..., later blocks, rows) to the start of `values` (..., blocks, rows)."""
+        later = self.later
+        if not isinstance(later, slice):
+            spread = bk.full((*extra.shape[:-2], extra.shape[-1], len(self.starts)), 0.0)
+            extra, later = bk.put_along(spread, later, extra.mT, -1).mT, slice(None)
+        key = (..., later, slice(0, extra.shape[-1]))
+        return bk.compute_into(values, key, "add", values[key], extra)
 
     @property
     def real(self) -> slice | Indices:
@@ -71,9 +87,14 @@ class Windows(NamedTuple):
     """They hold every row, and lie in their order."""
     length: int
 
+    @property
+    def is_grouped(self) -> bool:
+        """Whether there are several groups."""
+        return len(self.groups.starts) > 1
+
     def blocks(self, most_rows: int) -> Iterator[Blocks]:
         """Yield all the blocks, about `most_rows` rows at a time."""
-        order = self.groups.order if len(self.groups.starts) > 1 else None
+        order = self.groups.order if self.is_grouped else None
         short = self.groups._replace(lengths=np.minimum(self.groups.lengths, self.length))
         for ids in short.classes(roughly=False):
             first, lengths = self.groups.starts[ids], self.groups.lengths[ids]

@@ -23,9 +23,10 @@ from gramfit.kernels._algebra import (
     dot_over_terms,
     finite_or_zero,
     product,
+    sum_squares,
     transposed,
 )
-from gramfit.kernels.normal_equations import solve_moments, solve_whitened
+from gramfit.kernels.normal_equations import solve_moments
 
 
 class _Estimate(NamedTuple):
@@ -161,29 +162,26 @@ def solve_normal(
     return solution
 
 
-def solve_more_targets(
-    whitener: Array,
-    trace: Array,
-    cross: Array,
-    yy: Array,
-    entry_error: float,
-    *,
-    basis: Basis,
-    goal: Goal,
-    bk: Backend,
-) -> tuple[Array, Array, Array, Array]:
-    """Solve for T targets on each of B sound designs. Returns coef, rss, tss, and which to trust.
+def least_rss_share(trace: Array, entry_error: float, goal: Goal, bk: Backend) -> Array:
+    """Return how much of |y|^2 a fit must leave, to be sure of passing the tests above: (B,).
 
-    whitener (p, p, B), trace (B,), cross (p, T, B), yy (T, B). The tests are those above, with
-    `size` at its bound, which costs a target far less.
+    `size` is at most (1 + trace) |y|^2, and `yardstick` at least the residual sum of squares.
     """
-    xp, entry, large = bk.xp, entry_error * bk.eps, float(bk.limits.max) ** IN_RANGE
-    coef, explained = solve_whitened(batch_first(whitener, xp), xp.moveaxis(cross, 0, -1), xp)
-    rss, tss = (
-        yy - explained,
-        yy - (cross[0, ...] * whitener[0, 0, :]) ** 2 if basis.intercept else yy,
+    entry = entry_error * bk.eps
+    return (1 + trace) * bk.xp.maximum(
+        (entry * trace / goal.coef) ** 2, bk.constant(entry / (goal.rss or 1))
     )
-    error = _Estimate(entry, entry * trace, (1 + trace) * yy, tss)
-    trusted = _coefficients_are_accurate(error, goal) & _rss_is_accurate(error, rss, goal.rss or 1)
-    trusted = trusted & _y_is_centred(yy, tss) & (yy < large) & (yy > 1 / large)
-    return xp.moveaxis(coef, -1, 0), rss, tss, trusted
+
+
+def solve_more_targets(
+    whitener: Array, least_share: Array, whitened: Array, yy: Array, *, basis: Basis, bk: Backend
+) -> tuple[Array, Array, Array, Array]:
+    """Solve for T targets on each of B designs. Returns coef, rss, tss, and which to trust.
+
+    whitener (p, p, B), least_share (B,), whitened W A'y (p, T, B), yy (T, B)
+    """
+    xp, large = bk.xp, float(bk.limits.max) ** IN_RANGE
+    coef = dot_over_terms(whitener[:, :, None, :], whitened[:, None, ...], xp)
+    rss, tss = yy - sum_squares(whitened, xp), yy - whitened[0, ...] ** 2 if basis.intercept else yy
+    trusted = (rss >= least_share * yy) & _y_is_centred(yy, tss) & (yy < large) & (yy > 1 / large)
+    return coef, rss, tss, trusted

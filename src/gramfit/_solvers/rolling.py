@@ -1,10 +1,11 @@
 """A fit for each window. Running sums solve most, and the rest are fitted by their own rows."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from gramfit._basis.terms import Basis, basis_for
+from gramfit._basis.terms import Basis, as_slice, basis_for
 from gramfit._devices import Backend
 from gramfit._passes.finite import check_finite
 from gramfit._passes.records import (
@@ -17,11 +18,11 @@ from gramfit._passes.records import (
 )
 from gramfit._passes.rows import Rows, Subsets
 from gramfit._passes.slabs import map_slabs
-from gramfit._passes.windows import Windows, in_windows
+from gramfit._passes.windows import Blocks, Windows, in_windows
 from gramfit._solvers.constant import centred_where, is_exact, spans_constant
 from gramfit._solvers.driver import reduce_to_factor
 from gramfit._solvers.estimates import inflation
-from gramfit._solvers.normal import solve_more_targets, solve_normal
+from gramfit._solvers.normal import least_rss_share, solve_more_targets, solve_normal
 from gramfit._solvers.restricted import Form, solve_rows, solve_whole
 from gramfit._solvers.solution import Solution, mark_empty
 from gramfit._solvers.task import Task
@@ -29,7 +30,15 @@ from gramfit._status import Status
 from gramfit._sums.centering import Choice
 from gramfit._sums.factor import Factor
 from gramfit._sums.merging import merge
-from gramfit._sums.sliding import Sums, as_moments, flattened, over_windows, running_error
+from gramfit._sums.sliding import (
+    Sums,
+    as_moments,
+    flattened,
+    over_windows,
+    running_error,
+    window_sums,
+)
+from gramfit._sums.sliding_targets import SharedWindows
 from gramfit._types import Array, Indices, Selection
 from gramfit.kernels._algebra import diagonal
 
@@ -38,6 +47,12 @@ _PIECE = 32
 _LONG = 4 * _PIECE
 # Long windows that their factors cannot solve are read whole, up to this many times the rows.
 _MOST_REREAD = 1024
+_READS_PER_FACTORING = 16
+_TARGET_COPIES = 3
+
+
+def _room(basis: Basis) -> int:
+    return 2 * basis.size * (basis.size + 1)
 
 
 def _each_alone(task: Task, windows: Windows, min_obs: int) -> Solution:
@@ -49,20 +64,22 @@ def _each_alone(task: Task, windows: Windows, min_obs: int) -> Solution:
         solution = solve_normal(*given, guessed=True, basis=basis, goal=task.goal, bk=bk)
         return mark_empty(solution._replace(log_weights=logs), bk, min_obs)
 
-    def finish(sums: Sums, _: Selection) -> Solution:
-        sums = flattened(sums, sums.targets.shape[1], bk)
+    def slab(problems: range, blocks: Blocks) -> Solution:
+        sums = window_sums(task.rows, problems, blocks, basis)
         every = [range(sums.y_center.shape[0])]
         return map_slabs(lambda ids: solved(pick(sums, ids, bk)), every, basis.size**2 // 2, bk)
 
-    return over_windows(task.rows, windows, basis, finish)
+    return over_windows(task.rows, windows, _room(basis), slab)
 
 
 def _on_one_design(task: Task, windows: Windows, min_obs: int) -> Solution:
     """Factor each window once for all the targets. The result holds one set of its matrices."""
     bk, xp, basis, error = task.bk, task.bk.xp, task.basis, running_error(windows.length)
 
-    def design(sums: Sums, _: Selection) -> tuple[Solution, Array]:
-        moments, scaling, logs = as_moments(flattened(sums, 1, bk), basis, bk)
+    def design(problems: range, blocks: Blocks) -> tuple[Solution, Array]:
+        moments, scaling, logs = as_moments(
+            window_sums(task.rows, problems, blocks, basis), basis, bk
+        )
         # No term explains this target, so the verdict is on the design alone.
         moments = moments._replace(cross=xp.zeros_like(moments.cross), yy=xp.ones_like(moments.yy))
         given = moments, Choice(scaling), None, task.rounding, error
@@ -70,17 +87,42 @@ def _on_one_design(task: Task, windows: Windows, min_obs: int) -> Solution:
         trace = xp.sum(inflation(solution.whitener, diagonal(moments.gram, xp), xp), axis=0)
         return mark_empty(solution._replace(log_weights=logs), bk, min_obs), trace
 
-    shared, traces = over_windows(task.rows.select(range(1)), windows, basis, design)
+    shared, traces = over_windows(task.rows.select(range(1)), windows, _room(basis), design)
+    latest: list[Any] = [None]
 
-    def targets(sums: Sums, ends: Selection) -> tuple[Array, ...]:
-        own, trace = pick((shared, traces), ends, bk)
-        is_empty, cross, yy = own.n_obs < min_obs, sums.targets[:-1, ...], sums.targets[-1, ...]
-        given = xp.where(is_empty, float("nan"), own.whitener), trace, cross, yy, error.bound
-        coef, rss, tss, trusted = solve_more_targets(*given, basis=basis, goal=task.goal, bk=bk)
-        pending = ~((trusted & (own.pending == 0)) | is_empty)
-        return flattened((sums.y_center, coef, rss, tss, pending), yy.shape[0], bk)
+    def prepared(blocks: Blocks) -> Any:
+        """Make what the targets share once, as the slabs of some blocks come one after another."""
+        if (found := latest[0]) is None or found[0] is not blocks:
+            own, trace = pick((shared, traces), blocks.row_numbers, bk)
+            is_empty, is_sound = own.n_obs < min_obs, (own.pending == 0) & (own.n_obs >= min_obs)
+            sums = SharedWindows(
+                task.rows, blocks, basis, xp.where(is_sound, own.whitener, 0.0)
+            ).sums
+            share = xp.where(is_sound, least_rss_share(trace, error.bound, task.goal, bk), xp.inf)
+            latest[0] = found = (
+                blocks,
+                sums,
+                own.whitener,
+                share,
+                np.flatnonzero(bk.to_numpy(is_empty)),
+            )
+        return found[1:]
 
-    y_center, coef, rss, tss, pending = over_windows(task.rows, windows, basis, targets, gram=False)
+    def targets(problems: range, blocks: Blocks) -> tuple[Array, ...]:
+        sums, whitener, share, empty = prepared(blocks)
+        y_center, yy, whitened = sums(problems)
+        coef, rss, tss, trusted = solve_more_targets(
+            whitener, share, whitened, yy, basis=basis, bk=bk
+        )
+        if len(empty):
+            at, nan = as_slice(empty), bk.full((1,), float("nan"))
+            coef, rss = (bk.put_along(a, at, nan, -1) for a in (coef, rss))
+            trusted = bk.put_along(trusted, at, xp.isnan(nan), -1)
+        return flattened((y_center, coef, rss, tss, ~trusted), len(problems), bk)
+
+    y_center, coef, rss, tss, pending = over_windows(
+        task.rows, windows, _TARGET_COPIES * (basis.size + 1), targets
+    )
     scaling = shared.scaling._replace(y_center=y_center)
     return shared._replace(scaling=scaling, coef=coef, rss=rss, tss=tss, pending=pending)
 
@@ -144,7 +186,11 @@ def _refitted(task: Task, windows: Windows, ids: Indices, form: Form) -> Solutio
         own = in_windows(rows, windows, some)
         return solve_rows(task._replace(n_problems=len(some), given_rows=own), form)
 
-    is_long = windows.ending_on(ids % rows.n_rows).lengths > _LONG
+    lengths = windows.ending_on(ids % rows.n_rows).lengths
+    # Factoring the pieces of a whole series costs as much as reading it several times.
+    is_long = (lengths > _LONG) & (
+        lengths.sum() > _READS_PER_FACTORING * rows.n_rows * len(np.unique(ids // rows.n_rows))
+    )
     classes = [np.flatnonzero(is_long == kind) for kind in (False, True)]
     parts = [by_rows(ids[classes[0]])] if len(classes[0]) else []
     if len(long := ids[classes[1]]):
@@ -205,8 +251,8 @@ def window_means(rows: Rows, windows: Windows) -> Array:
     """Return the features' weighted means (features, B) in each window."""
     basis = basis_for(rows.x.operand.n_features, 1, (), False).with_constant
 
-    def finish(sums: Sums, _: Selection) -> Array:
-        gram = as_moments(flattened(sums, sums.targets.shape[1], rows.bk), basis, rows.bk)[0].gram
+    def slab(problems: range, blocks: Blocks) -> Array:
+        gram = as_moments(window_sums(rows, problems, blocks, basis), basis, rows.bk)[0].gram
         return gram[0, 1:, :] / gram[0, 0, :]
 
-    return over_windows(rows, windows, basis, finish)
+    return over_windows(rows, windows, _room(basis), slab)

@@ -31,6 +31,7 @@ from gramfit._types import Array, Data
 
 # A factor takes as much memory as a few dozen rows, and merging two takes as long as reading more.
 _FEWEST_ROWS = 128
+_WORTH_JOINING = 8
 _BLOCK_VALUES = 2**22
 
 
@@ -155,7 +156,9 @@ def _joined(parts: Sequence[Partial], places: Sequence[Any], batch: tuple[int, .
 def _with_rows(array: Array, axis: int, n_rows: int) -> Array:
     """Lengthen chunks that hold far fewer rows, and cut up the batch so that they stay small."""
     n_rows, longest = min(n_rows, array.shape[axis]), max(array.chunks[axis])
-    if array.numblocks[axis] == 1 or (2 * longest > n_rows and n_rows < array.shape[axis]):
+    if array.numblocks[axis] == 1 or (
+        _WORTH_JOINING * longest > n_rows and n_rows < array.shape[axis]
+    ):
         return array
     chunks = {axis: n_rows} | dict.fromkeys(range(axis), "auto")
     return array.rechunk(chunks, block_size_limit=_BLOCK_VALUES * array.dtype.itemsize)
