@@ -15,7 +15,18 @@ from threadpoolctl import threadpool_info
 import gramfit as gf
 from benchmarks.measure import best_time
 
-_VERSIONED = ["numpy", "scikit-learn", "scikit-learn-intelex", "torch", "jax", "numba", "polars-ds"]
+_VERSIONED = [
+    "numpy",
+    "scikit-learn",
+    "scikit-learn-intelex",
+    "torch",
+    "jax",
+    "numba",
+    "polars-ds",
+    "polars-ols",
+    "statsmodels",
+    "pyfixest",
+]
 
 
 def installed(package):

@@ -1,13 +1,15 @@
 """Every public job through every way in, on shapes drawn afresh."""
 
+import os
 from functools import partial
 
 import numpy as np
 
+from benchmarks.data import HOUSING
 from benchmarks.devices import installed
 from benchmarks.race import Job
 from benchmarks.work import Setting, Shape
-from benchmarks.workloads import descent, fits, transforms
+from benchmarks.workloads import descent, fits, series, statistics, transforms
 
 # Roughly the number of values that a job touches.
 SIZES = {"tiny": 3e2, "middling": 3e5, "large": 3e7}
@@ -33,8 +35,13 @@ def _jobs(rng, size):
         )
 
     tiny = size == "tiny"
+    if os.environ.get("GRAMFIT_REFERENCE_DATA") and not tiny:
+        for way in ("numpy", "frame", "stream", "estimator"):
+            yield job(
+                "fit", fits.fit, Shape(rows(200, 3000), 8, between(1, 3)), Setting((way,), HOUSING)
+            )
     settings = [Setting(), Setting(order="F"), Setting(dtype="float32")]
-    settings += [Setting((backend,)) for backend in filter(installed, ("torch", "jax"))]
+    settings += [Setting((backend,)) for backend in filter(installed, ("numba", "torch", "jax"))]
     for setting in [*settings, *(Setting((way,)) for way in ("frame", "stream", "estimator"))]:
         width = between(1, 4) if tiny else round(np.exp(rng.uniform(1, 5)))
         yield job("fit", fits.fit, Shape(rows(width, 3 * width + 20), width), setting)
@@ -68,5 +75,22 @@ def _jobs(rng, size):
     yield job("split", transforms.split, Shape(rows(10), between(2, 20)))
     shape = Shape(rows(300), between(1, 9 if tiny else 39))
     yield job("descent", descent.full_batch, shape, n_steps=between(200, 1000))
+    shape = Shape(rows(100, 600), between(1, 6))
+    yield job("rolling", series.rolling, shape)
+    length = between(60, 900)
+    for kind, workload in (("huber", series.huber), ("clipping", series.clipping)):
+        yield job(kind, workload, Shape(length, 1, between(1, 4), rows(10 * length, 2)))
+    width = between(2, 30)
+    for n_clusters in (0, between(20, 90)):
+        yield job(
+            "errors", statistics.robust, Shape(rows(3 * width, 200), width), n_clusters=n_clusters
+        )
+    yield job(
+        "levels",
+        statistics.many_levels,
+        Shape(rows(100, 400), between(1, 8)),
+        n_levels=between(20, 2000),
+    )
+    yield job("loo", statistics.leave_one_out, Shape(rows(100, 100), between(2, 40)))
     shape = Shape(rows(300, 200), between(2, 4), between(2, 4))
     yield job("validate", fits.cross_validation, shape)

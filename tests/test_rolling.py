@@ -163,3 +163,16 @@ def test_targets_on_one_long_design_equal_each_alone(window):
     model, alone = (gf.rolling(X[0], targets, window, min_obs=1) for targets in (y, y[2]))
     for name in ("coef", "intercept", "stderr", "r2", "status"):
         assert_close(getattr(model, name)[2, 5:], getattr(alone, name)[5:], 1e-9)
+
+
+@pytest.mark.parametrize("unit", [1, 1e-170])
+@pytest.mark.parametrize("options", [{}, {"intercept": False}, {"ridge": 0.5}], ids=str)
+def test_a_flag_that_is_constant_in_most_windows(unit, options):
+    X, y = sample(90, 2, (2,))
+    X = np.c_[np.arange(90) // 40 % 2 * unit, X[0, :, 0]]
+    degree = 2 if unit == 1 else 1
+    for model in (
+        gf.rolling(X, y, 15, degree, **options)[1],
+        gf.rolling(X, y[1], 15, degree, **options),
+    ):
+        assert_each_is_its_fit(model, X, y[1], 15, degree, ends=range(0, 90, 4), **options)

@@ -1,6 +1,7 @@
 """Jobs that pass over the rows and solve nothing."""
 
 import functools
+import inspect
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,11 @@ from benchmarks.work import Work, require
 
 
 def _applying(function, setting, *arrays):
-    return setting.ours(lambda way: functools.partial(function, *(place(a, way) for a in arrays)))
+    def prepare(way):
+        options = asking_for(way) if "backend" in inspect.signature(function).parameters else {}
+        return functools.partial(function, *(place(a, way) for a in arrays), **options)
+
+    return setting.ours(prepare)
 
 
 def _spot_check(sample):

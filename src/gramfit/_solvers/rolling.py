@@ -1,5 +1,7 @@
 """A fit for each window. Running sums solve most, and the rest are fitted by their own rows."""
 
+import functools
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,8 +18,9 @@ from gramfit._passes.records import (
     pick,
     pick_repeating,
 )
-from gramfit._passes.rows import Rows, Subsets
+from gramfit._passes.rows import Rows, Subsets, Tile
 from gramfit._passes.slabs import map_slabs
+from gramfit._passes.tiling import reduce_tiles, tile_grid
 from gramfit._passes.windows import Blocks, Windows, in_windows
 from gramfit._solvers.constant import centred_where, is_exact, spans_constant
 from gramfit._solvers.driver import reduce_to_factor
@@ -30,14 +33,10 @@ from gramfit._status import Status
 from gramfit._sums.centering import Choice
 from gramfit._sums.factor import Factor
 from gramfit._sums.merging import merge
-from gramfit._sums.sliding import (
-    Sums,
-    as_moments,
-    flattened,
-    over_windows,
-    running_error,
-    window_sums,
-)
+from gramfit._sums.moments import Moments
+from gramfit._sums.nodes import surplus_powers
+from gramfit._sums.scaling import Scaling
+from gramfit._sums.sliding import as_moments, flattened, over_windows, running_error, window_sums
 from gramfit._sums.sliding_targets import SharedWindows
 from gramfit._types import Array, Indices, Selection
 from gramfit.kernels._algebra import diagonal
@@ -55,19 +54,51 @@ def _room(basis: Basis) -> int:
     return 2 * basis.size * (basis.size + 1)
 
 
-def _each_alone(task: Task, windows: Windows, min_obs: int) -> Solution:
-    bk, basis, error = task.bk, task.basis, running_error(windows.length)
+def _holds_tiny_values(rows: Rows) -> bool:
+    bk, xp = rows.bk, rows.bk.xp
 
-    def solved(sums: Sums) -> Solution:
-        moments, scaling, logs = as_moments(sums, basis, bk)
-        given = moments, Choice(scaling), task.ridge, task.rounding, error
+    def count(tile: Tile, _: range) -> Array:
+        sizes = [xp.abs(bk.floats(a)) for a in (tile.x, tile.w) if a is not None]
+        return sum(xp.sum(bk.floats((a > 0) & (a < bk.limits.tiny**0.2)))[None] for a in sizes)
+
+    return bool(
+        bk.to_numpy(
+            reduce_tiles(rows, tile_grid(rows, 3 * rows.x.operand.n_features + 3), count)
+        ).any()
+    )
+
+
+def _window_solver(task: Task, windows: Windows, min_obs: int) -> Callable[..., Solution]:
+    """Return a function that solves windows, given their moments, scaling and log-weights."""
+    bk, xp, basis, error = task.bk, task.bk.xp, task.basis, running_error(windows.length)
+    squares_may_vanish = functools.cache(lambda: _holds_tiny_values(task.rows))
+
+    def solved(moments: Moments, scaling: Scaling, logs: Array | None) -> Solution:
+        # About one of its own values, a feature that is constant in a window is exactly 0.
+        first, dependent = int(basis.intercept), None
+        is_constant = diagonal(moments.gram, xp)[first : first + basis.n_features, :] == 0
+        is_constant = is_constant & (moments.n_obs >= max(min_obs, basis.size))
+        if bk.to_numpy(xp.any(is_constant)) and not squares_may_vanish():
+            dependent = surplus_powers(xp.where(is_constant, bk.constant(1.0), xp.inf), basis, bk)
+        given = moments, Choice(scaling, dependent), task.ridge, task.rounding, error
         solution = solve_normal(*given, guessed=True, basis=basis, goal=task.goal, bk=bk)
         return mark_empty(solution._replace(log_weights=logs), bk, min_obs)
+
+    return solved
+
+
+def _each_alone(task: Task, windows: Windows, min_obs: int) -> Solution:
+    bk, basis, solved = task.bk, task.basis, _window_solver(task, windows, min_obs)
 
     def slab(problems: range, blocks: Blocks) -> Solution:
         sums = window_sums(task.rows, problems, blocks, basis)
         every = [range(sums.y_center.shape[0])]
-        return map_slabs(lambda ids: solved(pick(sums, ids, bk)), every, basis.size**2 // 2, bk)
+        return map_slabs(
+            lambda ids: solved(*as_moments(pick(sums, ids, bk), basis, bk)),
+            every,
+            basis.size**2 // 2,
+            bk,
+        )
 
     return over_windows(task.rows, windows, _room(basis), slab)
 
@@ -76,16 +107,18 @@ def _on_one_design(task: Task, windows: Windows, min_obs: int) -> Solution:
     """Factor each window once for all the targets. The result holds one set of its matrices."""
     bk, xp, basis, error = task.bk, task.bk.xp, task.basis, running_error(windows.length)
 
+    solved = _window_solver(task, windows, min_obs)
+
     def design(problems: range, blocks: Blocks) -> tuple[Solution, Array]:
         moments, scaling, logs = as_moments(
             window_sums(task.rows, problems, blocks, basis), basis, bk
         )
         # No term explains this target, so the verdict is on the design alone.
         moments = moments._replace(cross=xp.zeros_like(moments.cross), yy=xp.ones_like(moments.yy))
-        given = moments, Choice(scaling), None, task.rounding, error
-        solution = solve_normal(*given, guessed=True, basis=basis, goal=task.goal, bk=bk)
-        trace = xp.sum(inflation(solution.whitener, diagonal(moments.gram, xp), xp), axis=0)
-        return mark_empty(solution._replace(log_weights=logs), bk, min_obs), trace
+        solution = solved(moments, scaling, logs)
+        return solution, xp.sum(
+            inflation(solution.whitener, diagonal(moments.gram, xp), xp), axis=0
+        )
 
     shared, traces = over_windows(task.rows.select(range(1)), windows, _room(basis), design)
     latest: list[Any] = [None]
