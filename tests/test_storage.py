@@ -203,3 +203,18 @@ def test_saving_over_a_file_keeps_its_mode(tmp_path):
     (path := tmp_path / "model.npz").touch(0o600)
     gf.fit(X, y).save(path)
     assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_version_2_files_of_chosen_terms_windows_and_losses_keep_opening():
+    """The first holds the values of statsmodels for a clustered fit."""
+    model = gf.load(FIXTURES / "model-v2-terms.npz")
+    assert model.terms == ["t^2", "t", "t kind[b]"]
+    assert_close(answer(model), [0.4548913408, 0.9993957163, -0.0843592253, 3.0115216759], 1e-9)
+    assert_close(model.stderr, [0.0310551452, 0.3039328195, 0.0984611054], 1e-8)
+    assert "Response price   Errors clustered, 4 clusters" in model.summary()
+    t, windows = np.arange(12.0), gf.load(FIXTURES / "model-v2-rolling.npz")
+    assert_close(windows.forecast(t)[:, 4:], [t[4:] ** 2 - 8, -t[4:]])
+    x = np.arange(20.0)
+    np.testing.assert_array_equal(
+        gf.load(FIXTURES / "model-v2-clip.npz").outliers(x, x + 90 * (x == 9)), x == 9
+    )
