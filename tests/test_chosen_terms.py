@@ -167,6 +167,11 @@ def test_terms_that_are_refused(flats, terms, problem):
         gf.fit(flats, flats.y, terms=terms)
 
 
+def test_a_degree_that_the_terms_do_not_reach_is_pointed_out():
+    with pytest.warns(gf.FitWarning, match="degree=3 was not used"):
+        assert gf.fit(*sample(), 3, terms=["x0"]).terms == ["x0"]
+
+
 def test_a_name_with_two_readings_is_refused():
     X = pd.DataFrame(sample(20, 3)[0], columns=["a", "b", "a b"])
     with pytest.raises(ValueError, match="two ways"):

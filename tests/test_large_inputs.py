@@ -62,3 +62,10 @@ def test_a_float32_quadratic(xp):
     X = rng.normal(3, 1, (9000, 12)).astype(np.float32)
     y = (X[:, 0] * X[:, 1] + rng.normal(size=9000)).astype(np.float32)
     assert_same_fit(gf.fit(xp.asarray(X), xp.asarray(y), 2), gf.fit(X.astype(float), y, 2), 1e-8)
+
+
+def test_thousands_of_short_groups_of_several_targets():
+    rng, labels = np.random.default_rng(0), np.repeat(np.arange(5000), 3)
+    x, slopes = np.tile([0.0, 1, 2], 5000), rng.normal(size=(4, 5000))
+    y = slopes[:, labels] * x + np.tile([1, -2, 1], 5000)
+    np.testing.assert_allclose(gf.fit(x, y, groups=labels).coef[..., 0], slopes, atol=1e-12)

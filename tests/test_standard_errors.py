@@ -241,4 +241,5 @@ def test_a_singular_covariance_gives_no_test():
     for errors in ("HC1", "HC2", gf.Cluster(frame.c)):
         model = gf.fit(frame, y, errors=errors)
         assert np.isnan(model.test("c")).all()
+        assert "The residuals say nothing" in model.summary()
         assert_allclose(model.test(0)[0], (model.coef[0] / model.stderr[0]) ** 2)

@@ -116,7 +116,7 @@ def test_a_summary_says_when_its_digits_cannot_reproduce_the_curve():
 def test_slopes_without_their_errors(xp, options):
     X, y = sample(90, 3)
     X[:, 1] += 9 * X[:, 0]
-    model = gf.fit(xp.asarray(X), xp.asarray(y), 3, **options)
+    model = gf.fit(xp.asarray(X), xp.asarray(y), 1 if "terms" in options else 3, **options)
     assert_close(model.slope(xp.asarray(X), stderr=False), xp.host(model.slope(xp.asarray(X))[0]))
 
 

@@ -366,14 +366,10 @@ def validation_curve(cv: CrossValidation, *, ax: Axes | None = None) -> Axes:
     ax = _axes(ax, "ridge" if by_ridge else "degree", "cross-validated mean squared error")
     across, lines = (cv.ridges, cv.degrees) if by_ridge else (cv.degrees, cv.ridges)
     best = (cv.ridge, cv.degree) if by_ridge else (cv.degree, cv.ridge)
-    x, errors = (
-        np.sort(across),
-        (errors if by_ridge else errors.swapaxes(0, 1))[:, np.argsort(across)],
-    )
-    means, spreads = (
-        errors.mean(axis=-1),
-        errors.std(axis=-1) / np.sqrt(max(1, errors.shape[-1] - 1)),
-    )
+    x = np.sort(across)
+    errors = (errors if by_ridge else errors.swapaxes(0, 1))[:, np.argsort(across)]
+    means = errors.mean(axis=-1)
+    spreads = errors.std(axis=-1) / np.sqrt(max(1, errors.shape[-1] - 1))
     colours = plt.get_cmap("viridis")(np.linspace(0, 0.9, len(lines)))
     for k, colour in zip(np.argsort(lines), colours, strict=True):
         is_best, label = lines[k] == best[1], f"{'degree' if by_ridge else 'ridge'} {lines[k]:g}"

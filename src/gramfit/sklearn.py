@@ -178,7 +178,7 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
                 "Use `partial_fit` for the first rows too."
             )
         options = ModelOptions.checked(
-            self.degree,
+            self.degree if self.terms is None else 1,
             self.intercept,
             self.ridge,
             self.missing,

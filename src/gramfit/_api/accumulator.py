@@ -64,7 +64,8 @@ class Accumulator:
         )
         if describe_errors(errors) not in PLAIN_ERRORS:
             raise ValueError(
-                f"{describe_errors(errors)} errors need the residuals of every row, which a stream "
+                f"This kind of errors ({describe_errors(errors)}) needs the residuals of every "
+                f"row, which a stream "
                 f"no longer has. Use `fit`, on Dask arrays if the rows do not fit in memory."
             )
         self._errors = errors

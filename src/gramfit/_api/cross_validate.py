@@ -20,8 +20,8 @@ from gramfit._inputs.options import (
 )
 from gramfit._inputs.problem import Problem, read_problem, row_numbers_in_use
 from gramfit._inputs.splits import Folds, given_folds, k_folds
-from gramfit._model.fitted import count_statuses, warn, warn_about
 from gramfit._model.model import Model
+from gramfit._model.outcomes import count_statuses, warn, warn_about
 from gramfit._passes.progress import progress_bar
 from gramfit._streams.validation import Grid, leave_one_out, score_folds
 from gramfit._types import Array, Data
@@ -209,7 +209,7 @@ def cross_validate(
             whole = scores.whole(winner.degree)
         best = fit_partial(whole, winner, problem)
     else:
-        best = fit_problem(problem, winner)
+        best = fit_problem(problem, winner._replace(degree=1))
     counts = Counter(count_statuses(best.solution.status, 1, bk))
     for status, count in scores.statuses:
         counts.update(count_statuses(status, count, bk))

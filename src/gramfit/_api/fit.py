@@ -25,7 +25,8 @@ def _check_loss(loss: Any, errors: str) -> None:
         raise TypeError(f"`loss` must be None, `gf.Huber()` or `gf.Clip()`, but it is {loss!r}.")
     if loss is not None and errors not in (PLAIN_ERRORS if isinstance(loss, Clip) else ["classic"]):
         raise ValueError(
-            f"{errors} errors are not offered with this loss. Leave `errors` unset, or refit with "
+            f"This kind of errors ({errors}) is not offered with this loss. Leave `errors` unset, "
+            f"or refit with "
             "`weights=~model.outliers(X, y)` and no loss."
         )
 
@@ -107,7 +108,7 @@ def fit(
     Warns
     -----
     FitWarning
-        Once, if any problem's `status` is not `Status.OK`.
+        Once, if any problem's `status` is not `Status.OK`. A batch may be partly `NO_DATA`.
 
     Examples
     --------

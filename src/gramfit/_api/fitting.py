@@ -12,6 +12,7 @@ from gramfit._inputs.problem import Problem
 from gramfit._inputs.shapes import broadcast_batches
 from gramfit._model.fitted import Fitted, flat_over
 from gramfit._model.levels import find_lacking
+from gramfit._model.outcomes import warn
 from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.progress import progress_bar
 from gramfit._passes.records import pick
@@ -45,8 +46,8 @@ def fit_problem(
 ) -> Fitted:
     """Fit rows that are at hand."""
     rows, basis = problem.rows, options.basis(problem.schema)
-    form = options.form(problem.schema, basis)
-    if not form.is_plain or loss is not None:
+    restriction = options.restriction(problem.schema, basis)
+    if not restriction.is_plain or loss is not None:
         what = "`loss`, `standardize` or `terms` that lack some of their divisors"
         if solver is not None:
             raise ValueError(f"Descent does not take {what}. Leave `solver` unset.")
@@ -60,10 +61,10 @@ def fit_problem(
     with progress_bar(progress, 0) as bar:
 
         def direct(task: Task) -> Solution:
-            return with_r2(solve_rows(task, form), task)
+            return with_r2(solve_rows(task, restriction), task)
 
         def with_r2(solution: Solution, task: Task) -> Solution:
-            if not (needs_r2 and form.is_plain):
+            if not (needs_r2 and restriction.is_plain):
                 return solution
             return centred_by_rows(
                 solution, task, known=not all(c.has_baseline for c in problem.schema.columns or ())
@@ -103,10 +104,10 @@ def fit_partial(part: Partial, options: ModelOptions, at_hand: Problem | None = 
     bk, basis = part.bk, options.basis(part.schema)
     batch = broadcast_batches({"the data": part.batch, "`ridge`": options.batch})
     part.check_dates_differ()
-    form = options.form(part.schema, basis)
+    restriction = options.restriction(part.schema, basis)
     with bk.scope(basis.size):
-        solution = part.solve(basis, form, flat_over(options.ridge, batch), batch)
-    if at_hand is not None and form.is_plain and bk.to_numpy(solution.pending).any():
+        solution = part.solve(basis, restriction, flat_over(options.ridge, batch), batch)
+    if at_hand is not None and restriction.is_plain and bk.to_numpy(solution.pending).any():
         return fit_problem(at_hand, options)
     with bk.scope(basis.size):
         whole = pick(part.factor, broadcast_ids(part.batch, batch), bk)
@@ -151,6 +152,8 @@ def as_fitted(
     if bk.narrows_results():
         with bk.scope():
             solution = mark_unrepresentable(solution, basis, bk, narrow=True)
+    if options.terms is not None and options.degree not in (1, basis.degree):
+        warn(f"`terms` lists every term, so degree={options.degree} was not used.")
     if options.min_obs > 1:
         with bk.scope():
             solution = mark_empty(solution, bk, options.min_obs)

@@ -10,8 +10,8 @@ from gramfit._inputs.frames import as_frame, check_indexes, column_names
 from gramfit._inputs.kinds import NUMBERS, check_kinds
 from gramfit._inputs.options import check_integer
 from gramfit._inputs.problem import make_rows, read_numbers
-from gramfit._model.fitted import per_problem
 from gramfit._model.inference import explained_share
+from gramfit._model.publishing import per_problem
 from gramfit._passes.finite import check_finite
 from gramfit._passes.operand import Operand
 from gramfit._passes.records import pick

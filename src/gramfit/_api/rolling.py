@@ -108,33 +108,32 @@ def rolling(
         raise ValueError("`rolling` takes neither an array of ridges nor clustered errors.")
     given_y = y
     X, y, weights, groups, axis, dims = arranged(X, y, weights, groups, axis)
-    settings: Any = {"omit": options.omit, "intercept": options.intercept, "terms": options.terms}
     problem = read_problem(
         X,
         y,
         weights=weights,
         axis=axis,
+        omit=options.omit,
+        intercept=options.intercept,
         fixed_origin=options.fixes_origin,
+        terms=options.terms,
         backend=backend,
-        **settings,
     )
     rows, segments = _in_groups(problem, groups, omit=options.omit)
     basis, count = options.basis(problem.schema), rows.n_problems * rows.n_rows
-    form, windows = (
-        options.form(problem.schema, basis),
-        Windows(segments, min(window or count, rows.n_rows)),
-    )
+    restriction = options.restriction(problem.schema, basis)
+    windows = Windows(segments, min(window or count, rows.n_rows))
     check_matrices(
         basis, basis.size, max(rows.n_rows, count // basis.size) if rows.shares_design else count
     )
-    size = basis.size if form.chosen is None else len(form.chosen) + basis.intercept
+    size = basis.size if restriction.chosen is None else len(restriction.chosen) + basis.intercept
     least = (window or size) if min_obs is None else options.min_obs
     problem = problem._replace(batch=(*problem.batch, rows.n_rows))
 
     def job(bk: Backend) -> tuple[Solution, Array]:
         strength = None if options.ridge is None else bk.constant([options.ridge])
         task = Task.on_rows(rows._replace(bk=bk), basis, strength, problem.rounding(bk))
-        solution = solve_windows(task, windows, form, least)
+        solution = solve_windows(task, windows, restriction, least)
         if may_lack_levels(problem, basis):
             return pick_repeating(solution, range(count), bk), window_means(task.rows, windows)
         return pick_repeating(solution, range(count), bk) if not bk.mutable else solution, None

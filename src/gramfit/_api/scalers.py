@@ -16,7 +16,7 @@ from gramfit._inputs.options import check_choice, check_integer
 from gramfit._inputs.problem import make_rows
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import broadcast_batches
-from gramfit._model.fitted import per_problem
+from gramfit._model.publishing import per_problem
 from gramfit._passes.finite import NotFiniteError, check_finite
 from gramfit._passes.operand import Operand, View, broadcast_ids
 from gramfit._passes.records import moved, pick

@@ -15,8 +15,10 @@ from gramfit._inputs.limits import check_result
 from gramfit._inputs.options import ModelOptions, check_integer, check_non_negative, check_seed
 from gramfit._inputs.problem import Problem, read_numbers, read_problem
 from gramfit._inputs.schema import Schema
-from gramfit._model.fitted import flat_over, per_problem, warn
+from gramfit._model.fitted import flat_over
 from gramfit._model.model import announced, plain_coefficients
+from gramfit._model.outcomes import warn
+from gramfit._model.publishing import per_problem
 from gramfit._passes.finite import check_if_spoilt
 from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.records import pick

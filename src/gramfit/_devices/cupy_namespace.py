@@ -49,10 +49,8 @@ class CupyNamespace(Namespace):
         factor = self.library.linalg.cholesky
         lower = factor(matrices[0])[None] if matrices.shape[0] == 1 else factor(matrices)
         # cuSOLVER gives up part way, and leaves numbers that do not rebuild the diagonal.
-        wanted, slack = (
-            self.linalg.diagonal(matrices),
-            8 * matrices.shape[-1] * float(self.finfo(lower.dtype).eps),
-        )
+        wanted = self.linalg.diagonal(matrices)
+        slack = 8 * matrices.shape[-1] * float(self.finfo(lower.dtype).eps)
         rebuilt = self.abs(self.sum(lower * lower, axis=-1) - wanted) <= slack * wanted
         sound = self.all(rebuilt & (self.linalg.diagonal(lower) > 0), axis=-1)
         return self.where(sound[:, None, None], lower, float("nan"))

@@ -40,10 +40,8 @@ def _cached_file(name: str, source: str) -> Path | None:
 def _compiled(source: str) -> Any:
     digest = hashlib.sha256((inspect.getsource(numba_primitives) + source).encode()).hexdigest()
     name = f"kernel_{digest[:32]}"
-    source, scope = (
-        source.replace("kernel", name, 1),
-        {"__name__": __name__, **numba_primitives.PRIMITIVES},
-    )
+    source = source.replace("kernel", name, 1)
+    scope = {"__name__": __name__, **numba_primitives.PRIMITIVES}
     path = _cached_file(name, source)
     exec(compile(source, str(path), "exec"), scope)
     options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}

@@ -23,7 +23,7 @@ class UntraceableError(Exception):
 class Node:
     """A float or a truth value. Whole numbers are floats until they are stored."""
 
-    __slots__ = ("args", "graph", "is_truth", "loop", "number", "op", "stage", "varies")
+    __slots__ = ("args", "graph", "is_truth", "loop", "loops_before", "number", "op", "varies")
 
     def __init__(self, graph: "Graph", op: str, args: tuple[Any, ...]) -> None:
         self.graph, self.op, self.args, self.number = graph, op, args, len(graph.nodes)
@@ -33,7 +33,7 @@ class Node:
         """Whether it differs between problems."""
         self.loop: int | None = next((n.loop for n in inputs if n.loop is not None), None)
         """The loop over rows that it belongs to, if it differs between rows."""
-        self.stage: int = max((node.stage for node in inputs), default=0)
+        self.loops_before: int = max((node.loops_before for node in inputs), default=0)
         """How many loops must have ended before it is known."""
 
     @property

@@ -22,6 +22,8 @@ Result = TypeVar("Result")
 Parameters = ParamSpec("Parameters")
 
 _PRINTERS: dict[str, type[Printer]] = {"cuda": CudaPrinter, "python": PythonPrinter}
+# What a problem with no rows counts for, when deciding whether a job is worth a kernel.
+_ROWS_PER_SOLVE = 16
 _REDUCTIONS = {"add": "sum", "minimum": "min", "maximum": "max"}
 
 
@@ -58,6 +60,11 @@ def _kernel_for(
         return None
 
 
+def _backend_of(args: tuple[Any, ...], settings: dict[str, Any]) -> Backend:
+    bk: Backend = settings["bk"] if "bk" in settings else args[0].bk
+    return bk
+
+
 class _Call:
     """One launch: its arguments, its kernel and the arrays that it writes."""
 
@@ -68,7 +75,7 @@ class _Call:
         settings: dict[str, Any],
         n_steps: int,
     ) -> None:
-        self.bk = bk = settings["bk"] if "bk" in settings else args[0].bk
+        self.bk = bk = _backend_of(args, settings)
         self.arguments = arguments = Arguments(args, bk)
         counts = [rows.n_problems for rows in arguments.rows]
         self.n_problems = max(counts + [field.shape[-1] for field in arguments.fields.values()])
@@ -78,7 +85,7 @@ class _Call:
             rows.shares_design and rows.x.operand.n_features for rows in arguments.rows
         ):
             raise UntraceableError
-        if self.n_problems * (self.n_rows or n_steps * 16) < bk.fusing.least_rows:
+        if self.n_problems * (self.n_rows or n_steps * _ROWS_PER_SOLVE) < bk.fusing.least_rows:
             raise UntraceableError
         kernel = _kernel_for(function, arguments.forms, tuple(settings.items()), bk.fusing.language)
         if kernel is None:
@@ -158,8 +165,11 @@ def fusable(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
 
     @functools.wraps(function)
     def run(*args: Any, **settings: Any) -> Result:
-        bk = settings["bk"] if "bk" in settings else args[0].bk
-        result = None if bk.fusing is None else fused(function, *args, **settings)
+        result = (
+            None
+            if _backend_of(args, settings).fusing is None
+            else fused(function, *args, **settings)
+        )
         return function(*args, **settings) if result is None else result
 
     return run

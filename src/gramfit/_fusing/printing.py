@@ -1,6 +1,14 @@
 """The lines that CUDA C and Python share. Only numbers and our own names ever enter them.
 
 A kernel works on problem `b`, in one `lane` of its rows. Row `i` of those is at `row` in memory.
+Besides each array and its strides, it takes:
+
+    n_problems, n_lanes   how many of each there are
+    row_gap               `n_lanes` if the lanes take turns at the rows, as on a GPU, or else 1
+    lane_rows             the rows of each lane, or 0 for equal shares
+    n_steps               how many lanes one thread takes in order; in descent, each is a step
+
+`accumulate` is a sum that the compiler may reorder to use vectors, and `plus` one that it may not.
 """
 
 import math
@@ -13,7 +21,8 @@ from gramfit._fusing.graph import NEUTRAL, Node, Scalar
 from gramfit._fusing.program import Output, Program
 
 _MOST_INTERLEAVED = 7
-_FORMS = {
+_ROWS_AHEAD = 24
+_TEMPLATES = {
     "add": "{} + {}",
     "subtract": "{} - {}",
     "multiply": "{} * {}",
@@ -107,7 +116,7 @@ class Printer(ABC):
             source, feature, _ = node.args
             value = self.loaded(source.name, source.dtype, self.in_row(source, feature))
         else:
-            value = _FORMS[node.op].format(*map(self.text, node.args))
+            value = _TEMPLATES[node.op].format(*map(self.text, node.args))
         return self.let(f"v{node.number}", value, "bool" if node.is_truth else "float")
 
     def place_in(self, name: str, entry: Any, along: str = "lane") -> str:
@@ -130,7 +139,8 @@ class Printer(ABC):
         if form.is_ordered:
             length, first = (f"{name}_{k}[b * {name}_{k}_problem]" for k in ("lengths", "starts"))
             count, row = length, f"{name}_order[{first} + i]"
-            inside += self.looking_ahead(form, f"{name}_order[{first} + min(i + 24, {length} - 1)]")
+            ahead = f"{name}_order[{first} + min(i + {_ROWS_AHEAD}, {length} - 1)]"
+            inside += self.looking_ahead(form, ahead)
         inside.append(self.let("row", row, "int"))
         inside += [self.defined(node) for node in program.nodes if node.loop == loop]
         # Vectors of rows would have to be gathered, which is slower than one row at a time.

@@ -63,7 +63,7 @@ class Program:
         self.fills = any(out.loop is not None for out in self.outputs)
         """Whether it gives values for each row."""
         self.splits = len(self.loops) == 1 and all(
-            out.reduction or all(getattr(v, "stage", 0) == 0 for v in out.values)
+            out.reduction or all(getattr(v, "loops_before", 0) == 0 for v in out.values)
             for out in self.outputs
         )
         """Whether a problem's rows can be shared among several lanes."""
@@ -78,14 +78,14 @@ class Program:
         if not nodes and symbols.memory_order is None:
             return symbols.values.astype(symbols.dtype)
         loop = None if symbols.memory_order is None else len(self.loops) - 1
-        kinds = {getattr(v, "op", "") == "reduce" and v.args[0] for v in values}
+        kinds = {v.args[0] if isinstance(v, Node) and v.op == "reduce" else None for v in values}
         output = Output(
             f"out{len(self.outputs)}",
             symbols,
             values,
             loop,
             loop is not None or any(node.varies for node in nodes),
-            kinds.pop() or None if len(kinds) == 1 else None,
+            kinds.pop() if len(kinds) == 1 else None,
         )
         self.outputs.append(output)
         return output
@@ -102,7 +102,9 @@ class Program:
         return [
             node
             for node in self.nodes
-            if node.loop is None and node.stage == loop and node.op not in ("field", "reduce")
+            if node.loop is None
+            and node.loops_before == loop
+            and node.op not in ("field", "reduce")
         ]
 
     def sums(self, loop: int) -> list[Node]:

@@ -132,13 +132,13 @@ _LIBRARY: dict[str, Any] = {
 }
 
 _OPERATORS = {"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide"}
-_OPERATORS |= {"and": "logical_and", "or": "logical_or", "eq": "equal", "ne": "not_equal"}
-_OPERATORS |= {"lt": "less", "le": "less_equal", "neg": "negative", "invert": "logical_not"}
-_MIRRORED = {"lt": "gt", "le": "ge"}
+_OPERATORS |= {"and": "logical_and", "or": "logical_or", "lt": "less", "le": "less_equal"}
+_MIRRORED = {{"lt": "gt", "le": "ge"}.get(name, f"r{name}"): op for name, op in _OPERATORS.items()}
+_OPERATORS |= {"eq": "equal", "ne": "not_equal", "neg": "negative", "invert": "logical_not"}
 for _name, _op in _OPERATORS.items():
-    _mirror = _MIRRORED.get(_name, f"r{_name}")
     setattr(Symbols, f"__{_name}__", functools.partialmethod(lambda *a, op: _each(op, *a), op=_op))
-    setattr(Symbols, f"__{_mirror}__", lambda a, b, op=_op: _each(op, b, a))
+for _name, _op in _MIRRORED.items():
+    setattr(Symbols, f"__{_name}__", lambda a, b, op=_op: _each(op, b, a))
 for _name, _method in (("pow", _power), ("matmul", _matmul)):
     setattr(Symbols, f"__{_name}__", _method)
 

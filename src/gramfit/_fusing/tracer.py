@@ -86,7 +86,7 @@ class Tracer(Backend):
             def total(value: Scalar) -> Node:
                 varies = getattr(value, "varies", False) or self.loops[loop].is_ordered
                 return graph.node(
-                    "reduce", op, value, loop, loop=None, stage=loop + 1, varies=varies
+                    "reduce", op, value, loop, loop=None, loops_before=loop + 1, varies=varies
                 )
 
             return Symbols(np.frompyfunc(total, 1, 1)(field.values), field.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gramfit._inputs.frames import as_frame, check_indexes, is_series
-from gramfit._inputs.groups import check_labelled, code_groups, on_host
+from gramfit._inputs.groups import code_groups, on_host
 from gramfit._inputs.labels import code_array, subsets_by_code
 from gramfit._inputs.options import check_integer
 from gramfit._inputs.problem import Problem, rows_in_use
@@ -84,13 +84,19 @@ def cluster_cells(cluster: Cluster, problem: Problem) -> Cells:
     check_indexes({**(problem.frames or {}), "labels": frame})
     if frame is not None and not is_series(frame) and frame.shape[1] > 1:
         raise ValueError("`Cluster` takes one column of labels. Two-way clustering is not offered.")
-    try:
-        coded = code_groups(labels, frame, (n_rows,))
-        if coded.has_gaps:
-            check_labelled(coded, _in_some_fit(problem))
-    except (TypeError, ValueError) as error:
-        message = str(error).replace("`groups`", "`Cluster`").split(", as missing=")[0]
-        raise type(error)(message.replace("groups=", "labels=")) from None
+    if isinstance(labels, str) or (
+        shape := np.shape(labels)[: 1 if frame is not None else None]
+    ) != (n_rows,):
+        found = f"the text {labels!r}" if isinstance(labels, str) else f"of shape {shape}"
+        raise ValueError(
+            f"`Cluster` must give one label to each of the {n_rows:,} rows, but its labels are "
+            f"{found}."
+        )
+    coded = code_groups(labels, frame, (n_rows,))
+    if coded.has_gaps and (unlabelled := (coded.codes < 0) & _in_some_fit(problem)).any():
+        raise ValueError(
+            f"`Cluster` has no label at row {np.argmax(unlabelled)}. Give it one, or drop that row."
+        )
     n_labels = len(coded.labels)
     if rows.subsets is None:
         cells = subsets_by_code(coded.codes, n_labels)

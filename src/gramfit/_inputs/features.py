@@ -65,11 +65,9 @@ class _Indicators(Operand):
         j = int(np.argmax([len(features) for features in self._features]))
         if len(features := self._features[j]) < _MANY_LEVELS:
             return None
-        found, columns, wanted = (
-            self._table.categories[j],
-            list(self._schema.spelled_out()),
-            self._codes[j].ravel(),
-        )
+        found = self._table.categories[j]
+        columns = list(self._schema.spelled_out())
+        wanted = self._codes[j].ravel()
         assert found is not None
         places = np.zeros(len(found.labels) + 1, np.intp)
         places[wanted], places[-1] = 1 + np.arange(len(wanted)), -1

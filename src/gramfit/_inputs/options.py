@@ -11,7 +11,7 @@ from gramfit._inputs.arrays import as_host_floats, is_labelled
 from gramfit._inputs.limits import MAX_DEGREE, check_terms
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.terms import ChosenTerms, as_terms
-from gramfit._solvers.restricted import Form
+from gramfit._solvers.restricted import Restriction
 from gramfit._types import Data, Indices
 
 
@@ -110,7 +110,7 @@ class ModelOptions(NamedTuple):
         """Return the numbers in `basis` of the terms, if the user chose them."""
         return None if self.terms is None else ChosenTerms(self.terms, schema).places(basis)
 
-    def form(self, schema: Schema, basis: Basis) -> Form:
+    def restriction(self, schema: Schema, basis: Basis) -> Restriction:
         """Return how the model differs from the plain fit of `basis`."""
         places = self.places(schema, basis)
         # Only a complete polynomial has a well-conditioned basis through the origin.
@@ -118,7 +118,7 @@ class ModelOptions(NamedTuple):
             len(places) == basis.n_terms and (basis.intercept or not basis.chosen)
         )
         standardized = self.standardize and self.ridge is not None and basis.n_features > 0
-        return Form(None if is_whole else np.sort(places), standardized)  # type: ignore[arg-type]
+        return Restriction(None if is_whole else np.sort(places), standardized)  # type: ignore[arg-type]
 
     def basis(self, schema: Schema) -> Basis:
         """Return the terms of the model on these columns, and the divisors that they lack."""

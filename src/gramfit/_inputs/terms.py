@@ -179,15 +179,10 @@ class ChosenTerms:
         """Yield the features of each term, and of each level where it holds a whole category."""
         named = set(self._terms)
         for term in self._terms if terms is None else terms:
-            # Beside the rest of the term, a category needs no slope for its first level.
-            yield from itertools.product(
-                *(
-                    self._features_of(part)[
-                        self._has_every_level(part) and term[:k] + term[k + 1 :] in named :
-                    ]
-                    for k, part in enumerate(term)
-                )
-            )
-
-    def _has_every_level(self, part: Part) -> bool:
-        return part.level is None and not self._columns[part.column].has_baseline
+            features = [*map(self._features_of, term)]
+            for k, part in enumerate(term):
+                has_every_level = part.level is None and not self._columns[part.column].has_baseline
+                # Beside the rest of the term, a category needs no slope for its first level.
+                if has_every_level and term[:k] + term[k + 1 :] in named:
+                    features[k] = features[k][1:]
+            yield from itertools.product(*features)

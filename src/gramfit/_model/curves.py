@@ -12,10 +12,10 @@ from gramfit._basis.polynomials import with_constant, with_crossed
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, backend_of, compiled
 from gramfit._fusing.launch import fused
+from gramfit._passes.hashing import row_keys
 from gramfit._passes.records import map_fields, pick
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import tile_grid, write_tiles
-from gramfit._solvers.robust import row_keys
 from gramfit._sums.absorbed import Absorbed
 from gramfit._sums.design import Design, design_of, mixed_features, scaled_features, with_weights
 from gramfit._sums.nested import NestedDesign, design_to_multiply, terms_held

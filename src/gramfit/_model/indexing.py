@@ -114,10 +114,8 @@ def indexed(fitted: Fitted, key: Any) -> Fitted:
         last = items.pop()
         part = part._replace(groups=fitted.groups[last] if isinstance(last, slice) else None)
     if fitted.previous is not None:
-        kept, places = (
-            np.arange(len(fitted.previous))[items[-1]],
-            np.full(len(fitted.previous) + 1, -1),
-        )
+        kept = np.arange(len(fitted.previous))[items[-1]]
+        places = np.full(len(fitted.previous) + 1, -1)
         places[kept] = np.arange(kept.size).reshape(kept.shape)
         part = part._replace(previous=places[fitted.previous[kept]] if kept.ndim else None)
     if fitted.dims is not None:

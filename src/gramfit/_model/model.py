@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from gramfit._model import inference
-from gramfit._model.fitted import Fitted, count_statuses, printable, warn_about
+from gramfit._model.fitted import Fitted
 from gramfit._model.indexing import indexed
+from gramfit._model.outcomes import count_statuses, printable, warn_about
 from gramfit._model.predictor import Predictor
 from gramfit._model.statistics import Statistics
 from gramfit._model.storage import read_model, write_model
@@ -20,9 +21,9 @@ _TERMS_IN_REPR = 6
 class Model(Statistics, Predictor):
     """One fitted polynomial, or a batch of them.
 
-    Get one from `fit`, `Accumulator.fit`, `cross_validate` or `load`. It holds no rows, and each
-    statistic is computed when it is first asked for. Shapes below write the batch as `...`,
-    which is empty for a single problem.
+    Get one from `fit`, `rolling`, `Accumulator.fit`, `cross_validate` or `load`. It holds no
+    rows, and each statistic is computed when it is first asked for. Shapes below write the batch
+    as `...`, which is empty for a single problem.
 
     Examples
     --------
@@ -82,7 +83,7 @@ class Model(Statistics, Predictor):
         counts = count_statuses(fitted.solution.status, count, fitted.bk)
         if fitted.batch:
             statuses = ", ".join(f"{n:,} {status.name}" for status, n in counts.items())
-            form = f"degree {self.degree}, {n_terms:,} terms"
+            form = f"degree {self.degree}, {n_terms:,} term{'s' * (n_terms != 1)}"
             return f"<Model: {form}, batch {fitted.batch}, {statuses}>"
         with fitted.bk.scope():
             intercept, *coef = fitted.bk.to_numpy(inference.reported_coefficients(fitted))[:, 0]

@@ -19,8 +19,9 @@ from gramfit._inputs.shapes import (
     rows_last,
 )
 from gramfit._model import prediction
-from gramfit._model.fitted import Fitted, per_problem
+from gramfit._model.fitted import Fitted
 from gramfit._model.inference import explained_share
+from gramfit._model.publishing import per_problem
 from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.records import pick
 from gramfit._streams.partitions import Partitions, as_dask, as_dask_features, without_values

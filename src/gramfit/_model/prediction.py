@@ -15,7 +15,7 @@ from gramfit._inputs.kinds import check_kinds
 from gramfit._inputs.problem import Known, make_rows, read_numbers, read_problem, read_weights
 from gramfit._inputs.shapes import arrange_weights, broadcast_batches, find_layout, rows_last
 from gramfit._model.curves import Curves, Points, values_at
-from gramfit._model.fitted import Fitted, per_problem
+from gramfit._model.fitted import Fitted
 from gramfit._model.inference import (
     covariance_root,
     degrees_of_freedom,
@@ -24,6 +24,7 @@ from gramfit._model.inference import (
     scaled_noise,
 )
 from gramfit._model.levels import lacking_test
+from gramfit._model.publishing import per_problem
 from gramfit._passes.finite import check_finite, check_if_spoilt
 from gramfit._passes.operand import Operand, broadcast_ids
 from gramfit._passes.records import copied, map_fields, moved, pick, pick_repeating
@@ -74,15 +75,12 @@ def _for_each_point(
     if y is None:
         shape = layout.arrange(np.broadcast_to(0, (*batch, n_rows))).shape
     else:
-        logs = fitted.solution.log_weights
-        if weights is None and logs is not None and np.nan_to_num(fitted.bk.to_numpy(logs)).any():
+        if weights is None and fitted.had_weights:
             raise ValueError("The fit had weights, so pass these rows' `weights` too, even if 1.")
         target = read_numbers("y", y, frames["y"], names)
         check_kinds(["`y`"], [target.kind], [fitted.response.kind])
-        shape, layout = (
-            target.shape,
-            find_layout(features.given_shape, target.shape, axis_for_new_y(fitted)),
-        )
+        shape = target.shape
+        layout = find_layout(features.given_shape, target.shape, axis_for_new_y(fitted))
         target = rows_last(target, layout)
     if weights is not None:
         w = arrange_weights(read_weights(weights, frames["weights"], names), shape, layout, n_rows)

@@ -16,7 +16,9 @@ from gramfit._inputs.shapes import Layout
 from gramfit._inputs.stored import in_blocks, is_lazy
 from gramfit._model import on_dask, prediction
 from gramfit._model.curves import Curves, influence_at, intervals_at, outliers_at, slopes_at
-from gramfit._model.fitted import Fitted, labelled, warn
+from gramfit._model.fitted import Fitted
+from gramfit._model.outcomes import warn
+from gramfit._model.publishing import labelled
 from gramfit._model.results import Results
 from gramfit._types import Array, Data
 
@@ -109,6 +111,8 @@ class Predictor(Results):
         """
         fitted = self._fitted
         observation = check_choice("kind", kind, ("observation", "mean")) == "observation"
+        if observation and weights is None and fitted.errors == "known" and fitted.had_weights:
+            warn("With no `weights`, the new rows are taken to have a known variance of 1.")
         X, groups, finish, given = _points(
             fitted, X, groups, weights=weights if observation else None
         )
@@ -321,10 +325,8 @@ class Predictor(Results):
             else prediction.axis_for_new_y(fitted)
         )
         *given, _, dims = arranged(X, y, weights, groups, axis, fitted.dims, fitted.schema)
-        fitted, given = (
-            fitted._replace(layout=Layout()) if dims else fitted,
-            [*map(in_blocks, given)],
-        )
+        fitted = fitted._replace(layout=Layout()) if dims else fitted
+        given = [*map(in_blocks, given)]
         values = (on_dask if any(map(is_lazy, given)) else prediction).score(fitted, *given)
         dims = dims or fitted.dims
         return labelled(

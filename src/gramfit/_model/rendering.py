@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gramfit._model.fitted import printable
+from gramfit._model.outcomes import printable
 
 _WIDTH = 88
 

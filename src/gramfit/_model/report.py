@@ -1,6 +1,7 @@
 """What `Model.summary()` says."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ from gramfit._basis.polynomials import per_term, with_crossed
 from gramfit._devices import HOST
 from gramfit._inputs.schema import Column
 from gramfit._model import inference
-from gramfit._model.fitted import Fitted, count_statuses, dropped_terms, printable, why_deficient
+from gramfit._model.fitted import Fitted, dropped_terms
+from gramfit._model.outcomes import count_statuses, printable, why_deficient
 from gramfit._model.rendering import Report, Section, rendered
 from gramfit._model.wald import wald_test
 from gramfit._status import Status
@@ -93,10 +95,8 @@ def _problem_title(fitted: Fitted, problem: int) -> str:
     if fitted.previous is not None:
         parts, index = [f"window {index[-1]}"], index[:-1]
     if fitted.targets and (index or len(fitted.targets) == 1):
-        parts, index = (
-            [f"target {fitted.targets[index[-1] if len(fitted.targets) > 1 else 0]}", *parts],
-            index[:-1],
-        )
+        parts = [f"target {fitted.targets[index[-1] if len(fitted.targets) > 1 else 0]}", *parts]
+        index = index[:-1]
     if index:
         parts.insert(0, f"problem {index}")
     if fitted.ridge is not None:
@@ -108,6 +108,10 @@ def _setting(fitted: Fitted, problem: int | None) -> list[str]:
     clusters, errors = fitted.solution.n_clusters, fitted.errors
     if clusters is not None and problem is not None:
         errors += f", {clusters[problem % len(clusters)]:,.0f} clusters"
+    if errors == "known" and problem is not None:
+        own = fitted.select(range(problem, problem + 1))
+        errors += f", χ² {inference.residual_squares_of(own)[0]:.6g}"
+        errors += f" on {(own.solution.n_obs - own.solution.rank)[0]:,} degrees of freedom"
     response = f"Response {printable(fitted.naming.response)}   " * bool(fitted.naming.response)
     return [f"{response}Errors {printable(errors)}"]
 
@@ -149,10 +153,8 @@ def _one_problem(n: _Numbers, i: int, most: int | None) -> Section:
 
     coef, stderr, (rows, left_out) = n.coef[:, i], n.stderr[:, i], _rows_to_show(n, most)
     t, half = coef / stderr, n.quantile[i] * stderr
-    p, letter = (
-        inference.two_sided_p(t, n.reference[i]),
-        "t" if n.fitted.errors == "classic" else "z",
-    )
+    p = inference.two_sided_p(t, n.reference[i])
+    letter = "t" if n.fitted.errors == "classic" else "z"
     table = [["term", "coef", "std err", letter, "p", "2.5%", "97.5%"]]
     for name, (k, *others) in rows:
         if others:
@@ -197,6 +199,11 @@ def _many_problems(n: _Numbers, most: int | None) -> Section:
     return Section(title, [f"Status {counts}", *_setting(n.fitted, None)], table)
 
 
+def _is_singular(n: _Numbers, i: int) -> bool:
+    terms = range(int(n.fitted.basis.intercept), len(n.names))
+    return bool(np.isfinite(n.stderr[terms, i]).any() and np.isnan(_joint(n, i, terms)[0]))
+
+
 def _notes(n: _Numbers) -> list[str]:
     fitted, solution = n.fitted, n.fitted.solution
     has_rows = n.n_obs > 0
@@ -230,6 +237,15 @@ def _notes(n: _Numbers) -> list[str]:
         notes.append(f"Some {why_deficient(fitted)}.")
     if solution.bounds is not None and solution.robust_scale is None:
         notes.append("Outliers were clipped, and the statistics are those of the rows that remain.")
+    if (
+        solution.sandwich is not None
+        and n.count <= _MOST_PROBLEMS
+        and any(map(partial(_is_singular, n), range(n.count)))
+    ):
+        notes.append(
+            "The residuals say nothing of some combinations of terms, as of a category that is "
+            "also the clusters. Their F is NaN, and their own errors are too small."
+        )
     if fitted.lacking is not None:
         notes.append("A level that a problem lacks is NaN. If that is the first, the next is 0.")
     if not np.all(n.centred):

@@ -11,12 +11,13 @@ from gramfit._devices import no_gradient
 from gramfit._inputs.limits import check_memory
 from gramfit._model import inference
 from gramfit._model.curves import Curves
-from gramfit._model.fitted import Fitted, dropped_terms, in_slabs, labelled, per_problem
+from gramfit._model.fitted import Fitted, dropped_terms
+from gramfit._model.publishing import in_slabs, labelled, per_problem
 from gramfit._types import Array
 
 
 class Results:
-    """The first part of `Model`."""
+    """A `Model`'s names, coefficients and statuses."""
 
     def __init__(self, fitted: Fitted) -> None:
         self._fitted = fitted
@@ -46,7 +47,7 @@ class Results:
 
     @property
     def features(self) -> list[str]:
-        """The name of each feature. A category has one for each level but its first."""
+        """The name of each feature. A category has one for each level but its baseline."""
         return self._fitted.schema.feature_names()
 
     @property

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from gramfit._devices import HOST
+from gramfit._devices import HOST, no_gradient
 from gramfit._inputs.options import check_integer
 from gramfit._model import inference
 from gramfit._model.fitted import Fitted
+from gramfit._model.publishing import labelled, per_problem
 from gramfit._model.rendering import Report
 from gramfit._model.report import make_report
 from gramfit._model.results import Results
@@ -18,11 +19,11 @@ from gramfit._types import Array, Data
 
 
 class Statistics(Results):
-    """The part of `Model` that needs no rows."""
+    """A `Model`'s errors, tests and tables, which need no rows."""
 
     @functools.cached_property
     def r2(self) -> Array:
-        """Weighted R² on the fitted rows: (...). With no intercept it is measured about 0."""
+        """Weighted R² on the fitted rows: (...). It is about 0 if the terms span no constant."""
         return self._statistic(
             lambda f: inference.explained_share(f.solution.rss, f.solution.tss, f.bk)
         )
@@ -112,7 +113,7 @@ class Statistics(Results):
         ----------
         terms : names
             Terms, "intercept", or columns. A column stands for every term that holds it, and
-            a tuple of columns for their product alone. Dropped terms are left out.
+            a tuple in the list for one product. Dropped terms are left out.
 
         Returns
         -------
@@ -126,13 +127,18 @@ class Statistics(Results):
         >>> print(*(part.round(3) for part in model.test(["x0"])))
         26.889 0.035
         """
-        tested = terms_named(self._fitted, terms)
+        fitted, tested = self._fitted, terms_named(self._fitted, terms)
+        with HOST.scope():
+            statistic, pvalue, *_ = wald_test(fitted.on(HOST), tested)
+        if fitted.bk.tracks_gradient:
+            raise no_gradient("a model's statistics")
 
-        def part(k: int, fitted: Fitted) -> Array:
-            with HOST.scope():
-                return fitted.bk.constant(wald_test(fitted.on(HOST), tested)[k])
+        def result(values: Any) -> Array:
+            with fitted.bk.scope():
+                values = fitted.bk.constant(values)
+            return labelled(per_problem(values, fitted.batch, fitted.bk), fitted, fitted.dims)
 
-        return self._statistic(partial(part, 0)), self._statistic(partial(part, 1))
+        return result(statistic), result(pvalue)
 
     def table(self, level: float = 0.95) -> Data:
         """Return the coefficients and their statistics as a data frame.

@@ -19,10 +19,8 @@ from gramfit._types import Data
 
 def _keys(fitted: Fitted) -> Iterator[tuple[str, Any, Sequence[Any]]]:
     """Yield each key's name, its value for each problem, and the type that it was given in."""
-    batch, places = (
-        fitted.batch,
-        np.indices(fitted.batch).reshape(len(fitted.batch), -1 if fitted.batch else 1),
-    )
+    batch = fitted.batch
+    places = np.indices(fitted.batch).reshape(len(fitted.batch), -1 if fitted.batch else 1)
     ridges = fitted.ridge if fitted.ridge is not None and fitted.ridge.size > 1 else None
     for axis, (labels, at) in enumerate(zip(axis_labels(fitted), places, strict=True)):
         is_groups = fitted.groups is not None and axis == len(batch) - 1

@@ -29,10 +29,8 @@ def terms_named(fitted: Fitted, names: Any) -> Indices:
     """Return places among the intercept and the terms. A column stands for all that hold it."""
     schema, terms, found = fitted.schema, fitted.terms, set()
     factors = fitted.basis.factors[slice(1, None) if fitted.places is None else fitted.places]
-    columns, places = (
-        dict(zip(schema.names, schema.features_of(), strict=True)),
-        {name: 1 + k for k, name in enumerate(terms)},
-    )
+    columns = dict(zip(schema.names, schema.features_of(), strict=True))
+    places = {name: 1 + k for k, name in enumerate(terms)}
     for item in as_terms(names):
         name = (
             item

@@ -83,7 +83,8 @@ class Operand:
         elif self._lead == (1,):
             block = source.gather(array[0, ...], (rows,))
         else:
-            lead = np.unravel_index(np.asarray(ids)[:, None], self._lead)
+            # NumPy 2.4 unravels a column of over 8,192 positions wrongly, so this is a vector.
+            lead = (axis[:, None] for axis in np.unravel_index(np.asarray(ids), self._lead))
             block = source.gather(array, (*lead, rows))
         block = self._decoded(block)
         if bk.same_place(source):

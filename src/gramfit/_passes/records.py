@@ -63,11 +63,9 @@ def pick(record: Record, ids: Selection, bk: Backend) -> Record:
 
 def pick_repeating(record: Record, ids: Selection, bk: Backend) -> Record:
     """Do what `pick` does, where a field that is shorter than the batch repeats itself."""
-    last, places = (
-        ids[-1] if isinstance(ids, range) else ids.max(),
-        functools.cache(
-            lambda n: (np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids) % n
-        ),
+    last = ids[-1] if isinstance(ids, range) else ids.max()
+    places = functools.cache(
+        lambda n: (np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids) % n
     )
 
     def field(array: Array) -> Array:
@@ -146,3 +144,10 @@ def pairs_merged(
         if count % 2
         else pairs
     )
+
+
+def padded(array: Array, length: int, axis: int, bk: Backend) -> Array:
+    """Lengthen one axis with zeros."""
+    shape = list(array.shape)
+    shape[axis] = length - shape[axis]
+    return bk.xp.concat([array, bk.full(tuple(shape), 0.0)], axis=axis) if shape[axis] else array

@@ -4,8 +4,8 @@ Rows are cut into blocks one window long. A window is then the end of one block 
 the next, so its sums are two running totals, and nothing is ever subtracted.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,13 @@ from gramfit._basis.terms import as_slice
 from gramfit._devices import Backend
 from gramfit._passes.records import map_fields
 from gramfit._passes.rows import Rows, Subsets, Tile
+from gramfit._passes.slabs import collect
 from gramfit._types import Array, Indices, Selection
+
+Record = TypeVar("Record")
+
+# What a slab knows of its design takes far more room than a target does.
+_MOST_ROWS = 2**15
 
 
 class Blocks(NamedTuple):
@@ -132,3 +138,35 @@ def in_windows(rows: Rows, windows: Windows, ids: Indices) -> Rows:
     """Make a problem of each of some windows, which are numbered by problem and then by row."""
     problems, ends = np.divmod(ids, rows.n_rows)
     return rows.select(problems).in_subsets(windows.ending_on(ends))
+
+
+def flattened(record: Record, n_problems: int, bk: Backend) -> Record:
+    """Join the last two axes of each field, which are (problems or 1, windows)."""
+
+    def flat(part: Array) -> Array:
+        *lead, _, count = part.shape
+        return bk.xp.reshape(
+            bk.xp.broadcast_to(part, (*lead, n_problems, count)), (*lead, n_problems * count)
+        )
+
+    return map_fields(flat, record)
+
+
+def over_windows(
+    rows: Rows, windows: Windows, each: int, function: Callable[[range, Blocks], Record]
+) -> Record:
+    """Make a record of every window of every problem. Each needs `each` values of memory."""
+    n_rows, room = rows.n_rows, max(1, rows.bk.tile_elements // each)
+    cuts = list(windows.blocks(min(room, _MOST_ROWS)))
+    step = max(1, room // n_rows) if len(cuts) == 1 or windows.is_grouped else 1
+    slabs: list[tuple[range, Blocks]] = []
+    places: list[Selection] = []
+    for blocks in cuts:
+        ends = blocks.row_numbers
+        for first in range(0, rows.n_problems, step):
+            slabs.append((problems := range(first, min(first + step, rows.n_problems)), blocks))
+            if isinstance(ends, range):
+                places.append(range(first * n_rows + ends.start, problems[-1] * n_rows + ends.stop))
+            else:
+                places.append((np.array(problems)[:, None] * n_rows + ends).ravel())
+    return collect(lambda slab: function(*slab), slabs, places, rows.bk)

@@ -111,16 +111,12 @@ def clip_bounds(
 ) -> tuple[Array, Array]:
     """Return the least and greatest residuals (B, 1) to keep. Within `floor` they are rounding."""
     xp, inside = bk.xp, bk.xp.sort(bk.xp.where(kept, residuals, bk.xp.inf), axis=-1, stable=False)
-    count, sides = (
-        _count(kept, bk),
-        [float(s or loss.sigma or math.inf) for s in (loss.below, loss.above)],
-    )
+    count = _count(kept, bk)
+    sides = [float(s or loss.sigma or math.inf) for s in (loss.below, loss.above)]
     first, places = xp.zeros_like(count), bk.constant(np.arange(inside.shape[-1]))
     for _ in range(_CLIPS_PER_FIT):
-        held, middle = (
-            (places >= first) & (places < first + count),
-            _middle(inside, first, count, bk),
-        )
+        held = (places >= first) & (places < first + count)
+        middle = _middle(inside, first, count, bk)
         gaps = bk.keep_where(held, inside - middle)
         # In units of the largest, the squares cannot overflow.
         unit = nonzero(xp.max(xp.abs(gaps), axis=-1)[:, None], xp)

@@ -12,7 +12,7 @@ from gramfit._basis.origin import shift_terms
 from gramfit._basis.polynomials import per_term
 from gramfit._basis.terms import Basis, basis_for
 from gramfit._devices import Backend
-from gramfit._passes.records import copied
+from gramfit._passes.records import copied, padded
 from gramfit._solvers.constant import centred_by_factor
 from gramfit._solvers.driver import reduce_to_factor, solve
 from gramfit._solvers.noise import noise_of
@@ -21,7 +21,6 @@ from gramfit._solvers.task import Task
 from gramfit._sums.columns import Range
 from gramfit._sums.factor import Factor, restrict, with_columns
 from gramfit._sums.merging import factor_deviations, factor_means
-from gramfit._sums.qr import padded
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array, Indices
 from gramfit.kernels._algebra import (
@@ -34,7 +33,7 @@ from gramfit.kernels._algebra import (
 )
 
 
-class Form(NamedTuple):
+class Restriction(NamedTuple):
     """How a model differs from the plain fit of its basis."""
 
     chosen: Indices | None = None
@@ -97,12 +96,10 @@ def _as_features(task: Task, whole: Factor, columns: Array, chosen: Indices) -> 
 
 def _solve_chosen(task: Task, whole: Factor, given: Array, chosen: Indices) -> Solution:
     """Fit some terms as plain features. `given` (p, B) is the input's rounding in each column."""
-    bk, xp, basis, kept = (
-        task.bk,
-        task.bk.xp,
-        task.basis,
-        slice(int(not task.basis.intercept), None),
-    )
+    bk = task.bk
+    xp = task.bk.xp
+    basis = task.basis
+    kept = slice(int(not task.basis.intercept), None)
     picked = bk.constant(np.arange(1 + basis.n_terms)[:, None] == np.r_[0, chosen])[..., None]
     shifted = shift_terms(
         bk.eye(1 + basis.n_terms)[..., None], whole.scaling.offset, basis=basis, bk=bk
@@ -127,15 +124,15 @@ def _solve_chosen(task: Task, whole: Factor, given: Array, chosen: Indices) -> S
     )
 
 
-def solve_whole(task: Task, whole: Factor, form: Form) -> Solution:
+def solve_whole(task: Task, whole: Factor, restriction: Restriction) -> Solution:
     """Fit a task by the factor of its basis and a constant."""
     bk, xp, basis, scaling = task.bk, task.bk.xp, task.basis, whole.scaling
-    if form.is_plain:
+    if restriction.is_plain:
         return _solve_plain(task, whole)
-    full, movable = basis.with_constant, _movable(basis, form.chosen, bk)
+    full, movable = basis.with_constant, _movable(basis, restriction.chosen, bk)
     ridged = bk.full((1,), False, xp.bool) if task.ridge is None else task.ridge > 0
     origin, unit = xp.where(ridged, 0.0, scaling.center), bk.full((1, 1), 1.0)
-    if form.standardized:
+    if restriction.standardized:
         origin, spread = factor_means(whole, full, bk), factor_deviations(whole, full, bk)
         origin = finite_or_zero(origin, xp)
         unit = xp.where(spread > 8 * bk.eps * xp.abs(origin), spread, 1.0)
@@ -143,10 +140,10 @@ def solve_whole(task: Task, whole: Factor, form: Form) -> Solution:
 
     def about(origin: Array) -> Solution:
         moved = _in_units(whole, xp.where(movable, origin, 0.0), unit, bk)
-        if form.chosen is None:
+        if restriction.chosen is None:
             found = _solve_plain(task, moved)
         else:
-            found = _solve_chosen(task, moved, given, form.chosen)
+            found = _solve_chosen(task, moved, given, restriction.chosen)
         center = scaling.center if basis.intercept else found.scaling.center
         units = found.scaling._replace(center=center, scale=scaling.units(bk).x)
         return found._replace(scaling=units)
@@ -161,9 +158,9 @@ def solve_whole(task: Task, whole: Factor, form: Form) -> Solution:
     return mark_unrepresentable(solution, basis, bk)
 
 
-def solve_rows(task: Task, form: Form) -> Solution:
+def solve_rows(task: Task, restriction: Restriction) -> Solution:
     """Fit rows that are at hand."""
-    if form.is_plain:
+    if restriction.is_plain:
         return solve(task)
     whole = reduce_to_factor(task._replace(basis=task.basis.with_constant), for_merging=True)
-    return solve_whole(task, whole, form)._replace(pending=None)
+    return solve_whole(task, whole, restriction)._replace(pending=None)

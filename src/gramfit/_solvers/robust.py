@@ -7,6 +7,7 @@ import numpy as np
 
 from gramfit._devices import Backend
 from gramfit._passes.finite import check_finite
+from gramfit._passes.hashing import row_keys
 from gramfit._passes.operand import Operand, View
 from gramfit._passes.records import copied, map_fields, patch, pick
 from gramfit._passes.rows import Rows, Subsets, Tile
@@ -118,10 +119,8 @@ def _huber(slab: _Slab, loss: Huber) -> Solution:
         if len(ids) == len(everyone):
             final, last = residuals, solution
         else:
-            final, last = (
-                bk.put_along(final, ids, residuals, 0),
-                patch(last, ids, solution, len(everyone), bk),
-            )
+            final = bk.put_along(final, ids, residuals, 0)
+            last = patch(last, ids, solution, len(everyone), bk)
         still = _still_open(moved > (_SETTLED * scale + floor)[:, 0], solution, bk)
         if not len(ids := ids[still]):
             break
@@ -212,17 +211,6 @@ def _clipped(slab: _Slab, loss: Clip, tags: Array, strays: list[Any]) -> Solutio
     )
     whole = whole._replace(bounds=bounds, tags=tags, log_weights=logs)
     return _unconverged(whole, np.union1d(ids, np.flatnonzero(bk.to_numpy(eroded))), slab)
-
-
-def row_keys(tile: Tile, tags: Array, bk: Backend) -> Any:
-    """Hash each row's values with its problem's tag (B,): (B, m), on the host."""
-    parts = [*bk.to_numpy(tile.x), bk.to_numpy(tile.y), bk.to_numpy(tags)[:, None]]
-    keys = np.zeros(1, np.uint64)
-    for part in parts:
-        keys = (keys ^ (keys >> 29) ^ (part.astype(np.float64) + 0).view(np.uint64)) * np.uint64(
-            0x9E3779B97F4A7C15
-        )
-    return keys
 
 
 def solve_robustly(task: Task, loss: Loss, solver: Solve) -> tuple[Solution, Any]:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -21,13 +20,13 @@ from gramfit._passes.records import (
 from gramfit._passes.rows import Rows, Subsets, Tile
 from gramfit._passes.slabs import map_slabs
 from gramfit._passes.tiling import reduce_tiles, tile_grid
-from gramfit._passes.windows import Blocks, Windows, in_windows
+from gramfit._passes.windows import Blocks, Windows, flattened, in_windows, over_windows
 from gramfit._solvers.constant import centred_where, is_exact, spans_constant
 from gramfit._solvers.driver import reduce_to_factor
 from gramfit._solvers.estimates import inflation
 from gramfit._solvers.normal import least_rss_share, solve_more_targets, solve_normal
-from gramfit._solvers.restricted import Form, solve_rows, solve_whole
-from gramfit._solvers.solution import Solution, mark_empty
+from gramfit._solvers.restricted import Restriction, solve_rows, solve_whole
+from gramfit._solvers.solution import Solution, Stage, mark_empty
 from gramfit._solvers.task import Task
 from gramfit._status import Status
 from gramfit._sums.centering import Choice
@@ -36,7 +35,7 @@ from gramfit._sums.merging import merge
 from gramfit._sums.moments import Moments
 from gramfit._sums.nodes import surplus_powers
 from gramfit._sums.scaling import Scaling
-from gramfit._sums.sliding import as_moments, flattened, over_windows, running_error, window_sums
+from gramfit._sums.sliding import as_moments, running_error, window_sums
 from gramfit._sums.sliding_targets import SharedWindows
 from gramfit._types import Array, Indices, Selection
 from gramfit.kernels._algebra import diagonal
@@ -103,6 +102,32 @@ def _each_alone(task: Task, windows: Windows, min_obs: int) -> Solution:
     return over_windows(task.rows, windows, _room(basis), slab)
 
 
+class _Targets:
+    """Solves targets on the windows that end in some blocks, whose `designs` are factored."""
+
+    def __init__(
+        self, task: Task, blocks: Blocks, designs: Solution, share: Array, min_obs: int
+    ) -> None:
+        bk, xp = task.bk, task.bk.xp
+        self.blocks, self._task, self._whitener = blocks, task, designs.whitener
+        is_sound = (designs.pending == int(Stage.DONE)) & (designs.n_obs >= min_obs)
+        self._least_share = xp.where(is_sound, share, xp.inf)
+        self._empty = np.flatnonzero(bk.to_numpy(designs.n_obs < min_obs))
+        finite = xp.where(is_sound, designs.whitener, 0.0)
+        self._windows = SharedWindows(task.rows, blocks, task.basis, finite)
+
+    def solved(self, problems: range) -> tuple[Array, ...]:
+        """Return y's centre, coef, rss, tss, and which windows must be fitted again."""
+        bk, (y_center, yy, whitened) = self._task.bk, self._windows.sums(problems)
+        given = self._whitener, self._least_share, whitened, yy
+        coef, rss, tss, trusted = solve_more_targets(*given, basis=self._task.basis, bk=bk)
+        if len(self._empty):
+            at = as_slice(self._empty)
+            coef, rss = (bk.put_along(a, at, bk.full((1,), float("nan")), -1) for a in (coef, rss))
+            trusted = bk.put_along(trusted, at, bk.full((1,), True, bk.xp.bool), -1)
+        return flattened((y_center, coef, rss, tss, ~trusted), len(problems), bk)
+
+
 def _on_one_design(task: Task, windows: Windows, min_obs: int) -> Solution:
     """Factor each window once for all the targets. The result holds one set of its matrices."""
     bk, xp, basis, error = task.bk, task.bk.xp, task.basis, running_error(windows.length)
@@ -121,42 +146,21 @@ def _on_one_design(task: Task, windows: Windows, min_obs: int) -> Solution:
         )
 
     shared, traces = over_windows(task.rows.select(range(1)), windows, _room(basis), design)
-    latest: list[Any] = [None]
-
-    def prepared(blocks: Blocks) -> Any:
-        """Make what the targets share once, as the slabs of some blocks come one after another."""
-        if (found := latest[0]) is None or found[0] is not blocks:
-            own, trace = pick((shared, traces), blocks.row_numbers, bk)
-            is_empty, is_sound = own.n_obs < min_obs, (own.pending == 0) & (own.n_obs >= min_obs)
-            sums = SharedWindows(
-                task.rows, blocks, basis, xp.where(is_sound, own.whitener, 0.0)
-            ).sums
-            share = xp.where(is_sound, least_rss_share(trace, error.bound, task.goal, bk), xp.inf)
-            latest[0] = found = (
-                blocks,
-                sums,
-                own.whitener,
-                share,
-                np.flatnonzero(bk.to_numpy(is_empty)),
-            )
-        return found[1:]
+    latest: _Targets | None = None
 
     def targets(problems: range, blocks: Blocks) -> tuple[Array, ...]:
-        sums, whitener, share, empty = prepared(blocks)
-        y_center, yy, whitened = sums(problems)
-        coef, rss, tss, trusted = solve_more_targets(
-            whitener, share, whitened, yy, basis=basis, bk=bk
-        )
-        if len(empty):
-            at, nan = as_slice(empty), bk.full((1,), float("nan"))
-            coef, rss = (bk.put_along(a, at, nan, -1) for a in (coef, rss))
-            trusted = bk.put_along(trusted, at, xp.isnan(nan), -1)
-        return flattened((y_center, coef, rss, tss, ~trusted), len(problems), bk)
+        # The slabs of some blocks come one after another, so what they share is made about once.
+        nonlocal latest
+        if (own := latest) is None or own.blocks is not blocks:
+            designs, trace = pick((shared, traces), blocks.row_numbers, bk)
+            share = least_rss_share(trace, error.bound, task.goal, bk)
+            latest = own = _Targets(task, blocks, designs, share, min_obs)
+        return own.solved(problems)
 
-    y_center, coef, rss, tss, pending = over_windows(
+    y_center, coef, rss, tss, again = over_windows(
         task.rows, windows, _TARGET_COPIES * (basis.size + 1), targets
     )
-    scaling = shared.scaling._replace(y_center=y_center)
+    scaling, pending = shared.scaling._replace(y_center=y_center), bk.xp.astype(again, xp.int8)
     return shared._replace(scaling=scaling, coef=coef, rss=rss, tss=tss, pending=pending)
 
 
@@ -176,14 +180,12 @@ def _merged_runs(
             part = pick(pieces, at.clip(0, count - 1), bk)
             total = merged(total, part.where_seen(bk.from_numpy(wanted & is_open), bk.xp))
         first, last = (first + 1) // 2, last // 2
-        pieces, count = (
-            pairs_merged(pieces, count, merged, bk) if count > 1 else pieces,
-            (count + 1) // 2,
-        )
+        pieces = pairs_merged(pieces, count, merged, bk) if count > 1 else pieces
+        count = (count + 1) // 2
     return total
 
 
-def _by_pieces(task: Task, windows: Windows, ids: Indices, form: Form) -> Solution:
+def _by_pieces(task: Task, windows: Windows, ids: Indices, restriction: Restriction) -> Solution:
     """Fit long windows by the factors of the whole pieces that they hold, and of their two ends."""
     bk, rows, full = task.bk, task.rows, task.basis.with_constant
     own = in_windows(rows, windows, ids)
@@ -207,17 +209,17 @@ def _by_pieces(task: Task, windows: Windows, ids: Indices, form: Form) -> Soluti
             if (part := own._replace(subsets=end).select(some)).n_rows:
                 whole = merge(whole, _factor_of(task, part), basis=full, bk=bk)
         merging = task._replace(n_problems=len(some), n_merges=2 * n_pieces.bit_length())
-        return solve_whole(merging, whole, form)._replace(pending=None)
+        return solve_whole(merging, whole, restriction)._replace(pending=None)
 
     return map_slabs(slab, [range(len(ids))], full.size**2, bk)
 
 
-def _refitted(task: Task, windows: Windows, ids: Indices, form: Form) -> Solution:
+def _refitted(task: Task, windows: Windows, ids: Indices, restriction: Restriction) -> Solution:
     bk, rows = task.bk, task.rows
 
     def by_rows(some: Indices) -> Solution:
         own = in_windows(rows, windows, some)
-        return solve_rows(task._replace(n_problems=len(some), given_rows=own), form)
+        return solve_rows(task._replace(n_problems=len(some), given_rows=own), restriction)
 
     lengths = windows.ending_on(ids % rows.n_rows).lengths
     # Factoring the pieces of a whole series costs as much as reading it several times.
@@ -227,7 +229,7 @@ def _refitted(task: Task, windows: Windows, ids: Indices, form: Form) -> Solutio
     classes = [np.flatnonzero(is_long == kind) for kind in (False, True)]
     parts = [by_rows(ids[classes[0]])] if len(classes[0]) else []
     if len(long := ids[classes[1]]):
-        found = _by_pieces(task, windows, long, form)
+        found = _by_pieces(task, windows, long, restriction)
         failed = np.flatnonzero(
             np.broadcast_to(bk.to_numpy(found.status), len(long)) == Status.INACCURATE
         )
@@ -237,17 +239,19 @@ def _refitted(task: Task, windows: Windows, ids: Indices, form: Form) -> Solutio
     return join_classes(parts, [places for places in classes if len(places)], bk)
 
 
-def _solved(task: Task, windows: Windows, form: Form, min_obs: int) -> Solution:
+def _solved(task: Task, windows: Windows, restriction: Restriction, min_obs: int) -> Solution:
     bk, rows, count = task.bk, task.rows, task.n_problems * task.rows.n_rows
     is_shared = rows.n_problems > 1 and rows.shares_design and task.ridge is None
     solution = (_on_one_design if is_shared else _each_alone)(task, windows, min_obs)
     unsolved = (
-        bk.xp.astype(solution.pending, bk.xp.bool) if form.is_plain else solution.n_obs >= min_obs
+        bk.xp.astype(solution.pending, bk.xp.bool)
+        if restriction.is_plain
+        else solution.n_obs >= min_obs
     )
     solution = solution._replace(pending=None)
     if len(ids := np.flatnonzero(np.resize(bk.to_numpy(unsolved), count))):
         solution = pick_repeating(solution, range(count), bk)
-        again = _refitted(task, windows, ids, form)._replace(
+        again = _refitted(task, windows, ids, restriction)._replace(
             log_weights=pick(solution.log_weights, ids, bk)
         )
         solution = patch(solution, ids, again, count, bk)
@@ -261,22 +265,22 @@ def _span_a_constant(task: Task, windows: Windows, min_obs: int) -> Array:
         return bk.full((1,), True, bk.xp.bool)
     rows = (rows.select(range(1)) if rows.shares_design else rows)._replace(fits_ones=True)
     ones = Task.on_rows(rows, basis_for(task.basis.n_features, 1, (), False), None, task.rounding)
-    found = _solved(ones, windows, Form(), min_obs)
+    found = _solved(ones, windows, Restriction(), min_obs)
     return pick_repeating(
         is_exact(found, task.rounding, bk.xp) & (found.n_obs >= min_obs), range(count), bk
     )
 
 
-def solve_windows(task: Task, windows: Windows, form: Form, min_obs: int) -> Solution:
+def solve_windows(task: Task, windows: Windows, restriction: Restriction, min_obs: int) -> Solution:
     """Fit every window of every problem. A field as long as the rows is shared by the problems."""
     check_finite(task.rows)
-    bk, solution = task.bk, _solved(task, windows, form, min_obs)
-    if task.basis.intercept or not form.is_plain:
+    bk, solution = task.bk, _solved(task, windows, restriction, min_obs)
+    if task.basis.intercept or not restriction.is_plain:
         return solution
     if not bk.to_numpy(spans := _span_a_constant(task, windows, min_obs)).any():
         return solution
     constant = task._replace(basis=basis_for(0, 0), ridge=None, rounding=task.rounding[:0, :])
-    means = _solved(constant, windows, Form(), min_obs)
+    means = _solved(constant, windows, Restriction(), min_obs)
     return centred_where(solution, spans, means.tss, means.scaling, bk)
 
 

@@ -8,7 +8,7 @@ from gramfit._passes.slabs import map_slabs
 from gramfit._solvers.solution import Solution
 from gramfit._sums.scores import (
     Cells,
-    Fit,
+    ScoredFit,
     clustered_products,
     independent_products,
     nearby_products,
@@ -27,7 +27,7 @@ def score_products(
 
     Returns the middle of the sandwich (r, r, B), and the number of clusters if there are any.
     """
-    bk, fit = rows.bk, Fit(solution.scaling, solution.coef, solution.whitener)
+    bk, fit = rows.bk, ScoredFit(solution.scaling, solution.coef, solution.whitener)
 
     def slab(ids: Selection) -> tuple[Array, Array | None]:
         part, own = rows.select(ids), pick(fit, ids, bk)

@@ -86,10 +86,8 @@ def solution_for(
 ) -> Solution:
     """Complete a full-rank answer to a factor."""
     rss, tss = factor.error_of(coef, bk.xp), factor.total(basis, bk.xp)
-    rank, codes = (
-        bk.full((1,), basis.size, bk.int_dtype),
-        (code(Method.QR, bk), code(Stage.DONE, bk)),
-    )
+    rank = bk.full((1,), basis.size, bk.int_dtype)
+    codes = (code(Method.QR, bk), code(Stage.DONE, bk))
     return Solution(
         factor.scaling, coef, whitener, rss, tss, factor.n_obs, rank, all_ok(bk), *codes
     )

@@ -8,6 +8,7 @@ from gramfit._basis.origin import shift_coefficients, shift_terms
 from gramfit._basis.polynomials import per_term
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
+from gramfit._passes.records import padded
 from gramfit._passes.rows import Tile, count_rows
 from gramfit._solvers.estimates import inflation
 from gramfit._solvers.noise import TYPICAL, Noise, noise_of
@@ -25,7 +26,7 @@ from gramfit._status import Method, Status
 from gramfit._sums.centering import measure_units
 from gramfit._sums.design import design_of
 from gramfit._sums.factor import Factor
-from gramfit._sums.qr import orthonormalize, padded
+from gramfit._sums.qr import orthonormalize
 from gramfit._sums.resolution import resolution_of
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array
@@ -140,10 +141,8 @@ def solve_dual(
     for _ in range(_CORRECTIONS):
         multipliers, _ = solve_with(whitener, gap, xp)
         step = apply(dual.design, multipliers, xp)
-        amounts, gap = (
-            amounts + step,
-            gap - apply_transposed(dual.design, step, xp) - ridge * multipliers,
-        )
+        amounts = amounts + step
+        gap = gap - apply_transposed(dual.design, step, xp) - ridge * multipliers
 
     largest = xp.max(diagonal(products, xp), axis=0)
     trace = xp.sum(inflation(whitener, largest, xp), axis=0)

@@ -18,7 +18,7 @@ from gramfit._passes.rows import Rows, Subsets
 from gramfit._passes.slabs import map_slabs
 from gramfit._solvers.driver import Step, escalate, solve
 from gramfit._solvers.normal import solve_normal
-from gramfit._solvers.restricted import Form
+from gramfit._solvers.restricted import Restriction
 from gramfit._solvers.solution import Solution, Stage, code, recode
 from gramfit._solvers.task import Task
 from gramfit._solvers.tolerances import Goal
@@ -56,10 +56,8 @@ def _unions(pieces: Partial, basis: Basis, sets: Sequence[Indices]) -> Factor:
     factor = restrict(pieces.factor, basis, bk)
     if len(sets) == 1 and len(sets[0]) == (count := pieces.batch[0]):
         while count > 1:
-            factor, count = (
-                pairs_merged(factor, count, partial(merge, basis=basis, bk=bk), bk),
-                (count + 1) // 2,
-            )
+            factor = pairs_merged(factor, count, partial(merge, basis=basis, bk=bk), bk)
+            count = (count + 1) // 2
         return factor
     if all(len(members) == 1 for members in sets):
         return pick(factor, np.concatenate(sets), bk)
@@ -169,7 +167,7 @@ class FoldFitter:
         pending = recode(code(Stage.DONE, bk), bk.xp.any(solution.pending != 0), Stage.QR, bk)
         return solution._replace(scaling=scaling, pending=pending)
 
-    def errors(self, basis: Basis, form: Form, ridges: Any) -> tuple[Array, Array]:
+    def errors(self, basis: Basis, restriction: Restriction, ridges: Any) -> tuple[Array, Array]:
         """Fit `basis` for each ridge and fold.
 
         Returns the test errors (ridges, folds), in units of `y_scale` squared, and the statuses.
@@ -184,14 +182,16 @@ class FoldFitter:
         strength = None if ridge is None else bk.constant(ridge)
         steps: dict[Stage, Step] = {
             Stage.GUESSED: partial(self._solve_moments, folds),
-            Stage.QR: lambda *_: self._train.solve(basis, form, ridge, batch),
+            Stage.QR: lambda *_: self._train.solve(basis, restriction, ridge, batch),
         }
         task = Task(bk, len(folds), basis, strength, rounding, goal)
-        solution = escalate(task, steps) if form.is_plain else steps[Stage.QR](task, None)
+        solution = escalate(task, steps) if restriction.is_plain else steps[Stage.QR](task, None)
         status = bk.xp.broadcast_to(solution.status, (len(folds),))
         if solution.scaling.shape.is_plain:
             mse = self._errors_by_factors(solution, basis, len(folds))
-            failed = np.flatnonzero((bk.to_numpy(status) == Status.INACCURATE) & form.is_plain)
+            failed = np.flatnonzero(
+                (bk.to_numpy(status) == Status.INACCURATE) & restriction.is_plain
+            )
         else:
             mse, failed = bk.empty((len(folds),)), np.arange(len(folds))
         if len(failed):

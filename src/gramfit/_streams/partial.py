@@ -20,7 +20,7 @@ from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.records import moved, pick
 from gramfit._passes.slabs import map_slabs
 from gramfit._solvers.driver import reduce_to_factor
-from gramfit._solvers.restricted import Form, solve_whole
+from gramfit._solvers.restricted import Restriction, solve_whole
 from gramfit._solvers.solution import Solution
 from gramfit._solvers.task import Task
 from gramfit._solvers.tolerances import Goal
@@ -148,10 +148,8 @@ class Partial(NamedTuple):
             return bk.take(bk.xp.concat([values, extra]), features)
 
         def units(features: Indices) -> Scaling:
-            scaling, (scale, y_scale, w_scale) = (
-                self.factor.scaling,
-                self.factor.scaling.units(bk),
-            )
+            scaling = self.factor.scaling
+            scale, y_scale, w_scale = self.factor.scaling.units(bk)
             center, scale = spread(scaling.center, 0.0, features), spread(scale, 1.0, features)
             return Scaling(center, scaling.y_center, scale, y_scale, w_scale)
 
@@ -255,7 +253,9 @@ class Partial(NamedTuple):
             n_merges=max(a.n_merges, b.n_merges) + 1,
         )
 
-    def solve(self, basis: Basis, form: Form, ridge: Any, batch: tuple[int, ...]) -> Solution:
+    def solve(
+        self, basis: Basis, restriction: Restriction, ridge: Any, batch: tuple[int, ...]
+    ) -> Solution:
         """Fit `basis`, whose terms are among the factor's, with a flat ridge."""
         bk, ids = self.bk, broadcast_ids(self.batch, batch)
         whole = pick(restrict(self.factor, basis.with_constant, bk), ids, bk)
@@ -263,7 +263,7 @@ class Partial(NamedTuple):
         rounding = self.schema.rounding(self.precision, bk)[: basis.n_features, :]
         count, goal = math.prod(batch), Goal.usual(bk)
         task = Task(bk, count, basis, strength, rounding, goal, n_merges=self.n_merges)
-        return solve_whole(task, whole, form)._replace(log_weights=whole.log_weights)
+        return solve_whole(task, whole, restriction)._replace(log_weights=whole.log_weights)
 
     def check_dates_differ(self) -> None:
         """Raise if some dates were too close together for floats to hold."""

@@ -17,7 +17,7 @@ from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import tile_grid, write_tiles
 from gramfit._solvers.driver import solve
-from gramfit._solvers.restricted import Form
+from gramfit._solvers.restricted import Restriction
 from gramfit._solvers.solution import Solution
 from gramfit._solvers.task import Task
 from gramfit._status import Status
@@ -61,11 +61,11 @@ class Grid(NamedTuple):
         ]
         return cls(each, options, ridges, schema)
 
-    def models(self) -> Iterator[tuple[Basis, Form]]:
-        """Yield each degree's basis and form. Chosen terms are all part of one basis."""
+    def models(self) -> Iterator[tuple[Basis, Restriction]]:
+        """Yield each degree's basis and restriction. Chosen terms are all part of one basis."""
         for options in self.each:
             basis = (self.highest if options.terms else options).basis(self.schema)
-            yield basis, options.form(self.schema, basis)
+            yield basis, options.restriction(self.schema, basis)
 
 
 class Scores(NamedTuple):
@@ -96,7 +96,9 @@ def score_folds(problem: Problem, grid: Grid, split: Folds) -> Scores:
     """Fit and test on each fold, from one pass over the rows."""
     fitter, bk = _fitter(problem, grid, split), problem.rows.bk
     with bk.scope(grid.highest.basis(problem.schema).size):
-        results = [fitter.errors(basis, form, grid.ridges) for basis, form in grid.models()]
+        results = [
+            fitter.errors(basis, restriction, grid.ridges) for basis, restriction in grid.models()
+        ]
         errors = bk.xp.stack([errors for errors, _ in results])
     statuses = [(status, len(split.test) * len(grid.ridges)) for _, status in results]
     return Scores(bk, errors, fitter.y_scale, fitter.variance, statuses, fitter.whole)
@@ -127,16 +129,16 @@ def _by_leverage(rows: Rows, solution: Solution, y_scale: Array, basis: Basis) -
 def leave_one_out(problem: Problem, grid: Grid) -> Scores:
     """Leave out each row in turn. Its leverage says what a fit without it would predict there."""
     bk, xp, in_use = problem.rows.bk, problem.rows.bk.xp, row_numbers_in_use(problem.rows)
-    if len(in_use) < 2 or any(form.standardized for _, form in grid.models()):
+    if len(in_use) < 2 or any(restriction.standardized for _, restriction in grid.models()):
         # Each fold has its own statistics, and so its own penalty.
         return score_folds(problem, grid, k_folds(len(in_use), in_use, shuffle=False, seed=None))
     whole, ridges = Partial.of(problem, grid.highest), grid.highest.ridge
     count, errors, statuses = 1 if ridges is None else len(ridges), [], []
     with bk.scope(whole.basis.size):
         y_scale, factor = whole.factor.scaling.units(bk).y, whole.factor
-        for basis, form in grid.models():
-            solution = whole.solve(basis, form, ridges, (count,))
-            if form.is_plain and (bk.to_numpy(solution.status) == Status.INACCURATE).any():
+        for basis, restriction in grid.models():
+            solution = whole.solve(basis, restriction, ridges, (count,))
+            if restriction.is_plain and (bk.to_numpy(solution.status) == Status.INACCURATE).any():
                 strength = None if ridges is None else bk.constant(ridges)
                 solution = solve(
                     Task.on_rows(
@@ -146,7 +148,7 @@ def leave_one_out(problem: Problem, grid: Grid) -> Scores:
                         problem.rounding(bk),
                     )
                 )
-            shares_units = form.is_plain and solution.scaling.center.shape[-1] == 1
+            shares_units = restriction.is_plain and solution.scaling.center.shape[-1] == 1
             parts = (
                 [solution]
                 if shares_units
@@ -159,10 +161,8 @@ def leave_one_out(problem: Problem, grid: Grid) -> Scores:
                 )
             )
             statuses.append((solution.status, len(grid.ridges)))
-        found, variance = (
-            xp.stack(errors),
-            factor.total(whole.basis, xp) / factor.upper[0, 0, :] ** 2,
-        )
+        found = xp.stack(errors)
+        variance = factor.total(whole.basis, xp) / factor.upper[0, 0, :] ** 2
         doubtful = np.flatnonzero(bk.to_numpy(xp.any(xp.isnan(found), axis=(0, 1))))
     if len(doubtful):
         splits = ((np.delete(in_use, k), in_use[k : k + 1]) for k in doubtful)

@@ -1,7 +1,10 @@
 """A category of many levels, at a cost that is in line with the rows.
 
 Its indicators have a diagonal Gram matrix, and their other products are sums by level. So each
-level is worked as a problem of its own, on the other terms alone.
+level is worked as a problem of its own, on the other terms alone. A scaled indicator is `on` in its
+level's rows and `off` elsewhere, so its product with a term t is
+
+    on * (the sum of t in its level) + off * (the sum of t in the others)
 """
 
 from collections.abc import Callable, Iterable
@@ -20,6 +23,9 @@ from gramfit._passes.slabs import map_slabs
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array, Selection
 from gramfit.kernels._algebra import stack_rows, transposed
+
+# With a smaller share of the terms, a Gram matrix for each level costs more than it saves.
+_LEAST_SHARE = 1 / 3
 
 
 def _of_the_others(values: Array, xp: Namespace) -> Array:
@@ -71,7 +77,7 @@ class Absorbed:
         is_crossed = category.features.start in basis.crossed
         return (
             None
-            if is_crossed or 3 * len(category.features) < basis.size
+            if is_crossed or len(category.features) < _LEAST_SHARE * basis.size
             else cls(rows, basis, category)
         )
 

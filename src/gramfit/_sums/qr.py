@@ -3,6 +3,7 @@
 import numpy as np
 
 from gramfit._devices import Backend, compiled
+from gramfit._passes.records import padded
 from gramfit._types import Array
 from gramfit.kernels._algebra import (
     apply,
@@ -69,13 +70,6 @@ def upper_factor(columns: Array, bk: Backend) -> Array:
     ):
         return _gram_schmidt(columns, size, bk)[1]
     return padded(batch_last(bk.xp.linalg.qr_r(batch_last(columns, bk.xp)), bk.xp), size, 0, bk)
-
-
-def padded(array: Array, length: int, axis: int, bk: Backend) -> Array:
-    """Lengthen one axis with zeros."""
-    shape = list(array.shape)
-    shape[axis] = length - shape[axis]
-    return bk.xp.concat([array, bk.full(tuple(shape), 0.0)], axis=axis) if shape[axis] else array
 
 
 def qr_run(size: int) -> int:

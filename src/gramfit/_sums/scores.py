@@ -24,7 +24,7 @@ from gramfit.kernels._algebra import apply_to_rows, outer_over_rows, sum_squares
 _ROUNDING_OF_LEVERAGE = 1e-10
 
 
-class Fit(NamedTuple):
+class ScoredFit(NamedTuple):
     """What scores are taken about."""
 
     scaling: Scaling
@@ -46,7 +46,7 @@ def unexplained_share(leverage: Array, xp: Namespace) -> Array:
 
 
 @compiled
-def _scores(tile: Tile, fit: Fit, *, power: int, basis: Basis, bk: Backend) -> Array:
+def _scores(tile: Tile, fit: ScoredFit, *, power: int, basis: Basis, bk: Backend) -> Array:
     """Return whitened scores (r, B, m), each over (1 - leverage) to half of `power`."""
     xp, design = bk.xp, design_of(with_weights(tile, fit.scaling, bk), fit.scaling, basis, bk)
     residuals = design.y - design.times(fit.coef, xp)
@@ -61,7 +61,7 @@ def _scores(tile: Tile, fit: Fit, *, power: int, basis: Basis, bk: Backend) -> A
 
 
 @fusable
-def independent_products(rows: Rows, fit: Fit, *, power: int, basis: Basis) -> Array:
+def independent_products(rows: Rows, fit: ScoredFit, *, power: int, basis: Basis) -> Array:
     """Sum each row's score times itself: (r, r, B)."""
     bk = rows.bk
 
@@ -83,7 +83,7 @@ def _bartlett(scores: Array, lags: int, bk: Backend) -> Array:
     return (products + (lags + 1 - width) * outer_over_rows(total, total, xp)) / (lags + 1)
 
 
-def nearby_products(rows: Rows, fit: Fit, *, lags: int, basis: Basis) -> Array:
+def nearby_products(rows: Rows, fit: ScoredFit, *, lags: int, basis: Basis) -> Array:
     """Sum the products of scores up to `lags` rows apart, for groups of like length."""
     bk = rows.bk
 
@@ -111,7 +111,9 @@ def _summed_scores(rows: Rows, scaling: Scaling, coef: Array, basis: Basis) -> t
     return reduce_tiles(rows, tile_grid(rows, 4 * basis.size), sums)
 
 
-def clustered_products(rows: Rows, fit: Fit, cells: Cells, basis: Basis) -> tuple[Array, Array]:
+def clustered_products(
+    rows: Rows, fit: ScoredFit, cells: Cells, basis: Basis
+) -> tuple[Array, Array]:
     """Sum each cluster's total score times itself (r, r, B), and count the clusters with rows."""
     bk, xp, count = rows.bk, rows.bk.xp, rows.n_problems
     order, starts, lengths = cells.subsets

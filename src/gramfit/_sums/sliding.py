@@ -1,31 +1,24 @@
 """The moments of every window, about a row that it holds."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from gramfit._basis.gram_plan import MomentPairs, moment_pairs
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
-from gramfit._passes.records import map_fields
+from gramfit._passes.records import map_fields, padded
 from gramfit._passes.rows import Rows, Tile
-from gramfit._passes.slabs import collect
-from gramfit._passes.windows import Blocks, Windows
+from gramfit._passes.windows import Blocks, flattened
 from gramfit._sums.design import design_of
 from gramfit._sums.moments import Moments
-from gramfit._sums.qr import padded
 from gramfit._sums.rounding import SummationError, sequential_error
 from gramfit._sums.scaling import Scaling
-from gramfit._types import Array, Selection
+from gramfit._types import Array
 from gramfit.kernels._algebra import finite_or_zero, nonzero
 
-Record = TypeVar("Record")
-
 RUN = 16
-# What a slab knows of its design takes far more room than a target does.
-_MOST_ROWS = 2**15
 
 
 class Sums(NamedTuple):
@@ -158,35 +151,3 @@ def as_moments(sums: Sums, basis: Basis, bk: Backend) -> tuple[Moments, Scaling,
         Scaling(sums.center, sums.y_center),
         logs,
     )
-
-
-def flattened(record: Record, n_problems: int, bk: Backend) -> Record:
-    """Join the last two axes of each field, which are (problems or 1, windows)."""
-
-    def flat(part: Array) -> Array:
-        *lead, _, count = part.shape
-        return bk.xp.reshape(
-            bk.xp.broadcast_to(part, (*lead, n_problems, count)), (*lead, n_problems * count)
-        )
-
-    return map_fields(flat, record)
-
-
-def over_windows(
-    rows: Rows, windows: Windows, each: int, function: Callable[[range, Blocks], Record]
-) -> Record:
-    """Make a record of every window of every problem. Each needs `each` values of memory."""
-    n_rows, room = rows.n_rows, max(1, rows.bk.tile_elements // each)
-    cuts = list(windows.blocks(min(room, _MOST_ROWS)))
-    step = max(1, room // n_rows) if len(cuts) == 1 or windows.is_grouped else 1
-    slabs: list[tuple[range, Blocks]] = []
-    places: list[Selection] = []
-    for blocks in cuts:
-        ends = blocks.row_numbers
-        for first in range(0, rows.n_problems, step):
-            slabs.append((problems := range(first, min(first + step, rows.n_problems)), blocks))
-            if isinstance(ends, range):
-                places.append(range(first * n_rows + ends.start, problems[-1] * n_rows + ends.stop))
-            else:
-                places.append((np.array(problems)[:, None] * n_rows + ends).ravel())
-    return collect(lambda slab: function(*slab), slabs, places, rows.bk)

@@ -12,10 +12,9 @@ import numpy as np
 
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
-from gramfit._passes.records import copied
+from gramfit._passes.records import copied, padded
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.windows import Blocks
-from gramfit._sums.qr import padded
 from gramfit._sums.sliding import (
     RUN,
     by_window,

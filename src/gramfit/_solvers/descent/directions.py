@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from gramfit._devices import Namespace
-from gramfit._passes.records import pick
+from gramfit._passes.records import padded, pick
 from gramfit._passes.rows import Tile
 from gramfit._passes.tiling import reduce_tiles, tile_grid
 from gramfit._solvers.descent.objectives import Objective, Slope
 from gramfit._solvers.descent.steps import Epoch, largest_eigenvalue
 from gramfit._sums.design import design_of
-from gramfit._sums.qr import padded
 from gramfit._types import Array
 from gramfit.kernels._algebra import (
     apply,

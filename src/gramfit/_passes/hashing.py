@@ -1,0 +1,20 @@
+"""Hashes of rows. Model files hold them, so changing them would change the format."""
+
+from typing import Any
+
+import numpy as np
+
+from gramfit._devices import Backend
+from gramfit._passes.rows import Tile
+from gramfit._types import Array
+
+
+def row_keys(tile: Tile, tags: Array, bk: Backend) -> Any:
+    """Hash each row's values with its problem's tag (B,): (B, m), on the host."""
+    parts = [*bk.to_numpy(tile.x), bk.to_numpy(tile.y), bk.to_numpy(tags)[:, None]]
+    keys = np.zeros(1, np.uint64)
+    for part in parts:
+        keys = (keys ^ (keys >> 29) ^ (part.astype(np.float64) + 0).view(np.uint64)) * np.uint64(
+            0x9E3779B97F4A7C15
+        )
+    return keys
