@@ -1,6 +1,7 @@
 """Each kind of standard error, and the statistics that follow from it, against statsmodels."""
 
 import dask.array as da
+import mpmath
 import numpy as np
 import pandas as pd
 import pytest
@@ -243,3 +244,31 @@ def test_a_singular_covariance_gives_no_test():
         assert np.isnan(model.test("c")).all()
         assert "The residuals say nothing" in model.summary()
         assert_allclose(model.test(0)[0], (model.coef[0] / model.stderr[0]) ** 2)
+
+
+@pytest.mark.parametrize("origin", [0, 2000, 2_460_000, 1.7e9])
+@pytest.mark.parametrize(
+    ("powers", "tested"), [([1, 2, 3], [0, 1, 2]), ([1, 3], [0, 1]), ([1, 2, 3, 4, 5], [1, 2, 3])]
+)
+def test_lower_powers_are_tested_together_at_any_origin(origin, powers, tested):
+    t = origin + np.arange(30.0)
+    y = np.sin(np.arange(30) / 5) + np.random.default_rng(0).normal(0, 0.3, 30)
+
+    def rss(kept):
+        design = mpmath.matrix([[mpmath.mpf(value) ** k for k in kept] for value in t])
+        coef = mpmath.lu_solve(design.T * design, design.T * mpmath.matrix(y))
+        return mpmath.norm(design * coef - mpmath.matrix(y)) ** 2
+
+    with mpmath.workdps(400):
+        whole, rest = rss([0, *powers]), rss([k for k in [0, *powers] if k not in tested])
+        expected = float((rest / whole - 1) * (29 - len(powers)) / len(tested))
+    for model in gf.fit(t, y, terms=[(0,) * k for k in powers]), gf.fit(t, y, len(powers)):
+        if model.degree == max(powers):
+            found = model.test([(0,) * k or "intercept" for k in tested])[0]
+            assert_allclose(found, expected, rtol=1e-7)
+
+
+@pytest.mark.parametrize("setting", [{"errors": "known"}, {"min_obs": 5}])
+def test_accumulators_of_other_settings_do_not_merge(setting):
+    with pytest.raises(ValueError, match=f"`{next(iter(setting))}` is the same"):
+        gf.Accumulator().merge(gf.Accumulator(**setting))

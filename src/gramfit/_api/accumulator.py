@@ -151,6 +151,12 @@ class Accumulator:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
 
+    def _settings(self) -> dict[str, Any]:
+        """Return the settings that bear on the final fit, as opposed to the reading of chunks."""
+        settings = self._options._asdict() | {"errors": self._errors}
+        del settings["omit"]
+        return settings | {"linear": set(self._options.linear)}
+
     def merge(self, other: "Accumulator") -> "Accumulator":
         """Return an accumulator with the rows of both. Neither of them changes.
 
@@ -172,10 +178,9 @@ class Accumulator:
         """
         if not isinstance(other, Accumulator):
             raise TypeError(f"`other` must be an Accumulator, but it is a {type(other).__name__}.")
-        for name in ("degree", "intercept", "ridge", "linear", "terms", "standardize"):
-            ours, theirs = getattr(self._options, name), getattr(other._options, name)
-            if name == "linear":
-                ours, theirs = set(ours), set(theirs)
+        for (name, ours), theirs in zip(
+            self._settings().items(), other._settings().values(), strict=True
+        ):
             if not (np.array_equal(ours, theirs) if name == "ridge" else ours == theirs):
                 raise ValueError(
                     f"Accumulators merge only if their `{name}` is the same, but one has {ours} "

@@ -7,14 +7,16 @@ import numpy as np
 from gramfit._devices import HOST
 from gramfit._inputs.terms import ChosenTerms, as_terms, parsed
 from gramfit._model import inference
-from gramfit._model.fitted import Fitted
+from gramfit._model.fitted import Fitted, dropped_terms
 from gramfit._sums.qr import upper_factor
 from gramfit._types import Array, Indices
 from gramfit.kernels._algebra import (
     apply,
     batch_first,
     batch_last,
+    nonzero,
     product,
+    safe_norm,
     stack_rows,
     sum_squares,
     transposed,
@@ -23,6 +25,8 @@ from gramfit.kernels._cholesky import whitener_of
 
 # A combination whose robust error is this far below its classic one has none: it is rounding.
 _SINGULAR = 1e5
+# Shares of the sizes that went into an entry: below one it is 0, and below the other, in doubt.
+_ROUNDING, _LEAST_PIVOT = 1e-14, 1e-10
 
 
 def terms_named(fitted: Fitted, names: Any) -> Indices:
@@ -55,26 +59,61 @@ def terms_named(fitted: Fitted, names: Any) -> Indices:
     return np.array(sorted(found))
 
 
+def _pulled_apart(rows: Array, scales: Array) -> Array:
+    """Reduce constraints (B, k, p + 1) by the earlier ones, each on its largest entry.
+
+    Far from the origin they are nearly parallel, but graded, so elimination keeps their digits.
+    `scales` (B, p) are those of the unknowns. A constraint that it cannot keep becomes NaN.
+    """
+    sizes, each = np.abs(rows), np.arange(len(rows))
+    for k in range(rows.shape[1]):
+        at = np.argmax(np.abs(rows[:, k, :-1]) * scales, axis=-1)
+        pivot = np.where(scales[each, at] > 0, rows[each, k, at], 0.0)[:, None]
+        is_lost = (pivot != 0) & (_LEAST_PIVOT * sizes[each, k, at, None] > np.abs(pivot))
+        shares = np.where(pivot != 0, rows[each, k + 1 :, at] / pivot, 0.0)
+        touched = np.flatnonzero(shares.any(axis=0))
+        shares, later = shares[:, touched, None], k + 1 + touched
+        sizes[:, later] += np.abs(shares) * sizes[:, k, None]
+        rest = rows[:, later] - shares * rows[:, k, None]
+        is_zero = np.abs(rest) <= _ROUNDING * sizes[:, later]
+        rows[:, later] = np.where(is_zero, 0.0, rest)
+        sizes[:, later] *= ~is_zero
+        rows[:, k] = np.where(is_lost, np.nan, rows[:, k] / nonzero(pivot, HOST.xp))
+    return rows
+
+
+def _constraints(fitted: Fitted, tested: Indices, live: Array) -> Array:
+    """Return the hypothesis (tested, p + 1, B), on the scaled coefficients and the centre of y."""
+    xp, basis, solution = HOST.xp, fitted.basis, fitted.solution
+    reported, dropped = fitted.reported(np.arange(1 + basis.n_terms)), dropped_terms(fitted)
+    # The terms that a fit leaves out are 0 already, and the tested ones must add to that.
+    is_out = np.ones((1 + basis.n_terms, dropped.shape[-1]), bool)
+    is_out[0], is_out[reported[1:]] = False, dropped
+    out = np.flatnonzero(is_out.any(axis=-1))[::-1]
+    numbers = np.r_[out, reported[tested]]
+
+    user = batch_first(inference.in_user_units(np.eye(basis.size)[..., None], fitted)[numbers], xp)
+    user = np.concatenate([user, np.zeros_like(user[..., :1]) + (numbers == 0)[:, None]], axis=-1)
+    scales = safe_norm(transposed(solution.folded(transposed(solution.whitener, xp), xp), xp), xp)
+    count = max(len(user), len(live), scales.shape[-1], is_out.shape[-1])
+    counts = np.hstack([np.broadcast_to(a, (count, a.shape[1])) for a in (is_out[out].T, live)])
+    rows = _pulled_apart(
+        np.where(counts[..., None], user, 0.0),
+        np.broadcast_to(scales.T, (count, basis.size)),
+    )
+    return batch_last(rows[:, len(out) :], xp)
+
+
 def wald_test(fitted: Fitted, tested: Indices) -> tuple[Any, Any, Any, Any]:
     """Return F, its p-value and its two degrees of freedom, each (B,)."""
     from scipy.special import fdtrc
 
-    xp, basis, solution = HOST.xp, fitted.basis, fitted.solution
-    numbers = fitted.reported(np.arange(1 + basis.n_terms))[tested]
-    (root, noise), first = inference.covariance_root(fitted), int(not basis.intercept)
+    # The highest terms go first, as their constraints hold the fewest unknowns.
+    tested = tested[np.argsort(-fitted.reported(np.arange(1 + fitted.basis.n_terms))[tested])]
+    xp, solution, (root, noise) = HOST.xp, fitted.solution, inference.covariance_root(fitted)
     live = ~np.isnan(inference.standard_errors(fitted)[tested].T)
     n_live, identity = live.sum(axis=-1), np.eye(len(tested))
-    user = batch_first(inference.in_user_units(np.eye(basis.size)[..., None], fitted)[numbers], xp)
-    user = np.concatenate([user, np.zeros_like(user[..., :1]) + (numbers == 0)[:, None]], axis=-1)
-    # Far from the origin these rows are nearly parallel. Reducing them gives the same hypothesis.
-    user = np.where(live[..., None], user, np.eye(basis.size + 1)[numbers - first])
-    inverse = xp.linalg.inv(np.where(live[:, None, :], user[..., numbers - first], identity))
-    constraints = inverse @ user
-    constraints[..., numbers - first] = np.where(
-        live[:, None, :], identity, constraints[..., numbers - first]
-    )
-    constraints = batch_last(np.where(live[..., None], constraints, 0.0), xp)
-
+    constraints = _constraints(fitted, tested, live)
     coef = stack_rows([solution.folded(solution.coef, xp), solution.scaling.y_center[None, :]], xp)
 
     def spread_by(root: Array) -> Array:
