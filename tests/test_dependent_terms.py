@@ -191,3 +191,10 @@ def test_near_twins_times_a_flag_on_rows_where_they_agree(intercept, dtype):
     assert_close(
         model.predict(X), design @ np.linalg.lstsq(design, a + noise, rcond=1e-11)[0], 1e-8
     )
+
+
+@pytest.mark.parametrize("order", [["t", "k"], ["k", "t"]])
+def test_a_power_that_is_lost_beside_a_stand_in_for_the_constant_is_not_dependent(order):
+    row = np.arange(80)
+    frame = pd.DataFrame({"t": 1.7e9 + row, "k": np.array([*"pqr"])[row % 3]})[order]
+    assert gf.fit(frame, (row - 40) ** 2, 2, intercept=False).status == gf.Status.INACCURATE

@@ -91,8 +91,8 @@ def noise_of(factor: Factor, rounding: Array, floor: Array, basis: Basis, bk: Ba
         # Mixing rounds relative to the features, which it mostly cancels.
         own = own + carried(xp.full_like(rounding, 2 * bk.eps), xp.inf)
     expected = factor.resolution.lightest / units.w * per_term(detail, basis, bk)[kept, :]
-    if scaling.shape.stretch is not None:
-        # A Newton basis has no small terms. Counting values has found those that are zero.
+    # A Newton basis has no small terms, unless other features bring the constant that it lacks.
+    if scaling.shape.stretch is not None and (basis.intercept or not len(basis.uncrossed)):
         is_newton = xp.any(scaling.shape.stretch != 1, axis=(0, 1))
         is_power = bk.from_numpy(np.isin(basis.factors[kept, 0], basis.crossed))[:, None]
         expected = xp.where(is_newton & is_power, norms / 4, expected)

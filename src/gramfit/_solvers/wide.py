@@ -15,6 +15,7 @@ from gramfit._solvers.noise import TYPICAL, Noise, noise_of
 from gramfit._solvers.solution import Solution, Stage, all_ok, code, mark_empty, recode, solve_with
 from gramfit._solvers.task import Task
 from gramfit._solvers.tolerances import (
+    CLEAR_OF_LOSS,
     CLEAR_OF_NOISE,
     COEFFICIENTS,
     FEWEST_WIDE_TERMS,
@@ -190,9 +191,8 @@ def solve_least_norm(
 
     condition = own * xp.sqrt(xp.sum(xp.where(lengths > 0, sum_squares(whitener, xp), 0.0), axis=0))
     # Rows that were set aside as noise may have been real.
-    hidden = xp.where(
-        ridge > 0, own**2 * TYPICAL / ridge > flagged_past(bk), own * CLEAR_OF_NOISE > least
-    )
+    margin = CLEAR_OF_NOISE * (1 if basis.intercept else CLEAR_OF_LOSS)
+    hidden = xp.where(ridge > 0, own**2 * TYPICAL / ridge > flagged_past(bk), own * margin > least)
     wrong = ~(condition <= flagged_past(bk)) | (hidden & (rank + first < factor.n_obs))
     return mark_empty(
         solution._replace(status=recode(solution.status, wrong, Status.INACCURATE, bk)), bk
