@@ -139,3 +139,19 @@ def test_a_weighted_fit_asks_for_the_weights_again():
     x, y = spectra(1)
     with pytest.raises(ValueError, match="had weights"):
         gf.fit(x, y, weights=2 + x, loss=gf.Huber()).outliers(x, y)
+
+
+def test_huber_standardizes_by_the_rows_as_given():
+    x, y = spectra(2)
+    x[:5] *= 6
+    model = gf.fit(x, y, 2, ridge=50, standardize=True, loss=gf.Huber())
+    z = (x - x.mean()) / x.std()
+    assert_close(model.predict(x), gf.fit(z, y, 2, ridge=50, loss=gf.Huber()).predict(z), 1e-7)
+    assert_close(model.r2, model.score(x, y), 1e-7)
+
+
+def test_equal_rows_of_other_weights_are_judged_apart():
+    rng, x = np.random.default_rng(24), np.repeat(np.arange(4.0), 15)
+    w, y = rng.choice([1.0, 4.0], (200, 60)), np.round(x + rng.standard_t(2, (200, 60)))
+    model = gf.fit(x, y, weights=w, loss=gf.Clip())
+    assert_same_fit(model, gf.fit(x, y, weights=w * ~model.outliers(x, y, weights=w)))

@@ -176,3 +176,19 @@ def test_a_flag_that_is_constant_in_most_windows(unit, options):
         gf.rolling(X, y[1], 15, degree, **options),
     ):
         assert_each_is_its_fit(model, X, y[1], 15, degree, ends=range(0, 90, 4), **options)
+
+
+def test_a_batch_of_series_is_forecast_each_from_its_own_rows():
+    X, y = sample(40, 2, (3,))
+    expected = [gf.rolling(X[k], y[k], 9).forecast(X[k]) for k in range(3)]
+    assert_allclose(gf.rolling(X, y, 9).forecast(X), expected)
+    a, b = (xr.DataArray(part.T, dims=("time", "site")) for part in (X[..., 0], y))
+    found = gf.rolling(a, b, 9, axis="time").forecast(a)
+    assert found.dims == b.dims
+    assert_allclose(found.T, gf.rolling(X[..., :1], y, 9).forecast(X[..., :1]))
+
+
+def test_short_windows_have_no_data_where_results_are_float32():
+    with pytest.importorskip("jax").enable_x64(False):
+        status = gf.rolling(*sample(12, 1), 5, backend="jax").status
+    assert status.tolist() == [gf.Status.NO_DATA] * 4 + [gf.Status.OK] * 8

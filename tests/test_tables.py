@@ -133,3 +133,11 @@ def test_slopes_without_their_errors(xp, options):
 def test_keys_of_pandas_own_classes_join_too(sales, key):
     frame = pd.DataFrame(sales).assign(key=key)
     assert len(frame.merge(gf.fit(frame.a, frame.price, groups=frame.key).table(), on="key")) == 240
+
+
+def test_an_integer_that_names_another_target_is_refused():
+    x = np.arange(5.0)
+    model = gf.fit(x, pd.DataFrame({2: 2 * x, 1: x, 0: -x}))
+    assert_close([model["2"].coef, model[1].coef], [[2], [1]])
+    with pytest.raises(KeyError, match="both the name"):
+        model[2]

@@ -56,6 +56,14 @@ def _place_of(label: Any, labels: Any) -> int:
     return int(np.argmax(matches)) if matches.any() else -1
 
 
+def _check_one_meaning(position: int, targets: Any) -> None:
+    if 0 <= position < len(targets) and _place_of(str(position), targets) not in (-1, position):
+        raise KeyError(
+            f"{position} is both the name of a target and the position of "
+            f"{targets.item(position)!r}. Pass the name as text, as in {str(position)!r}."
+        )
+
+
 def _positions(fitted: Fitted, key: Any) -> list[int | slice]:
     """Return an integer or a slice for each axis."""
     labels, n_axes = axis_labels(fitted), len(fitted.batch)
@@ -77,6 +85,8 @@ def _positions(fitted: Fitted, key: Any) -> list[int | slice]:
         ends = (item.start, item.stop) if isinstance(item, slice) else ()
         if not all(isinstance(end, numbers.Integral | None) for end in ends):
             raise TypeError(f"A slice of a model goes by position, but this one is {item}.")
+        if axis == _targets_axis(fitted) and isinstance(item, numbers.Integral):
+            _check_one_meaning(int(item), labels[axis])
         if ends or (isinstance(item, numbers.Integral) and not by_label):
             continue
         items[axis] = _place_of(item, labels[axis])

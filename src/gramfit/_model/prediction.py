@@ -121,7 +121,8 @@ def evaluate(
     if groups is not None:
         frame = as_frame("groups", groups)
         check_indexes({"X": features.frame, "groups": frame})
-        coded = code_groups(groups, frame, features.given_shape, fitted.groups, values.source)
+        shape = features.given_shape[-2:]
+        coded = code_groups(groups, frame, shape, fitted.groups, values.source)
         coded = among_known(coded, fitted.groups, strict=unseen == "raise")
         if unseen == "raise":
             check_labelled(coded)

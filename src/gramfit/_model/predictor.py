@@ -262,7 +262,7 @@ class Predictor(Results):
         Parameters
         ----------
         X : array or frame, shape (..., rows, features)
-            The rows that `rolling` was given.
+            The rows that `rolling` was given, in the same order.
         lag : int, default 1
             How many rows of its group earlier the window ended. With 0, it holds the row itself.
 

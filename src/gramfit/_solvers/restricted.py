@@ -96,10 +96,8 @@ def _as_features(task: Task, whole: Factor, columns: Array, chosen: Indices) -> 
 
 def _solve_chosen(task: Task, whole: Factor, given: Array, chosen: Indices) -> Solution:
     """Fit some terms as plain features. `given` (p, B) is the input's rounding in each column."""
-    bk = task.bk
-    xp = task.bk.xp
-    basis = task.basis
-    kept = slice(int(not task.basis.intercept), None)
+    bk, xp, basis = task.bk, task.bk.xp, task.basis
+    kept = slice(int(not basis.intercept), None)
     picked = bk.constant(np.arange(1 + basis.n_terms)[:, None] == np.r_[0, chosen])[..., None]
     shifted = shift_terms(
         bk.eye(1 + basis.n_terms)[..., None], whole.scaling.offset, basis=basis, bk=bk
@@ -124,6 +122,18 @@ def _solve_chosen(task: Task, whole: Factor, given: Array, chosen: Indices) -> S
     )
 
 
+def _standard_units(task: Task, whole: Factor) -> tuple[Array, Array]:
+    """Return the features' means and deviations (features, B). A constant one keeps its unit."""
+    bk, xp, basis = task.bk, task.bk.xp, task.basis
+    if task.standard_rows is not None:
+        basis = basis_for(basis.n_features, 1, (), True)
+        plain = task._replace(given_rows=task.standard_rows, basis=basis)
+        whole = reduce_to_factor(plain, for_merging=True)
+    origin = finite_or_zero(factor_means(whole, basis, bk), xp)
+    spread = factor_deviations(whole, basis, bk)
+    return origin, xp.where(spread > 8 * bk.eps * xp.abs(origin), spread, 1.0)
+
+
 def solve_whole(task: Task, whole: Factor, restriction: Restriction) -> Solution:
     """Fit a task by the factor of its basis and a constant."""
     bk, xp, basis, scaling = task.bk, task.bk.xp, task.basis, whole.scaling
@@ -133,9 +143,7 @@ def solve_whole(task: Task, whole: Factor, restriction: Restriction) -> Solution
     ridged = bk.full((1,), False, xp.bool) if task.ridge is None else task.ridge > 0
     origin, unit = xp.where(ridged, 0.0, scaling.center), bk.full((1, 1), 1.0)
     if restriction.standardized:
-        origin, spread = factor_means(whole, full, bk), factor_deviations(whole, full, bk)
-        origin = finite_or_zero(origin, xp)
-        unit = xp.where(spread > 8 * bk.eps * xp.abs(origin), spread, 1.0)
+        origin, unit = _standard_units(task, whole)
     given = noise_of(whole, task.rounding, bk.full((1,), 0.0), full, bk).given
 
     def about(origin: Array) -> Solution:

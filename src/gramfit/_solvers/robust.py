@@ -33,11 +33,12 @@ Solve = Callable[[Task], Solution]
 class _Slab:
     """Some problems, with their targets and weights at hand."""
 
-    def __init__(self, task: Task, solver: Solve) -> None:
+    def __init__(self, task: Task, solver: Solve, *, sets_aside: bool) -> None:
         rows, bk, xp = task.rows, task.bk, task.bk.xp
         if rows.subsets is not None:
             rows = Rows.of_tile(rows.read(range(rows.n_problems), range(rows.n_rows)), bk)
         self.task, self.bk, self._solver = task._replace(given_rows=rows), bk, solver
+        self._sets_aside = sets_aside
         self.w = None if not rows.weighted else self.for_each_row(rows, lambda tile, _: tile.w)
         self.present = None if self.w is None else self.w != 0
         y = self.for_each_row(rows, lambda tile, _: bk.floats(tile.y))
@@ -91,7 +92,9 @@ class _Slab:
             )
         if y is not None:
             rows = rows._replace(y=View(Operand("y", y, bk), range(len(ids))))
-        solution = self._solver(task._replace(given_rows=rows))
+        # Weights that only steer the fit must not change its penalty.
+        standard = None if self._sets_aside or factors is None else task.rows
+        solution = self._solver(task._replace(given_rows=rows, standard_rows=standard))
         size = task.basis.size
         whitener = bk.xp.broadcast_to(solution.whitener, (size, size, solution.whitener.shape[-1]))
         # Each problem's part is about to be replaced on its own.
@@ -222,7 +225,7 @@ def solve_robustly(task: Task, loss: Loss, solver: Solve) -> tuple[Solution, Any
     strays: list[Any] = []
 
     def slab(ids: Selection) -> Solution:
-        own = _Slab(task.select(ids), solver)
+        own = _Slab(task.select(ids), solver, sets_aside=isinstance(loss, Clip))
         if isinstance(loss, Huber):
             return _huber(own, loss)
         return _clipped(own, loss, task.bk.constant(ids), strays)

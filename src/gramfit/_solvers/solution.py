@@ -201,7 +201,8 @@ def _out_of_range(solution: Solution, *, narrow: bool, basis: Basis, bk: Backend
     if solution.dropped is not None:
         matters = matters & ~with_constant(solution.dropped, basis, bk)
     vanished = xp.any((matters & (size < float(limits.tiny)))[1:, :], axis=0)
-    return (vanished | ~xp.all(size <= float(limits.max), axis=0)) & (solution.n_obs > 0)
+    has_fit = (solution.n_obs > 0) & (solution.status != int(Status.NO_DATA))
+    return (vanished | ~xp.all(size <= float(limits.max), axis=0)) & has_fit
 
 
 def mark_unrepresentable(

@@ -30,6 +30,8 @@ class Task(NamedTuple):
     factor: Factor | None = None
     n_merges: int = 0
     """How many merges in a row have rounded the factor."""
+    standard_rows: Rows | None = None
+    """The rows whose means and deviations `standardize` takes, if they have other weights."""
 
     @classmethod
     def on_rows(cls, rows: Rows, basis: Basis, ridge: Array | None, rounding: Array) -> "Task":
