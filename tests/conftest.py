@@ -13,7 +13,7 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 from support import stand_in
 from support.libraries import LIBRARIES, load_library
 
-from gramfit._devices import HOST, backend_named
+from gramfit._devices import HOST, backend_named, borrower_of
 from gramfit._sums import centering
 
 
@@ -115,4 +115,5 @@ def small_tiles(request, monkeypatch):
     monkeypatch.setattr(HOST, "tile_elements", 2**10)
     if "xp" in request.fixturenames:
         backend = backend_named(request.getfixturevalue("xp").backend)
-        monkeypatch.setattr(backend, "tile_elements", 2**10)
+        for each in (backend, borrower_of(backend)):
+            monkeypatch.setattr(each, "tile_elements", 2**10)

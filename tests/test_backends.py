@@ -4,10 +4,12 @@ import collections
 import subprocess
 import sys
 import textwrap
+from contextlib import nullcontext
 
 import array_api_strict as strict
 import numpy as np
 import pytest
+from support.libraries import lending_nothing
 from support.oracle import answer, assert_close, assert_same_fit, exact_fit, sample
 
 import gramfit as gf
@@ -52,9 +54,42 @@ def test_a_device_without_float64_works_in_float32(monkeypatch, either_path, dev
     assert_close(model.predict(placed[0]), exact_fit(*data, 3).fitted, 1e-5)
 
 
-def test_jax_without_x64_still_works_in_float64():
+def test_jax_arrays_on_the_cpu_compile_nothing(monkeypatch):
     jax = pytest.importorskip("jax")
-    with jax.enable_x64(False):
+    a, b = gf.asarray(X, "jax"), gf.asarray(y, "jax")
+    monkeypatch.setattr(type(backend_of(a)), "call", None)
+    assert isinstance(gf.fit(a, b, 2).predict(a), jax.Array)
+    with pytest.raises(TypeError, match="not callable"):
+        gf.fit(a, b, 2, backend="jax")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tensors_that_numpy_cannot_borrow_stay_in_pytorch():
+    torch = pytest.importorskip("torch")
+    model, points = gf.fit(X, y, 2), torch.tensor(X)
+    traced = torch.jit.trace(lambda rows: model.predict(rows), points + 1, check_trace=False)
+    assert_close(traced(points), model.predict(X))
+    assert_close(model.predict((-1j * points).conj().imag), model.predict(X))
+    assert_close(model.predict(points.bfloat16()), model.predict(points.bfloat16().double()), 1e-12)
+    with pytest.raises(RuntimeError):
+        torch.func.functionalize(model.predict)(points[1:])
+    model.predict(points)
+    assert points.resize_(1000).shape == (1000,)
+    with pytest.raises(TypeError, match=r"`X` is on torch.*but `y` is on array_api_strict"):
+        gf.fit(torch.tensor(X), strict.asarray(y))
+
+
+def test_a_model_with_a_gradient_keeps_it_at_plain_tensors():
+    torch = pytest.importorskip("torch")
+    points, target = torch.tensor(X), torch.tensor(y, requires_grad=True)
+    gf.fit(points, target).predict(points).sum().backward()
+    assert_close(target.grad, np.ones(len(y)))
+
+
+@pytest.mark.parametrize("borrowed", [True, False])
+def test_jax_without_x64_still_works_in_float64(borrowed):
+    jax = pytest.importorskip("jax")
+    with jax.enable_x64(False), nullcontext() if borrowed else lending_nothing("jax"):
         x = jax.numpy.linspace(1990, 2025, 200)
         model = gf.fit(x, y.astype(np.float32), 9)
         assert model.coef.dtype == model.stderr.dtype == np.float32
@@ -63,8 +98,9 @@ def test_jax_without_x64_still_works_in_float64():
         )
         with pytest.warns(gf.FitWarning, match="INACCURATE"):
             gf.fit(x * 1e-25, y.astype(np.float32), 2)
-        with pytest.warns(gf.FitWarning, match="INACCURATE"):
-            gf.cross_validate(x * 1e-25, y.astype(np.float32), [2], folds=2)
+        if borrowed:
+            with pytest.warns(gf.FitWarning, match="INACCURATE"):
+                gf.cross_validate(x * 1e-25, y.astype(np.float32), [2], folds=2)
         with pytest.raises(OverflowError, match="int32"):
             gf.asarray([2**40], "jax")
         with pytest.raises(TypeError, match=r"jax\.jit"):

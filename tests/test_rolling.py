@@ -190,5 +190,5 @@ def test_a_batch_of_series_is_forecast_each_from_its_own_rows():
 
 def test_short_windows_have_no_data_where_results_are_float32():
     with pytest.importorskip("jax").enable_x64(False):
-        status = gf.rolling(*sample(12, 1), 5, backend="jax").status
+        status = gf.rolling(*(gf.asarray(part, "jax") for part in sample(12, 1)), 5).status
     assert status.tolist() == [gf.Status.NO_DATA] * 4 + [gf.Status.OK] * 8

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import logging
 
 import numpy as np
 
@@ -55,6 +56,9 @@ def _linear(X, y):
         makers["LinearRegression"] = LinearRegression
     if installed("sklearnex"):
         from sklearnex import linear_model as intel
+
+        # Importing pyfixest turns on every library's notes, and writing them would be timed.
+        logging.getLogger("sklearnex").setLevel(logging.WARNING)
 
         makers["intelex LinearRegression"] = intel.LinearRegression
         makers["intelex Ridge"] = lambda: intel.Ridge(1e-10)

@@ -15,13 +15,14 @@ from support import stand_in
 
 LIBRARIES = {
     "numpy": "numpy",
-    "numpy:read-only": "numpy",
     "numba": "numba",
     "strict": "array_api_strict",
     "strict:device1": "array_api_strict",
     "torch": "torch",
+    "torch:borrowed": "torch",
     "torch:cuda": "torch",
     "jax": "jax",
+    "jax:borrowed": "jax",
     "cupy": "cupy",
     "cupy:small-tiles": "cupy",
     "stand-in": "numpy",
@@ -55,9 +56,12 @@ class Library:
         return gf.to_numpy(array)
 
 
-def _read_only(array):
-    array.flags.writeable = False
-    return array
+@contextlib.contextmanager
+def lending_nothing(backend):
+    """Keep the work on CPU arrays in their own library, as it is on other devices."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(backend_named(backend)), "lent", lambda *_: None)
+        yield
 
 
 @contextlib.contextmanager
@@ -71,8 +75,8 @@ def compiling_everything():
 
 
 def load_library(name):
-    if name.startswith("numpy"):
-        return Library(name, _read_only if ":" in name else np.asarray, "numpy")
+    if name == "numpy":
+        return Library(name, np.asarray, "numpy")
     if name == "numba":
         return Library(name, np.asarray, "numba", active=compiling_everything)
     if name.startswith("strict"):
@@ -83,12 +87,13 @@ def load_library(name):
         return Library(name, lambda array: strict.asarray(array, device=device), backend)
     if name.startswith("stand-in"):
         return Library(name, partial(gf.asarray, backend="cupy"), "cupy", active=stand_in.installed)
-    if name == "jax":
+    if name.startswith("jax"):
         import jax
 
         jax.config.update("jax_enable_x64", True)
         # The tests spend their time compiling, not running.
         jax.config.update("jax_disable_most_optimizations", True)
-    backend = name.removesuffix(":small-tiles")
+    backend = name.removesuffix(":small-tiles").removesuffix(":borrowed")
     gf.asarray([0.0], backend)
-    return Library(name, partial(gf.asarray, backend=backend), backend, compiles=name == "jax")
+    active = partial(lending_nothing, name) if name in ("torch", "jax") else contextlib.nullcontext
+    return Library(name, partial(gf.asarray, backend=backend), backend, name == "jax", active)

@@ -161,6 +161,8 @@ class Scaler:
         return self._apply(read_features(X, self._schema._replace(kinds=None)), inverse=True)
 
     def _apply(self, features: Features, *, inverse: bool) -> Data:
+        home = backend_for_state(features.values.source, self._bk)
+        features = features._replace(values=features.values.for_work_on(home))
         values, frame = features.values, features.frame
         check_same_dims(self._dims, _batch_dims(features))
         batch = broadcast_batches(
@@ -186,9 +188,7 @@ class Scaler:
             out = bk.xp.reshape(bk.xp.permute_dims(out, (1, 2, 0)), (*batch, *values.shape[-2:]))
             return out[..., 0] if len(features.given_shape) == 1 and frame is None else out
 
-        out = values.source.publish(
-            features.transformed(backend_for_state(values.source, self._bk), job)
-        )
+        out = values.source.publish(features.transformed(home, job))
         if frame is not None and not batch:
             return frame_like(frame, out, features.table.names)  # type: ignore[union-attr]
         if features.labelled is not None and features.labelled.shape == out.shape:

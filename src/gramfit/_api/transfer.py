@@ -54,7 +54,9 @@ def asarray(x: Data, backend: str | None = None) -> Array:
     array([1., 2.])
     """
     values = x if isinstance(x, Values) else read_numbers("x", x, as_frame("x", x))
-    bk, array = choose_backend(backend, values), values.array
+    bk, array = choose_backend(backend, values).owner, values.array
+    if values.source.owner is bk and values.source is not bk:
+        return bk.given_back(array)
     if values.source is HOST and (not bk.same_place(HOST) or values.mask is not None):
         array = as_days(array) if array.dtype.kind in "mM" else array
         array = array if values.mask is None else np.where(values.mask, np.nan, array)

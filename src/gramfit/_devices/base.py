@@ -84,6 +84,11 @@ class Backend:
         return f"{self.name}:{self.device}"
 
     @property
+    def owner(self) -> "Backend":
+        """The backend whose arrays the user holds."""
+        return self
+
+    @property
     def place(self) -> str:
         """The library and device, for messages."""
         return f"{self.name} ({self.device})"
@@ -190,6 +195,14 @@ class Backend:
     def adopted(self, array: Array) -> Array:
         """Return a user's array in a form that blocks can be read from."""
         return array
+
+    def lent(self, array: Array) -> Any:
+        """Return a NumPy view of a user's array, or None if the work must stay in this library."""
+        return None
+
+    def given_back(self, array: Any) -> Array:
+        """Publish a host array that nothing else will write to."""
+        raise NotImplementedError
 
     def publish(self, array: Array) -> Array:
         """Return a result in the form that the library's users expect. Call outside `scope`."""

@@ -98,6 +98,14 @@ class JaxBackend(IndexedBackend):
         mesh = jax.sharding.Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
         return jax.device_put(array, jax.sharding.NamedSharding(mesh, sharding.spec))
 
+    def lent(self, array: Array) -> Any:
+        is_here = self.on_host and not self.tracks_gradient and len(array.devices()) == 1
+        return np.asarray(array) if is_here and getattr(array.dtype, "isbuiltin", 0) == 1 else None
+
+    def given_back(self, array: Any) -> Array:
+        with np.errstate(over="ignore"):
+            return jax.device_put(array, self.device)
+
     def gathered(self, array: Array) -> Array:
         is_here = self.is_tracked(array) or array.device == self.device
         return array if is_here else jax.device_put(array, self.device)

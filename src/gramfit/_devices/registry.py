@@ -10,6 +10,7 @@ import array_api_compat as compat
 import numpy as np
 
 from gramfit._devices.base import Backend, no_gradient
+from gramfit._devices.borrower import Borrower
 from gramfit._devices.namespace import Namespace
 from gramfit._devices.numpy_backend import NumpyBackend
 from gramfit._types import Array
@@ -76,12 +77,15 @@ def backend_of(array: Array) -> Backend:
     return _portable(compat.array_namespace(array), compat.device(array))
 
 
+borrower_of = functools.cache(Borrower)
+
+
 def backend_for_state(source: Backend, holder: Backend) -> Backend:
     """Return where to apply a fit that `holder` keeps to arrays of `source`, gradient and all."""
     if not holder.tracks_gradient:
         return holder if holder.fusing and holder.same_place(source) else source
-    if not holder.same_place(source):
-        raise no_gradient(f"a move from {holder.place} to {source.place}")
+    if not holder.same_place(source.owner):
+        raise no_gradient(f"a move from {holder.place} to {source.owner.place}")
     return holder
 
 

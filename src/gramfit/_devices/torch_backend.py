@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from array_api_compat import torch as xp
+from torch.overrides import has_torch_function
 
 from gramfit._devices.base import IndexedBackend, no_gradient
 from gramfit._devices.layout import in_memory_order
@@ -97,6 +98,23 @@ class TorchBackend(IndexedBackend):
         if array.layout != torch.strided:
             raise TypeError("Sparse tensors are not supported. Pass `tensor.to_dense()`.")
         return array
+
+    def lent(self, array: Array) -> Any:
+        # Whatever records or reroutes operations would not see NumPy's.
+        is_watched = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if self.tracks_gradient or not self.on_host or is_watched or has_torch_function((array,)):
+            return None
+        try:
+            has_memory = array.untyped_storage().data_ptr() != 0
+            # Unlike `.numpy()`, this leaves the tensor resizable.
+            return np.from_dlpack(array.detach().resolve_neg()) if has_memory else None
+        except (BufferError, RuntimeError):
+            # NumPy lacks the type, or the tensor is a wrapper, as under `torch.func`.
+            return None
+
+    def given_back(self, array: Any) -> Array:
+        can_share = array.flags.writeable and min(array.strides, default=0) >= 0
+        return torch.from_numpy(array if can_share else array.copy())
 
     def gathered(self, array: Array) -> Array:
         return array if self.tracks_gradient else array.detach()

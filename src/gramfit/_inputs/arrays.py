@@ -14,6 +14,7 @@ from gramfit._devices import (
     backend_for_state,
     backend_named,
     backend_of,
+    borrower_of,
     no_gradient,
     strides_of,
 )
@@ -51,7 +52,7 @@ class Values(NamedTuple):
     def float_type(self) -> Any:
         """The type of results that follow this argument."""
         dtype, xp = self.array.dtype, self.source.xp
-        if self.source is HOST:
+        if self.source.same_place(HOST):
             return dtype.newbyteorder("=") if dtype.kind == "f" else np.float64
         return dtype if xp.isdtype(dtype, "real floating") else self.source.dtype
 
@@ -64,6 +65,12 @@ class Values(NamedTuple):
     def response(self) -> Response:
         """What a model remembers of this argument, if it is y."""
         return Response(self.kind, max(32, min(64, self.source.xp.finfo(self.float_type).bits)))
+
+    def for_work_on(self, bk: Backend) -> "Values":
+        """Give a borrowed array back if `bk` carries a gradient, which NumPy would lose."""
+        if not bk.tracks_gradient or (owner := self.source.owner) is self.source:
+            return self
+        return self._replace(array=owner.given_back(self.array), source=owner)
 
     def indexed(self, key: Any) -> "Values":
         """Apply a basic index."""
@@ -252,7 +259,10 @@ def as_values(name: str, data: Data) -> Values:
     source = backend_of(data)
     if source.xp.isdtype(data.dtype, "complex floating"):
         raise _not_real(name, data.dtype)
-    return Values(name, source.adopted(data), source)
+    data = source.adopted(data)
+    if (view := source.lent(data)) is not None:
+        return Values(name, view, borrower_of(source))
+    return Values(name, data, source)
 
 
 def as_host_floats(name: str, data: Data) -> Any:
@@ -273,15 +283,15 @@ def choose_backend(backend: str | None, *arguments: Values | None) -> Backend:
     placed.sort(key=lambda argument: not argument.source.tracks_gradient)
     if backend is not None:
         # A bare library name leaves arrays of that library on their own device.
-        own = next((a.source for a in placed if a.source.name == backend), None)
+        own = next((a.source.owner for a in placed if a.source.owner.name == backend), None)
         bk = own or backend_named(backend)
         for argument in placed:
             bk = backend_for_state(bk, argument.source)
         return bk
     for other in placed[1:]:
-        if not other.source.same_place(placed[0].source):
+        if not (theirs := other.source.owner).same_place(first := placed[0].source.owner):
             raise TypeError(
-                f"`{placed[0].name}` is on {placed[0].source.place} but `{other.name}` is on "
-                f"{other.source.place}. Move one of them with `gf.asarray`, or pass `backend=`."
+                f"`{placed[0].name}` is on {first.place} but `{other.name}` is on "
+                f"{theirs.place}. Move one of them with `gf.asarray`, or pass `backend=`."
             )
     return placed[0].source if placed else HOST

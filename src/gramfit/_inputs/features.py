@@ -227,7 +227,7 @@ class Features(NamedTuple):
     def check_columns_have_values(self) -> None:
         """Raise if a column of one table on the host is all gaps, which would leave no rows."""
         array = self.values.array
-        if self.values.source is not HOST or array.ndim > 2 or array.shape[1] < 2:
+        if not self.values.source.same_place(HOST) or array.ndim > 2 or array.shape[1] < 2:
             return
         for j in np.flatnonzero(np.isnan(array[0])):
             if np.isnan(array[:, j]).all():

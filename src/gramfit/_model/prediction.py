@@ -57,7 +57,7 @@ def curves_on(bk: Backend, curves: Curves, source: Backend) -> Curves:
 
 def prediction_type(X: Values, fitted: Fitted) -> Any:
     """Return the widest of float32 and the float types of X and of the fitted y."""
-    if X.source is HOST:
+    if X.source.same_place(HOST):
         return np.promote_types(X.float_type, f"f{fitted.response.bits // 8}")
     return X.source.dtype if 64 in (X.response.bits, fitted.response.bits) else X.source.xp.float32
 
@@ -107,6 +107,8 @@ def evaluate(
         features.check_levels_are_known()
     elif fitted.schema.has_categories:
         features = features.without_unseen(as_first=unseen == "first")
+    home = backend_for_state(features.values.source, fitted.bk)
+    features = features._replace(values=features.values.for_work_on(home))
     values, own = features.values, batch_of_rows(fitted)
     if fitted.schema.has_categories:
         values = values._replace(mask=features.hidden_gaps())
@@ -130,7 +132,6 @@ def evaluate(
             mask = coded.codes[:, None] < 0
             values = values._replace(mask=mask if values.mask is None else mask | values.mask)
         codes = coded.codes.clip(0) if coded.has_gaps else coded.codes
-    home = backend_for_state(values.source, fitted.bk)
     if refuse_gradient and any(v and v.source.tracks_gradient for v in (target, w)):
         raise no_gradient(refuse_gradient)
     curves = curves_for(home)

@@ -33,7 +33,8 @@ def _by_slabs(
                 bk.put(out, (as_index(ids), k), values[k, :])
 
         bk.map(store, range(0, count, step))
-        return bk.xp.reshape(out, (*batch, *like.shape[:-1]))
+        out = bk.xp.reshape(out, (*batch, *like.shape[:-1]))
+    return bk.publish(out)
 
 
 def _slab_size(width: int, bk: Backend) -> int:
