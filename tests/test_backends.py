@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 from contextlib import nullcontext
+from functools import partial
 
 import array_api_strict as strict
 import numpy as np
@@ -66,9 +67,12 @@ def test_jax_arrays_on_the_cpu_compile_nothing(monkeypatch):
 @pytest.mark.filterwarnings("ignore")
 def test_tensors_that_numpy_cannot_borrow_stay_in_pytorch():
     torch = pytest.importorskip("torch")
+    from torch.fx.experimental.proxy_tensor import make_fx
+
     model, points = gf.fit(X, y, 2), torch.tensor(X)
-    traced = torch.jit.trace(lambda rows: model.predict(rows), points + 1, check_trace=False)
-    assert_close(traced(points), model.predict(X))
+    for record in (partial(torch.jit.trace, check_trace=False), lambda f, rows: make_fx(f)(rows)):
+        recorded = record(lambda rows: gf.fit(X, y, 2).predict(rows), points + 1)
+        assert_close(recorded(points), model.predict(X))
     assert_close(model.predict((-1j * points).conj().imag), model.predict(X))
     assert_close(model.predict(points.bfloat16()), model.predict(points.bfloat16().double()), 1e-12)
     with pytest.raises(RuntimeError):

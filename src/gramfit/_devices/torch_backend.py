@@ -40,6 +40,13 @@ NAMESPACE = _TorchNamespace(xp)
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
+def _is_watched(array: Array) -> bool:
+    """Tell whether something may be recording operations, which would miss those of NumPy."""
+    return bool(
+        torch.compiler.is_compiling() or torch.jit.is_tracing() or has_torch_function((array,))
+    )
+
+
 class _OnlyDerivative(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(array: Array) -> Array:
@@ -84,11 +91,15 @@ class TorchBackend(IndexedBackend):
         # PyTorch takes neither read-only memory nor negative strides, so this copies: in memory
         # order, and for CUDA into pinned memory, from which the upload overlaps the work.
         is_wide = array.dtype.kind == "f" and array.dtype != np.float32
-        dtype = getattr(torch, (self.limits.dtype if is_wide else array.dtype).name)
+        kind = self.limits.dtype if is_wide else array.dtype
+        dtype = getattr(torch, kind.name)
         source, back = in_memory_order(np.asarray(array))
         pinned = self.device.type == "cuda"
         staged = torch.empty(source.shape, dtype=dtype, device="cpu", pin_memory=pinned)
-        copy_in_threads(staged.numpy(), source)
+        if _is_watched(staged):
+            staged = torch.from_numpy(source.astype(kind.name))
+        else:
+            copy_in_threads(staged.numpy(), source)
         return staged.to(self.device, non_blocking=pinned).permute(back)
 
     def to_numpy(self, array: Array) -> Any:
@@ -100,9 +111,7 @@ class TorchBackend(IndexedBackend):
         return array
 
     def lent(self, array: Array) -> Any:
-        # Whatever records or reroutes operations would not see NumPy's.
-        is_watched = torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if self.tracks_gradient or not self.on_host or is_watched or has_torch_function((array,)):
+        if self.tracks_gradient or not self.on_host or _is_watched(array):
             return None
         try:
             has_memory = array.untyped_storage().data_ptr() != 0

@@ -14,6 +14,8 @@ from gramfit._types import Array
 
 # On the host, rows that lie further apart than this are quicker to work a tile at a time.
 _NEAR_BYTES = 256
+# A column's statistics cost so little that they gain only where its values are neighbours.
+_NEAR_COLUMN_BYTES = 16
 TYPES = frozenset(map(np.dtype, "?bhilBHILfd"))
 
 
@@ -114,7 +116,8 @@ class Arguments:
         ):
             raise UntraceableError
         n_lead = array.ndim - 1 - operand.has_features
-        if bk.on_host and not view.shared and abs(array.strides[n_lead]) > _NEAR_BYTES:
+        gap = 0 if view.shared or not bk.on_host else abs(array.strides[n_lead])
+        if gap > (_NEAR_COLUMN_BYTES if operand.batch_ends_in_columns else _NEAR_BYTES):
             raise UntraceableError
         is_listed = n_lead > 1 or not isinstance(ids, range)
         array = array[(*[slice(None)] * n_lead, taken)]

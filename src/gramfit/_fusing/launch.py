@@ -136,6 +136,9 @@ def fused(function: Callable[..., Result], *args: Any, **settings: Any) -> Resul
     except UntraceableError:
         return None
     bk, program = call.bk, call.program
+    if bk.on_host and {"minimum", "maximum"} & {output.reduction for output in program.outputs}:
+        # A compiled loop that passes NaN on takes these one value at a time, and NumPy by vectors.
+        return None
     lane_rows = 1 if program.fills and program.splits and not bk.on_host else bk.fusing.lane_rows
     n_lanes = max(1, -(-call.n_rows // lane_rows))
     if n_lanes > 1 and not program.splits:

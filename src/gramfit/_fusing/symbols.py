@@ -11,6 +11,9 @@ import numpy as np
 from gramfit._devices import Namespace
 from gramfit._fusing.graph import MOST_TRACED, Scalar, UntraceableError, computed
 
+# Each step of a sum waits for the last, so a long one is taken as several that can overlap.
+_CHAINS = 4
+
 
 class Symbols:
     """An array whose values are nodes or constants."""
@@ -72,7 +75,12 @@ def _each(op: str, *args: Any) -> Symbols:
 
 def _reduced(op: str, start: Scalar, array: Symbols, axis: Any = None, **options: Any) -> Symbols:
     reduce, keepdims = _scalar_function(op, 2).reduce, options.get("keepdims", False)
-    return Symbols(reduce(array.values, axis, keepdims=keepdims, initial=start), array.dtype)
+    values = array.values
+    if isinstance(axis, int) and values.shape[axis] > 2 * _CHAINS:
+        chains = (np.moveaxis(values, axis, 0)[k::_CHAINS] for k in range(_CHAINS))
+        values = np.concatenate([reduce(c, 0, keepdims=True, initial=start) for c in chains])
+        values = np.moveaxis(values, 0, axis)
+    return Symbols(reduce(values, axis, keepdims=keepdims, initial=start), array.dtype)
 
 
 def _matmul(a: Symbols, b: Symbols) -> Symbols:
