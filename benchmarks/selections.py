@@ -60,7 +60,13 @@ def _compiled(labelled):
         job("numba-narrow-float32", fit, narrow, 2, setting=in_float32),
         job("numba-groups", partial(fits.groups, n_groups=20_000), labelled, 3),
         job("numba-groups-50", partial(fits.groups, n_groups=50), labelled, 2),
-        job("numba-mini-batch", descent.mini_batches, Shape(100_000, 19), 2, can_shrink=False),
+        job(
+            "numba-mini-batch",
+            descent.mini_batches,
+            Shape(100_000, 19),
+            peer_targets={"SGDRegressor": 2},
+            can_shrink=False,
+        ),
         job("numba-predict", transforms.prediction, Shape(500_000, 6, 4), 3),
     ]
 

@@ -267,7 +267,7 @@ def solve(task: Task) -> Solution:
     return mark_unrepresentable(solution._replace(pending=None), task.basis, task.bk)
 
 
-def reduce_to_factor(task: Task, *, for_merging: bool = False) -> Factor:
+def bare_factor(task: Task, *, for_merging: bool) -> Factor:
     """Reduce the rows to a factor, by the normal equations wherever that loses nothing."""
     bk, basis, count = task.bk, task.basis, task.n_problems
     # Refinement mends the coefficients but not the factor, so its inverse must be as good.
@@ -275,7 +275,7 @@ def reduce_to_factor(task: Task, *, for_merging: bool = False) -> Factor:
     task = task._replace(ridge=None, goal=goal)
     if task.rows.n_rows <= basis.size or basis.n_features < task.rows.x.operand.n_features:
         check_finite(task.rows)
-        return _qr_factor(task)
+        return task.in_slabs(_factored)
     solution = escalate(task, {stage: step for stage, step in ON_ROWS.items() if stage != Stage.QR})
     factor = factor_of(solution, bk=bk)
     if for_merging and factor.scaling.shape.mixing is not None:
@@ -283,4 +283,9 @@ def reduce_to_factor(task: Task, *, for_merging: bool = False) -> Factor:
     if len(ids := np.flatnonzero(np.broadcast_to(bk.to_numpy(solution.pending), count))):
         ids = np.arange(count) if task.has_one_matrix else ids
         factor = patch(factor, ids, task.select(ids).in_slabs(_factored), count, bk)
-    return _with_resolution(task, factor._replace(dependent=None) if for_merging else factor)
+    return factor._replace(dependent=None) if for_merging else factor
+
+
+def reduce_to_factor(task: Task, *, for_merging: bool = False) -> Factor:
+    """Return the factor, with the resolution of its rows that a solver needs."""
+    return _with_resolution(task._replace(ridge=None), bare_factor(task, for_merging=for_merging))

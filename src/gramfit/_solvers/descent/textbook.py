@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._devices import Backend, Namespace, compiled
+from gramfit._devices import Backend, Namespace, compiled, stop_if_abandoned
 from gramfit._fusing.launch import fused_steps
 from gramfit._passes.finite import check_if_spoilt
 from gramfit._passes.records import copied, pick
 from gramfit._passes.slabs import map_slabs
 from gramfit._passes.tiling import count_present
 from gramfit._solvers.descent.steps import Epoch, largest_eigenvalue
-from gramfit._solvers.driver import reduce_to_factor
+from gramfit._solvers.driver import bare_factor
 from gramfit._solvers.task import Task
 from gramfit._sums.factor import Factor
 from gramfit._sums.residuals import residual_squares, sum_residuals
@@ -77,16 +77,30 @@ def _one_step(gram: Array, cross: Array, rate: Array, beta: Array, *, bk: Backen
     return _some_steps(*given, n_steps=1, bk=bk)[:, 0, :]
 
 
+class _Costs(NamedTuple):
+    """A factor in the user's units. From the Gram matrix, costs would cancel near an exact fit."""
+
+    upper: Array
+    projected: Array
+    outside: Array
+
+    @classmethod
+    def of(cls, factor: Factor, bk: Backend) -> "_Costs":
+        units = factor.scaling.units(bk)
+        y_unit = units.y * units.w
+        return cls(
+            factor.upper * (units.x * units.w),
+            factor.projected * y_unit,
+            factor.rss * y_unit * y_unit,
+        )
+
+
 def _on_the_gram_matrix(
     factor: Factor, beta: Array, rate: Array, n_steps: int, bk: Backend
 ) -> _Path:
-    """Take the costs from the factor. From the Gram matrix they would cancel near an exact fit."""
-    xp, units = bk.xp, factor.scaling.units(bk)
-    upper = factor.upper * (units.x * units.w)
-    y_unit = units.y * units.w
-    projected = factor.projected * y_unit
+    xp, (upper, projected, outside) = bk.xp, _Costs.of(factor, bk)
     gram = batch_first(copied(product(transposed(upper, xp), upper, xp), bk), xp)
-    outside, start = factor.rss * y_unit * y_unit, xp.zeros_like(beta.T)
+    start = xp.zeros_like(beta.T)
     residual = projected - apply(upper, beta, xp)
     rss = [(sum_squares(residual, xp) + outside)[None, :]]
     for done in range(0, n_steps, _STEPS_AT_ONCE):
@@ -140,6 +154,27 @@ def _on_the_rows(
     return _Path(beta, xp.stack(rss))
 
 
+def _beside_the_factor(
+    task: Task, beta: Array, rate: Array, n_steps: int, batch_size: int, seed: int | None
+) -> _Path:
+    """Take mini-batches in one thread, while another makes the factor that gives their costs."""
+    bk, xp, rows = task.bk, task.bk.xp, task.rows
+    epoch = Epoch(rows, None, task.basis, batch_size, np.random.default_rng(seed))
+
+    def epochs() -> Array:
+        betas = [beta]
+        for _ in range(n_steps):
+            stop_if_abandoned()
+            betas.append(epoch.run(_plain_step, (rate * rows.n_rows,), betas[-1], with_y=True))
+        return xp.stack(betas, axis=1)
+
+    jobs: list[Any] = [epochs, partial(bare_factor, task, for_merging=True)]
+    path, factor = bk.map(lambda job: job(), jobs)
+    upper, projected, outside = _Costs.of(factor, bk)
+    missed = product(upper, path, xp) - projected[:, None, :]
+    return _Path(path[:, -1, :], sum_squares(missed, xp) + outside)
+
+
 def _judged(task: Task, path: _Path, start: Array, m: Array, *, mini: bool) -> History:
     """Tell where the cost is rising, and find the rate at which it would not."""
     bk, xp, rows, basis = task.bk, task.bk.xp, task.rows, task.basis
@@ -175,10 +210,13 @@ def run_textbook(
     m = bk.floats(count_present(rows))
     beta, rate = beta + bk.full((1, task.n_problems), 0.0), alpha / m
     gram_cost = size * (1 + 3 * size / rows.n_rows)
-    if batch_size is not None or size > rows.n_rows or gram_cost > _COLUMNS_PER_PASS * n_steps:
+    n_held = size * (1 if batch_size is None else n_steps)
+    if n_held > rows.n_rows or gram_cost > _COLUMNS_PER_PASS * n_steps:
         path = _on_the_rows(task, beta, rate, n_steps, batch_size, seed)
+    elif batch_size is not None:
+        path = _beside_the_factor(task, beta, rate, n_steps, batch_size, seed)
     else:
-        everything = (reduce_to_factor(task, for_merging=True), beta, rate)
+        everything = (bare_factor(task, for_merging=True), beta, rate)
         path = map_slabs(
             lambda ids: _on_the_gram_matrix(*pick(everything, ids, bk), n_steps, bk),
             [range(task.n_problems)],
