@@ -60,6 +60,8 @@ def test_jax_arrays_on_the_cpu_compile_nothing(monkeypatch):
     a, b = gf.asarray(X, "jax"), gf.asarray(y, "jax")
     monkeypatch.setattr(type(backend_of(a)), "call", None)
     assert isinstance(gf.fit(a, b, 2).predict(a), jax.Array)
+    model = gf.fit(a, b)
+    assert_close(jax.jit(lambda rows: rows @ model.coef)(a), X @ gf.to_numpy(model.coef), 1e-6)
     with pytest.raises(TypeError, match="not callable"):
         gf.fit(a, b, 2, backend="jax")
 
@@ -88,6 +90,9 @@ def test_a_model_with_a_gradient_keeps_it_at_plain_tensors():
     points, target = torch.tensor(X), torch.tensor(y, requires_grad=True)
     gf.fit(points, target).predict(points).sum().backward()
     assert_close(target.grad, np.ones(len(y)))
+    model = gf.fit(points, target.detach(), 2)
+    slopes = torch.func.grad(lambda rows: model.predict(rows).sum())(points)
+    assert_close(slopes, model.slope(X, stderr=False))
 
 
 @pytest.mark.parametrize("borrowed", [True, False])

@@ -261,3 +261,31 @@ def test_a_category_by_itself_takes_the_intercept_s_place(flats, terms, formula)
     )
     assert_close(model.predict(flats), peer.fittedvalues)
     assert_close(model.r2, peer.rsquared)
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+def test_a_group_without_the_first_level_takes_the_next_one_s_slope(intercept):
+    X, y = sample(90, 1)
+    frame = pd.DataFrame({"x": X[:, 0], "c": np.array([*"abc"] * 30)})
+    groups = (np.arange(90) >= 45) & (frame.c != "a")
+    options = {"terms": ["x", "c", ("c", "x")], "intercept": intercept}
+    part = gf.fit(frame, y, groups=1 * groups, **options)[1]
+    alone = gf.fit(frame[groups], y[groups], **options)
+    places = [part.terms.index(term) for term in alone.terms]
+    assert part.status == gf.Status.OK
+    assert_close([part.coef[places], part.stderr[places]], [alone.coef, alone.stderr])
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+@pytest.mark.parametrize("mean", [0, 1e3, 1e6, 1e9])
+@pytest.mark.parametrize("width", [500, 1e3, 1e4, 1e6, 1e8])
+def test_a_large_mean_hides_no_error_where_levels_stand_for_the_intercept(mean, width):
+    rng, chosen = np.random.default_rng(10), ["t", "t^2", "c", ("c", "t"), ("c", "t", "t")]
+    t = rng.uniform(-1, 1, 50)
+    frame = pd.DataFrame({"t": 1.7e9 + width * t, "c": rng.choice([*"abc"], 50)})
+    y = mean + t + rng.normal(size=50)
+    model, expected = (gf.fit(frame, y, terms=chosen, intercept=i) for i in (False, True))
+    if model.status != gf.Status.INACCURATE or width == 1e8:
+        assert model.status == gf.Status.OK
+        assert_allclose(model.predict(frame), expected.predict(frame), rtol=1e-11, atol=1e-3)
+        assert_allclose(model.r2, expected.r2, rtol=1e-3)

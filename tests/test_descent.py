@@ -239,3 +239,12 @@ def test_descent_on_the_rows_finds_out_about_flat_directions(monkeypatch):
     with pytest.warns(gf.FitWarning, match="RANK_DEFICIENT"):
         model = gf.fit(X[:8] + 2, y[:8], 2, solver=gf.GradientDescent())
     assert_close(model.predict(X), least_norm(X[:8] + 2, y[:8], 2)(X), 1e-8)
+
+
+@pytest.mark.parametrize("batch_size", [None, 10])
+def test_a_problem_with_no_rows_does_not_diverge(batch_size):
+    X, y = sample(60, 2, (2,))
+    masked = np.ma.array(y, mask=[[False] * 60, [True] * 60])
+    beta, _ = gf.gradient_descent(X, masked, np.zeros(2), 0.01, 5, batch_size, seed=0)
+    assert_close(beta[0], textbook_loop(X[0], y[0], np.zeros(2), 0.01, 5, batch_size, 0)[0])
+    assert np.isnan(beta[1]).all()

@@ -155,3 +155,13 @@ def test_equal_rows_of_other_weights_are_judged_apart():
     w, y = rng.choice([1.0, 4.0], (200, 60)), np.round(x + rng.standard_t(2, (200, 60)))
     model = gf.fit(x, y, weights=w, loss=gf.Clip())
     assert_same_fit(model, gf.fit(x, y, weights=w * ~model.outliers(x, y, weights=w)))
+
+
+def test_clipped_rows_have_no_influence(xp):
+    x, y = spectra(1)
+    given = xp.asarray(x), xp.asarray(y[0])
+    model = gf.fit(*given, 2, loss=gf.Clip())
+    kept = ~xp.host(model.outliers(*given))
+    expected = gf.fit(x, y[0], 2, weights=kept).influence(x, y[0], weights=kept)
+    assert not kept.all()
+    assert_allclose([*map(xp.host, model.influence(*given))], expected, rtol=1e-7)

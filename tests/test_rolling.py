@@ -190,5 +190,6 @@ def test_a_batch_of_series_is_forecast_each_from_its_own_rows():
 
 def test_short_windows_have_no_data_where_results_are_float32():
     with pytest.importorskip("jax").enable_x64(False):
-        status = gf.rolling(*(gf.asarray(part, "jax") for part in sample(12, 1)), 5).status
-    assert status.tolist() == [gf.Status.NO_DATA] * 4 + [gf.Status.OK] * 8
+        X, y = sample(12, 1)
+        status = gf.rolling(gf.asarray(X, "jax"), gf.asarray([y, -y], "jax"), 5).status
+    assert status.tolist() == [[gf.Status.NO_DATA] * 4 + [gf.Status.OK] * 8] * 2

@@ -66,9 +66,7 @@ def fit_problem(
         def with_r2(solution: Solution, task: Task) -> Solution:
             if not (needs_r2 and restriction.is_plain):
                 return solution
-            return centred_by_rows(
-                solution, task, known=not all(c.has_baseline for c in problem.schema.columns or ())
-            )
+            return centred_by_rows(solution, task, known=restriction.has_constant)
 
         def job(bk: Backend) -> tuple[Solution, dict[str, Any], Array]:
             strength = None if ridge is None else bk.constant(ridge)

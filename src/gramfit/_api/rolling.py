@@ -129,6 +129,7 @@ def rolling(
     size = basis.size if restriction.chosen is None else len(restriction.chosen) + basis.intercept
     least = (window or size) if min_obs is None else options.min_obs
     problem = problem._replace(batch=(*problem.batch, rows.n_rows))
+    stays_compact = rows.bk.mutable and not rows.bk.narrows_results()
 
     def job(bk: Backend) -> tuple[Solution, Array]:
         strength = None if options.ridge is None else bk.constant([options.ridge])
@@ -136,7 +137,7 @@ def rolling(
         solution = solve_windows(task, windows, restriction, least)
         if may_lack_levels(problem, basis):
             return pick_repeating(solution, range(count), bk), window_means(task.rows, windows)
-        return pick_repeating(solution, range(count), bk) if not bk.mutable else solution, None
+        return solution if stays_compact else pick_repeating(solution, range(count), bk), None
 
     solution, means = run_within_memory(rows.bk, job, basis.size, refuse_gradient="`rolling`")
     fitted = as_fitted(problem, rows.bk, solution, basis, options._replace(min_obs=1), means)

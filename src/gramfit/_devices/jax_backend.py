@@ -103,7 +103,8 @@ class JaxBackend(IndexedBackend):
         return np.asarray(array) if is_here and getattr(array.dtype, "isbuiltin", 0) == 1 else None
 
     def given_back(self, array: Any) -> Array:
-        with np.errstate(over="ignore"):
+        # A model keeps its results, so one that is first read under `jit` must not be a tracer.
+        with np.errstate(over="ignore"), jax.ensure_compile_time_eval():
             return jax.device_put(array, self.device)
 
     def gathered(self, array: Array) -> Array:

@@ -40,11 +40,10 @@ NAMESPACE = _TorchNamespace(xp)
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
-def _is_watched(array: Array) -> bool:
+def _is_watched(array: Array = None) -> bool:
     """Tell whether something may be recording operations, which would miss those of NumPy."""
-    return bool(
-        torch.compiler.is_compiling() or torch.jit.is_tracing() or has_torch_function((array,))
-    )
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return bool(is_traced or has_torch_function((array,)))
 
 
 class _OnlyDerivative(torch.autograd.Function):  # type: ignore[misc]
@@ -92,14 +91,14 @@ class TorchBackend(IndexedBackend):
         # order, and for CUDA into pinned memory, from which the upload overlaps the work.
         is_wide = array.dtype.kind == "f" and array.dtype != np.float32
         kind = self.limits.dtype if is_wide else array.dtype
-        dtype = getattr(torch, kind.name)
         source, back = in_memory_order(np.asarray(array))
-        pinned = self.device.type == "cuda"
-        staged = torch.empty(source.shape, dtype=dtype, device="cpu", pin_memory=pinned)
-        if _is_watched(staged):
-            staged = torch.from_numpy(source.astype(kind.name))
-        else:
+        if pinned := self.device.type == "cuda" and not _is_watched():
+            dtype = getattr(torch, kind.name)
+            staged = torch.empty(source.shape, dtype=dtype, device="cpu", pin_memory=True)
             copy_in_threads(staged.numpy(), source)
+        else:
+            copy_in_threads(copy := np.empty(source.shape, kind.name), source)
+            staged = torch.from_numpy(copy)
         return staged.to(self.device, non_blocking=pinned).permute(back)
 
     def to_numpy(self, array: Array) -> Any:

@@ -118,7 +118,13 @@ class ModelOptions(NamedTuple):
             len(places) == basis.n_terms and (basis.intercept or not basis.chosen)
         )
         standardized = self.standardize and self.ridge is not None and basis.n_features > 0
-        return Restriction(None if is_whole else np.sort(places), standardized)  # type: ignore[arg-type]
+        chosen = None if is_whole else np.sort(places)  # type: ignore[arg-type]
+        has_constant = schema.has_categories and any(
+            not column.has_baseline
+            and (chosen is None or np.isin(np.add(features, 1), chosen).all())
+            for column, features in zip(schema.spelled_out(), schema.features_of(), strict=True)
+        )
+        return Restriction(chosen, standardized, has_constant)
 
     def basis(self, schema: Schema) -> Basis:
         """Return the terms of the model on these columns, and the divisors that they lack."""

@@ -267,31 +267,40 @@ def intervals_at(points: Points, curves: Curves, basis: Basis, *, observation: b
     )
 
 
-def influence_at(points: Points, curves: Curves, basis: Basis) -> Array:
+def _set_aside(tile: Tile, curves: Curves, strays: Any, basis: Basis, bk: Backend) -> Array:
+    """Tell which rows (B, m) lie beyond a robust fit's bounds, or are its strays."""
+    design = design_of(tile._replace(w=None), curves.scaling, basis, bk, constant_apart=True)
+    missed = _in_y_units(design.y - design.times(curves.coef, bk.xp), curves.scaling)
+    missed = missed if tile.w is None else missed * bk.xp.sqrt(tile.w)
+    found = (missed < curves.bounds[0, :, None]) | (missed > curves.bounds[1, :, None])
+    if strays is None:
+        return found
+    keys = row_keys(tile, curves.tags, bk)
+    return found | bk.from_numpy(strays.take(np.searchsorted(strays, keys), mode="clip") == keys)
+
+
+def influence_at(points: Points, curves: Curves, basis: Basis, strays: Any) -> Array:
     """Return leverages, studentized residuals and Cook's distances: (3, problems, rows)."""
     bk = points.rows.bk
-    return _over_points(
-        points, curves, partial(_influence, basis=basis, bk=bk), 3, 2 * basis.size + 9, bk
-    )
+
+    def of_kept(tile: Tile, own: Curves) -> Array:
+        values = _influence(tile, own, basis=basis, bk=bk)
+        # Only clipping tags its problems, and leaves rows out.
+        if own.tags is None:
+            return values
+        return bk.xp.where(_set_aside(tile, own, strays, basis, bk), float("nan"), values)
+
+    return _over_points(points, curves, of_kept, 3, 2 * basis.size + 9, bk)
 
 
 def outliers_at(points: Points, curves: Curves, basis: Basis, strays: Any) -> Array:
-    """Tell which rows lie beyond a robust fit's bounds, or are its strays: (1, problems, rows)."""
-    bk, xp = points.rows.bk, points.rows.bk.xp
+    """Tell which rows a robust fit set aside: (1, problems, rows)."""
+    bk = points.rows.bk
 
     def beyond(tile: Tile, own: Curves) -> Array:
-        design = design_of(tile._replace(w=None), own.scaling, basis, bk, constant_apart=True)
-        missed = _in_y_units(design.y - design.times(own.coef, xp), own.scaling)
-        missed = missed if tile.w is None else missed * xp.sqrt(tile.w)
-        found = (missed < own.bounds[0, :, None]) | (missed > own.bounds[1, :, None])
-        if strays is not None:
-            keys = row_keys(tile, own.tags, bk)
-            found = found | bk.from_numpy(
-                strays.take(np.searchsorted(strays, keys), mode="clip") == keys
-            )
-        return bk.floats(found)[None, ...]
+        return bk.floats(_set_aside(tile, own, strays, basis, bk))[None, ...]
 
-    points = points._replace(dtype=xp.bool)
+    points = points._replace(dtype=bk.xp.bool)
     return _over_points(points, curves, beyond, 1, basis.size + 8, bk, lambda values: values == 1)
 
 

@@ -89,12 +89,14 @@ def rebased(
     constant: Indices = np.zeros(int(basis.intercept), dtype=np.intp)
     for c in _categories(schema):
         own = np.broadcast_to(lacking[c.levels], (c.levels.stop - c.levels.start, shape[1]))
-        present = ~own[int(c.has_baseline) :]
-        for rest, terms in _families(c, basis):
-            absent[terms] |= ~present & is_fitted[terms, None]
-            if not c.has_baseline:
-                constant = constant if rest else terms
+        for rest, family in _families(c, basis):
+            absent[family] |= own[int(c.has_baseline) :] & is_fitted[family, None]
+            # Beside the rest of the term, even a category with every level has one slope less.
+            is_whole = not c.has_baseline and (not rest or is_fitted[family[0]])
+            if is_whole:
+                constant = constant if rest else family
                 continue
+            terms, present = family[int(not c.has_baseline) :], ~own[1:]
             # Without its first level, a category's indicators add up to the constant.
             total = np.array([rest]) if rest else constant
             moved = own[0] & ((dropped[terms] & present).sum(axis=0) == 1) & present.any(axis=0)

@@ -211,7 +211,7 @@ class Predictor(Results):
             X,
             groups,
             partial(prediction.curves_with_errors, fitted),
-            partial(influence_at, basis=fitted.basis),
+            partial(influence_at, basis=fitted.basis, strays=fitted.strays),
             lambda out, _: [fitted.layout.arrange(out[k, ...]) for k in range(3)],
             "`influence`",
             **given,

@@ -47,7 +47,11 @@ def profile(fitted: Fitted, X: Data, feature: str | int, level: float, n_points:
             f"`model[0]`."
         )
     numbers = [column.name for column in schema.spelled_out() if column.levels is None]
-    name = (schema.given or schema.names)[feature] if isinstance(feature, int) else feature
+    name = (
+        (schema.given or schema.names)[feature]
+        if isinstance(feature, int | np.integer)
+        else feature
+    )
     if name not in numbers:
         raise ValueError(
             f"`feature` must be one of the columns {numbers[:20]}, but it is {feature!r}."

@@ -244,7 +244,8 @@ def _notes(n: _Numbers) -> list[str]:
     ):
         notes.append(
             "The residuals say nothing of some combinations of terms, as of a category that is "
-            "also the clusters. Their F is NaN, and their own errors are too small."
+            "also the clusters, or of levels with one row. Their errors are too small, and their "
+            "F is NaN or too large."
         )
     if fitted.lacking is not None:
         notes.append("A level that a problem lacks is NaN. If that is the first, the next is 0.")

@@ -63,7 +63,7 @@ def centred_by_rows(solution: Solution, task: Task, *, known: bool) -> Solution:
     return centred_where(solution, spans, spread.squares, spread.scaling, bk)
 
 
-def centred_by_factor(solution: Solution, task: Task, whole: Factor) -> Solution:
+def centred_by_factor(solution: Solution, task: Task, whole: Factor, *, known: bool) -> Solution:
     """Do the same from a factor that has a constant."""
     bk, xp, basis = task.bk, task.bk.xp, task.basis
     if basis.intercept:
@@ -76,5 +76,7 @@ def centred_by_factor(solution: Solution, task: Task, whole: Factor) -> Solution
         projected=xp.zeros_like(whole.projected),
         rss=xp.zeros_like(whole.rss),
     )
-    spans = _fits_ones(task.on_factor(restrict(ones, _features_of(basis), bk)))
+    spans = bk.full((1,), True, xp.bool)
+    if not known:
+        spans = _fits_ones(task.on_factor(restrict(ones, _features_of(basis), bk)))
     return centred_where(solution, spans, whole.total(basis.with_constant, xp), whole.scaling, bk)

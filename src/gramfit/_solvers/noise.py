@@ -25,6 +25,7 @@ TYPICAL = 1 / 8
 """The share of its bound that rounding usually reaches."""
 # The bound on a light row has all the noise fall on it, though that stays mostly with heavy rows.
 _REACHED = 1e-2
+_LEAST_SPREAD = 1e-7
 _EVEN = 16
 _COARSE = 1e4
 
@@ -119,8 +120,12 @@ def fitted_error(factor: Factor, whitener: Array, shift: Array, basis: Basis, bk
     leverage = xp.sqrt(dot_over_terms(sum_squares(whitener, xp), edge * edge, xp))
     gain = units.w / factor.resolution.lightest
     gain = xp.where(leverage < gain, leverage, gain)
-    spread = (y.high - y.low if basis.intercept else xp.maximum(y.high, -y.low)) / units.y
-    weighted = shift / xp.sqrt(factor.total(basis, xp))
+    spread, weighted = (y.high - y.low) / units.y, shift / xp.sqrt(factor.total(basis, xp))
+    if not basis.intercept:
+        # The terms may still supply a constant, and then a large mean must not hide the error.
+        size = xp.maximum(y.high, -y.low) / units.y
+        spread = xp.minimum(size, xp.maximum(spread, _LEAST_SPREAD * size))
+        weighted = xp.where(spread > 0, weighted * size / spread, weighted)
     pointwise = xp.where(spread > 0, shift * gain / spread, 0.0)
     return xp.where(shift == 0, 0.0, xp.maximum(weighted, pointwise * _REACHED))
 

@@ -39,6 +39,8 @@ class Restriction(NamedTuple):
     chosen: Indices | None = None
     """The numbers of its terms, rising, if they are not all."""
     standardized: bool = False
+    has_constant: bool = False
+    """Whether a category's levels stand in for the intercept."""
 
     @property
     def is_plain(self) -> bool:
@@ -67,9 +69,9 @@ def _in_units(factor: Factor, origin: Array, unit: Array, bk: Backend) -> Factor
     )
 
 
-def _solve_plain(task: Task, whole: Factor) -> Solution:
+def _solve_plain(task: Task, whole: Factor, restriction: Restriction) -> Solution:
     task = task.on_factor(restrict(whole, task.basis, task.bk))
-    return centred_by_factor(solve(task), task, whole)
+    return centred_by_factor(solve(task), task, whole, known=restriction.has_constant)
 
 
 def _as_features(task: Task, whole: Factor, columns: Array, chosen: Indices) -> Factor:
@@ -94,9 +96,10 @@ def _as_features(task: Task, whole: Factor, columns: Array, chosen: Indices) -> 
     )
 
 
-def _solve_chosen(task: Task, whole: Factor, given: Array, chosen: Indices) -> Solution:
+def _solve_chosen(task: Task, whole: Factor, given: Array, restriction: Restriction) -> Solution:
     """Fit some terms as plain features. `given` (p, B) is the input's rounding in each column."""
-    bk, xp, basis = task.bk, task.bk.xp, task.basis
+    bk, xp, basis, chosen = task.bk, task.bk.xp, task.basis, restriction.chosen
+    assert chosen is not None
     kept = slice(int(not basis.intercept), None)
     picked = bk.constant(np.arange(1 + basis.n_terms)[:, None] == np.r_[0, chosen])[..., None]
     shifted = shift_terms(
@@ -107,7 +110,7 @@ def _solve_chosen(task: Task, whole: Factor, given: Array, chosen: Indices) -> S
     sizes = safe_norm(product(whole.upper, raw, xp), xp)
     rounding = finite_or_zero(apply_transposed(xp.abs(columns), given, xp) / sizes, xp)[1:, :]
     linear = task._replace(basis=basis_for(len(chosen), 1, (), basis.intercept), rounding=rounding)
-    found = _solve_plain(linear, _as_features(task, whole, columns, chosen))
+    found = _solve_plain(linear, _as_features(task, whole, columns, chosen), restriction)
 
     picked, scaling = picked[kept, kept, :], whole.scaling._replace(scale=whole.scaling.units(bk).x)
     back = columns if basis.intercept else picked
@@ -138,7 +141,7 @@ def solve_whole(task: Task, whole: Factor, restriction: Restriction) -> Solution
     """Fit a task by the factor of its basis and a constant."""
     bk, xp, basis, scaling = task.bk, task.bk.xp, task.basis, whole.scaling
     if restriction.is_plain:
-        return _solve_plain(task, whole)
+        return _solve_plain(task, whole, restriction)
     full, movable = basis.with_constant, _movable(basis, restriction.chosen, bk)
     ridged = bk.full((1,), False, xp.bool) if task.ridge is None else task.ridge > 0
     origin, unit = xp.where(ridged, 0.0, scaling.center), bk.full((1, 1), 1.0)
@@ -149,9 +152,9 @@ def solve_whole(task: Task, whole: Factor, restriction: Restriction) -> Solution
     def about(origin: Array) -> Solution:
         moved = _in_units(whole, xp.where(movable, origin, 0.0), unit, bk)
         if restriction.chosen is None:
-            found = _solve_plain(task, moved)
+            found = _solve_plain(task, moved, restriction)
         else:
-            found = _solve_chosen(task, moved, given, restriction.chosen)
+            found = _solve_chosen(task, moved, given, restriction)
         center = scaling.center if basis.intercept else found.scaling.center
         units = found.scaling._replace(center=center, scale=scaling.units(bk).x)
         return found._replace(scaling=units)

@@ -180,7 +180,7 @@ def _judged(task: Task, path: _Path, start: Array, m: Array, *, mini: bool) -> H
     bk, xp, rows, basis = task.bk, task.bk.xp, task.rows, task.basis
     final, stable_rate = path.rss[-1, :], bk.full((1,), float("nan"))
     ceiling = _GROWTH * path.rss[0, :] if mini else path.rss[max(path.rss.shape[0] - 2, 0), :]
-    diverged = ~(final <= ceiling * (1 + 1e3 * bk.eps)) | xp.isinf(final)
+    diverged = (~(final <= ceiling * (1 + 1e3 * bk.eps)) | xp.isinf(final)) & (m > 0)
     if bk.to_numpy(diverged).any():
         scaling = no_scaling(basis, bk)
         # Near an exact fit the cost is rounding, or the noise of the batches, and may well rise.
