@@ -189,6 +189,9 @@ def test_reads_do_not_grow_with_blocks_or_problems(counted, job):
 @pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
 @pytest.mark.parametrize("job", JOBS)
 def test_operations_do_not_grow_with_the_problems_in_a_slab(counted, job):
+    # The first call of a size also uploads tables, which are kept.
+    for count in (200, 2000):
+        counted(JOBS[job], *troubled(count, 30))
     assert counted(JOBS[job], *troubled(2000, 30)) == counted(JOBS[job], *troubled(200, 30))
 
 

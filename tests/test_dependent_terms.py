@@ -198,3 +198,18 @@ def test_a_power_that_is_lost_beside_a_stand_in_for_the_constant_is_not_dependen
     row = np.arange(80)
     frame = pd.DataFrame({"t": 1.7e9 + row, "k": np.array([*"pqr"])[row % 3]})[order]
     assert gf.fit(frame, (row - 40) ** 2, 2, intercept=False).status == gf.Status.INACCURATE
+
+
+@pytest.mark.parametrize("origin", [0, 1e5, 1e6, 2e7, 4.2e8, 7.7e8])
+def test_levels_in_place_of_the_intercept_give_its_fit_or_a_flag(origin):
+    rng = np.random.default_rng(1)
+    for _ in range(6):
+        t, level = rng.integers(-50, 50, (2, 40)), rng.integers(3, size=40)
+        y = ((t / 50) ** 4).sum(axis=0) + rng.normal(0, 0.1, 40)
+        narrow = pd.DataFrame({"t": origin + t[0], "k": np.array([*"pqr"])[level]})
+        wide = pd.DataFrame({"t": origin + t[0], "u": t[1], **{k: level == k for k in range(3)}})
+        for frame in narrow, wide:
+            expected, stream = gf.fit(frame, y, 4), gf.Accumulator(4, intercept=False)
+            for model in gf.fit(frame, y, 4, intercept=False), stream.update(frame, y).fit():
+                if model.status != gf.Status.INACCURATE or not origin:
+                    assert_close(model.predict(frame), expected.predict(frame), 1e-3)

@@ -92,8 +92,14 @@ def noise_of(factor: Factor, rounding: Array, floor: Array, basis: Basis, bk: Ba
         # Mixing rounds relative to the features, which it mostly cancels.
         own = own + carried(xp.full_like(rounding, 2 * bk.eps), xp.inf)
     expected = factor.resolution.lightest / units.w * per_term(detail, basis, bk)[kept, :]
-    # A Newton basis has no small terms, unless other features bring the constant that it lacks.
-    if scaling.shape.stretch is not None and (basis.intercept or not len(basis.uncrossed)):
+    if scaling.shape.stretch is not None and len(basis.uncrossed) and not basis.intercept:
+        # Other features may bring the constant that a Newton basis lacks, and leave little of it.
+        powers = np.isin(basis.factors[kept, :], basis.crossed).sum(axis=1)
+        for k in range(basis.degree):
+            holds = bk.from_numpy(powers > k)[:, None]
+            expected = xp.where(holds, expected * scaling.shape.stretch[k, 0, :], expected)
+    elif scaling.shape.stretch is not None:
+        # A Newton basis has no small terms. Counting values has found those that are zero.
         is_newton = xp.any(scaling.shape.stretch != 1, axis=(0, 1))
         is_power = bk.from_numpy(np.isin(basis.factors[kept, 0], basis.crossed))[:, None]
         expected = xp.where(is_newton & is_power, norms / 4, expected)
@@ -122,9 +128,11 @@ def fitted_error(factor: Factor, whitener: Array, shift: Array, basis: Basis, bk
     gain = xp.where(leverage < gain, leverage, gain)
     spread, weighted = (y.high - y.low) / units.y, shift / xp.sqrt(factor.total(basis, xp))
     if not basis.intercept:
-        # The terms may still supply a constant, and then a large mean must not hide the error.
         size = xp.maximum(y.high, -y.low) / units.y
-        spread = xp.minimum(size, xp.maximum(spread, _LEAST_SPREAD * size))
+        # Other features may supply the constant, and then a large mean must not hide the error.
+        may_supply = xp.any(low == high, axis=0) | bool(len(basis.uncrossed) or basis.flags)
+        least = xp.where(may_supply, _LEAST_SPREAD * size, size)
+        spread = xp.minimum(size, xp.maximum(spread, least))
         weighted = xp.where(spread > 0, weighted * size / spread, weighted)
     pointwise = xp.where(spread > 0, shift * gain / spread, 0.0)
     return xp.where(shift == 0, 0.0, xp.maximum(weighted, pointwise * _REACHED))

@@ -15,7 +15,6 @@ from gramfit._solvers.noise import TYPICAL, Noise, noise_of
 from gramfit._solvers.solution import Solution, Stage, all_ok, code, mark_empty, recode, solve_with
 from gramfit._solvers.task import Task
 from gramfit._solvers.tolerances import (
-    CLEAR_OF_LOSS,
     CLEAR_OF_NOISE,
     COEFFICIENTS,
     FEWEST_WIDE_TERMS,
@@ -176,7 +175,8 @@ def solve_least_norm(
     own = safe_norm(xp.maximum(noise.own[first:, :] * dual.weights, floor * sizes), xp)
     given = xp.where(ridge > 0, 0.0, safe_norm(noise.given[first:, :] * dual.weights, xp))
     least = finite_or_zero(noise.expected[first:, :] * dual.weights, xp)
-    least = xp.min(xp.where(least > 0, least, xp.inf), axis=0)
+    shares = xp.where(least > 0, least, xp.inf)
+    least = xp.min(shares, axis=0)
     given = xp.where(given * CLEAR_OF_NOISE < least, given, least / CLEAR_OF_NOISE)
     n_steps = max(1, min(most_rows - first, dual.design.shape[1]))
     span, lengths = orthonormalize(dual.design, dual.design.shape[0], own + given, n_steps, bk)
@@ -191,7 +191,10 @@ def solve_least_norm(
 
     condition = own * xp.sqrt(xp.sum(xp.where(lengths > 0, sum_squares(whitener, xp), 0.0), axis=0))
     # Rows that were set aside as noise may have been real.
-    margin = CLEAR_OF_NOISE * (1 if basis.intercept else CLEAR_OF_LOSS)
+    margin = CLEAR_OF_NOISE
+    if not basis.intercept:
+        # A constant that other features bring is known only as well as they differ from a far one.
+        margin = margin / xp.clip(xp.min(shares[: basis.n_features, :], axis=0), max=1.0) ** 2
     hidden = xp.where(ridge > 0, own**2 * TYPICAL / ridge > flagged_past(bk), own * margin > least)
     wrong = ~(condition <= flagged_past(bk)) | (hidden & (rank + first < factor.n_obs))
     return mark_empty(
