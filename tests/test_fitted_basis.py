@@ -55,6 +55,7 @@ def test_one_feature_to_any_degree(name, degree, heavy):
 
 
 @pytest.mark.parametrize("degree", [36, 38])
+@pytest.mark.many_shapes
 def test_a_chebyshev_polynomial(xp, degree):
     t = np.cos(np.pi * (np.arange(300) + 0.5) / 300)
     y = np.cos(degree * np.arccos(t))

@@ -94,6 +94,7 @@ def test_timestamps(either_path):
 
 
 @pytest.mark.parametrize("n_rows", [60, 300_000])
+@pytest.mark.many_shapes
 def test_a_full_one_hot_block(xp, n_rows):
     if xp.compiles and n_rows > 60:
         n_rows = 6000
@@ -167,6 +168,7 @@ def test_masked_rows_are_not_there(either_path):
     assert_same_fit(gf.fit(*masked, 2, weights=np.ma.array(np.ones(30), mask=rows == 2)), expected)
 
 
+@pytest.mark.many_shapes
 def test_targets_with_different_gaps(xp):
     x = np.arange(10.0)
     y = np.stack([1 + 2 * x, 3 - x, np.full(10, np.nan)])
@@ -402,6 +404,7 @@ def exact_dual(design, y, ridge):
 
 
 @pytest.mark.parametrize("scale", [1e3, 1e7, 1e8])
+@pytest.mark.many_shapes
 def test_a_weak_ridge_shares_the_slope_between_twins(xp, scale):
     x = rng(19).normal(size=5000)
     y, X = x + rng(20).normal(size=5000), np.c_[x, x] * scale

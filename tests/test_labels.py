@@ -73,6 +73,7 @@ def test_with_no_intercept_the_first_category_keeps_all_its_levels(fit, tmp_path
 
 
 @pytest.mark.parametrize("n_rows", [6, 600])
+@pytest.mark.many_shapes
 def test_r2_is_centred_where_the_features_span_a_constant(xp, n_rows):
     x, target = np.arange(n_rows) % 6, np.resize([100, 102, 99, 101, 100, 102.0], n_rows)
     almost = np.where(np.arange(n_rows) == 1, 2, 1)

@@ -157,6 +157,7 @@ def test_equal_rows_of_other_weights_are_judged_apart():
     assert_same_fit(model, gf.fit(x, y, weights=w * ~model.outliers(x, y, weights=w)))
 
 
+@pytest.mark.many_shapes
 def test_clipped_rows_have_no_influence(xp):
     x, y = spectra(1)
     given = xp.asarray(x), xp.asarray(y[0])

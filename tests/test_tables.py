@@ -67,6 +67,7 @@ def test_the_keys_of_other_batches(sales):
     assert model.cov.dims == ("lat", "lon", "row", "column")
 
 
+@pytest.mark.many_shapes
 def test_parts_of_a_batch(xp):
     X, y = sample(20, 2, (4, 3))
     model = gf.fit(xp.asarray(X), xp.asarray(y))
@@ -113,6 +114,7 @@ def test_a_summary_says_when_its_digits_cannot_reproduce_the_curve():
 
 @pytest.mark.parametrize("options", [{}, {"intercept": False}, {"terms": ["x0^2", "x1 x2"]}])
 @pytest.mark.usefixtures("either_path")
+@pytest.mark.many_shapes
 def test_slopes_without_their_errors(xp, options):
     X, y = sample(90, 3)
     X[:, 1] += 9 * X[:, 0]
