@@ -289,3 +289,39 @@ def test_a_large_mean_hides_no_error_where_levels_stand_for_the_intercept(mean, 
         assert model.status == gf.Status.OK
         assert_allclose(model.predict(frame), expected.predict(frame), rtol=1e-11, atol=1e-3)
         assert_allclose(model.r2, expected.r2, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+@pytest.mark.parametrize("route", ["groups", "stream", "windows"])
+@pytest.mark.parametrize(
+    "options",
+    [{"terms": ["x", "c", ("c", "x")]}, {"terms": ["d", "c", "x"], "intercept": False}, {}],
+)
+@pytest.mark.parametrize("lone", "bc")
+def test_the_next_level_is_the_baseline_beside_other_dependent_terms(route, options, lone):
+    X, y = sample(60, 1)
+    levels = np.array([*"abcde" * 6, lone, *"bc".replace(lone, "") * 9, *"de" * 10])
+    frame = pd.DataFrame({"x": X[:, 0], "d": np.where(levels == "d", "p", "q"), "c": levels})
+    groups = np.arange(60) // 30
+    stream = gf.Accumulator(**options).update(frame, y, groups=groups)
+    part = {
+        "groups": lambda: gf.fit(frame, y, groups=groups, **options)[1],
+        "stream": lambda: (stream.fit(), stream.fit())[1][1],
+        "windows": lambda: gf.rolling(frame, y, 30, **options)[59],
+    }[route]()
+    alone, points = gf.fit(frame[30:], y[30:], **options), frame[30:]
+    places = [part.terms.index(term) for term in alone.terms]
+    assert_allclose([part.coef[places], part.stderr[places]], [alone.coef, alone.stderr], 1e-8)
+    assert_allclose(part.predict_interval(points), alone.predict_interval(points), 1e-8)
+
+
+@pytest.mark.parametrize("light", "az")
+def test_a_light_level_is_not_lacking(light):
+    X, y = sample(400, 1)
+    frame = pd.DataFrame({"x": X[:, 0], "c": [light] * 30 + [*"bc" * 185]})
+    w = 0.92 ** np.arange(400)[::-1]
+    expected = gf.fit(frame, y, weights=w).predict(frame)
+    assert_close(gf.fit(frame, np.stack([y, y]), weights=w).predict(frame)[0], expected, 1e-6)
+    assert_close(
+        gf.rolling(frame, y, 400, weights=w, min_obs=400)[-1].predict(frame), expected, 1e-6
+    )

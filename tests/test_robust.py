@@ -1,6 +1,7 @@
 """Huber's loss against statsmodels, and clipping against astropy."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from astropy.modeling import fitting, models
@@ -166,3 +167,16 @@ def test_clipped_rows_have_no_influence(xp):
     expected = gf.fit(x, y[0], 2, weights=kept).influence(x, y[0], weights=kept)
     assert not kept.all()
     assert_allclose([*map(xp.host, model.influence(*given))], expected, rtol=1e-7)
+
+
+@pytest.mark.parametrize("emptied", "az")
+def test_a_level_that_is_clipped_whole_is_lacking(emptied):
+    x, y = np.linspace(-1, 1, 102), np.random.default_rng(0).normal(0, 0.1, 102)
+    frame = pd.DataFrame({"x": x, "c": [emptied] * 2 + [*"bc" * 50]})
+    y[:2] = 100, 120
+    model = gf.fit(frame, y, loss=gf.Clip())
+    found = model.outliers(frame, y)
+    alone = gf.fit(frame[~found], y[~found])
+    assert found[:2].all()
+    assert np.isnan(model.predict(frame[:2])).all()
+    assert_close(model.coef[[model.terms.index(term) for term in alone.terms]], alone.coef)

@@ -16,17 +16,18 @@ from gramfit._model.outcomes import warn
 from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.progress import progress_bar
 from gramfit._passes.records import pick
+from gramfit._passes.rows import Rows
 from gramfit._solvers.constant import centred_by_rows
 from gramfit._solvers.descent.solver import LARGEST_FACTOR, GradientDescent, solve_by_descent
 from gramfit._solvers.gradients import with_gradient
-from gramfit._solvers.losses import Loss
+from gramfit._solvers.losses import Clip, Loss
 from gramfit._solvers.restricted import solve_rows
 from gramfit._solvers.robust import solve_robustly
 from gramfit._solvers.sandwich import with_sandwich
 from gramfit._solvers.solution import Solution, mark_empty, mark_unrepresentable
 from gramfit._solvers.task import Task
 from gramfit._streams.partial import Partial
-from gramfit._sums.centering import feature_means
+from gramfit._sums.centering import feature_shares
 from gramfit._sums.columns import sum_log_weights
 from gramfit._sums.merging import factor_means
 from gramfit._types import Array
@@ -68,24 +69,25 @@ def fit_problem(
                 return solution
             return centred_by_rows(solution, task, known=restriction.has_constant)
 
+        def shares(rows: Rows) -> Array:
+            may_lack = may_lack_levels(problem, basis, loses_rows=isinstance(loss, Clip))
+            return feature_shares(rows) if may_lack else None
+
         def job(bk: Backend) -> tuple[Solution, dict[str, Any], Array]:
             strength = None if ridge is None else bk.constant(ridge)
             here, extras = rows._replace(bk=bk, progress=bar), {}
             task = Task.on_rows(here, basis, strength, problem.rounding(bk))
             if loss is not None:
-                solution, extras["strays"] = solve_robustly(task, loss, direct)
-            elif solver is not None:
+                solution, means, extras["strays"] = solve_robustly(task, loss, direct, shares)
+                return solution, extras, means
+            if solver is not None:
                 solution, extras["costs"] = solve_by_descent(task, solver)
                 solution = with_r2(solution, task)
             else:
                 solution = direct(task)
-            if rows.w is not None and loss is None:
+            if rows.w is not None:
                 solution = solution._replace(log_weights=sum_log_weights(here))
-            return (
-                solution,
-                extras,
-                feature_means(here) if may_lack_levels(problem, basis) else None,
-            )
+            return solution, extras, shares(here)
 
         is_tiny = rows.n_problems * max(rows.n_rows, basis.size) * basis.size < _TINY
         solution, extras, means = run_within_memory(
@@ -128,9 +130,9 @@ def with_errors(
     return fitted._replace(solution=solution, errors=kind)
 
 
-def may_lack_levels(data: Problem | Partial, basis: Basis) -> bool:
+def may_lack_levels(data: Problem | Partial, basis: Basis, *, loses_rows: bool = False) -> bool:
     """Tell whether some problem could have no rows of a category's level."""
-    return bool(data.batch and basis.n_features) and data.schema.has_categories
+    return bool((data.batch or loses_rows) and basis.n_features) and data.schema.has_categories
 
 
 def as_fitted(

@@ -198,6 +198,11 @@ class Basis:
         """Return the number of each term, given its features."""
         return self._numbered(np.array([self.keys[1:][list(t)].sum() for t in terms], np.uint64))
 
+    def around(self, features: range) -> Indices:
+        """Return the terms that hold some features, and those that the features multiply."""
+        found = [np.r_[o.terms, o.lowered] for o in self.occurrences if o.feature in features]
+        return np.concatenate([[0], np.add(features, 1), *found])
+
     def divisors(self, term: int) -> list[tuple[int, int]]:
         """Return each feature of a product, and the term that is left without it."""
         factors = self.factors[term][self.factors[term] >= 0]

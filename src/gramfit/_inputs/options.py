@@ -119,12 +119,23 @@ class ModelOptions(NamedTuple):
         )
         standardized = self.standardize and self.ridge is not None and basis.n_features > 0
         chosen = None if is_whole else np.sort(places)  # type: ignore[arg-type]
-        has_constant = schema.has_categories and any(
-            not column.has_baseline
-            and (chosen is None or np.isin(np.add(features, 1), chosen).all())
+        if not schema.has_categories:
+            return Restriction(chosen, standardized)
+        is_fitted = np.full(1 + basis.n_terms, chosen is None)
+        is_fitted[[] if chosen is None else chosen] = True
+        indicators = [
+            (column.has_baseline, features)
             for column, features in zip(schema.spelled_out(), schema.features_of(), strict=True)
+            if column.levels is not None and 0 < len(features) <= basis.n_features
+        ]
+        has_constant = any(
+            not has_baseline and is_fitted[1:][f].all() for has_baseline, f in indicators
         )
-        return Restriction(chosen, standardized, has_constant)
+        is_fitted[0] = basis.intercept or has_constant
+        movable = tuple(
+            f for has_baseline, f in indicators if has_baseline and is_fitted[basis.around(f)].all()
+        )
+        return Restriction(chosen, standardized, has_constant, movable)
 
     def basis(self, schema: Schema) -> Basis:
         """Return the terms of the model on these columns, and the divisors that they lack."""

@@ -300,7 +300,8 @@ def outliers_at(points: Points, curves: Curves, basis: Basis, strays: Any) -> Ar
     def beyond(tile: Tile, own: Curves) -> Array:
         return bk.floats(_set_aside(tile, own, strays, basis, bk))[None, ...]
 
-    points = points._replace(dtype=bk.xp.bool)
+    # A level may lack rows because all of them were set aside.
+    points, curves = points._replace(dtype=bk.xp.bool), curves._replace(lacking=None)
     return _over_points(points, curves, beyond, 1, basis.size + 8, bk, lambda values: values == 1)
 
 

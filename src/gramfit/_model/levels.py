@@ -11,10 +11,8 @@ import numpy as np
 
 from gramfit._basis.terms import Basis
 from gramfit._inputs.schema import Schema
+from gramfit._solvers.baselines import LEAST_SHARE
 from gramfit._types import Indices
-
-# A share of the weight below this is the rounding of a mean.
-_LEAST_SHARE = 1e-13
 
 
 class _Category(NamedTuple):
@@ -41,7 +39,7 @@ def find_lacking(means: Any, schema: Schema) -> Any:
         np.vstack([1 - means[c.features].sum(axis=0)] * c.has_baseline + [means[c.features]])
         for c in _categories(schema)
     ]
-    lacking = np.vstack([np.empty((0, means.shape[-1])), *shares]) < _LEAST_SHARE
+    lacking = np.vstack([np.empty((0, means.shape[-1])), *shares]) < LEAST_SHARE
     return lacking if lacking.any() else None
 
 
@@ -80,7 +78,8 @@ def rebased(
 ) -> Rebased:
     """Work out the change, given the terms (1 + terms, B) that the solver dropped."""
     shape = (len(dropped), max(lacking.shape[-1], dropped.shape[-1]))
-    dropped, absent, moves = np.broadcast_to(dropped, shape).copy(), np.zeros(shape, bool), []
+    as_solved = np.broadcast_to(dropped, shape)
+    dropped, absent, moves = as_solved.copy(), np.zeros(shape, bool), []
     is_fitted = (
         np.isin(np.arange(shape[0]), np.r_[0, places])
         if places is not None
@@ -99,10 +98,16 @@ def rebased(
             terms, present = family[int(not c.has_baseline) :], ~own[1:]
             # Without its first level, a category's indicators add up to the constant.
             total = np.array([rest]) if rest else constant
-            moved = own[0] & ((dropped[terms] & present).sum(axis=0) == 1) & present.any(axis=0)
-            if moved.any() and is_fitted[[*terms, *total]].all():
+            if not is_fitted[[*terms, *total]].all():
+                continue
+            # The solver may have left the next level out already.
+            following = present & (np.cumsum(present, axis=0) == 1) & own[0]
+            is_done = (as_solved[terms] & following).any(axis=0)
+            dropped[terms] &= ~(following & is_done)
+            moved = own[0] & ((dropped[terms] & present).sum(axis=0) == 1) & ~is_done
+            if moved.any():
                 first, direction = np.zeros(shape), np.zeros(shape)
-                first[terms] = present & (np.cumsum(present, axis=0) == 1) & moved
+                first[terms] = following & moved
                 direction[terms], direction[total] = present & moved, -1.0 * moved
                 dropped[terms] &= ~moved
                 moves.append((first, direction))

@@ -29,7 +29,7 @@ from gramfit._passes.finite import check_finite, check_if_spoilt
 from gramfit._passes.operand import Operand, broadcast_ids
 from gramfit._passes.records import copied, map_fields, moved, pick, pick_repeating
 from gramfit._passes.slabs import map_slabs
-from gramfit._sums.centering import feature_means
+from gramfit._sums.centering import feature_shares
 from gramfit._sums.columns import column_spread
 from gramfit._sums.residuals import residual_squares
 from gramfit._types import Array, Data, Selection
@@ -264,7 +264,7 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
         check_if_spoilt(rows, rss)
         if curves.lacking is not None:
             share = (
-                dot_over_terms(curves.lacking[1:, :], feature_means(rows), bk.xp)
+                dot_over_terms(curves.lacking[1:, :], feature_shares(rows), bk.xp)
                 + curves.lacking[0, :]
             )
             rss = bk.xp.where(share > 1e3 * bk.eps, float("nan"), rss)

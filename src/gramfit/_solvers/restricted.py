@@ -4,6 +4,7 @@ Terms that lack some of their divisors are not closed under a change of origin. 
 of the centred terms of the basis that holds them, so its column follows from that basis's factor.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +13,14 @@ from gramfit._basis.origin import shift_terms
 from gramfit._basis.polynomials import per_term
 from gramfit._basis.terms import Basis, basis_for
 from gramfit._devices import Backend
-from gramfit._passes.records import copied, padded
+from gramfit._passes.records import copied, padded, pick
+from gramfit._solvers.baselines import with_next_baselines
 from gramfit._solvers.constant import centred_by_factor
 from gramfit._solvers.driver import reduce_to_factor, solve
 from gramfit._solvers.noise import noise_of
 from gramfit._solvers.solution import Solution, mark_unrepresentable
 from gramfit._solvers.task import Task
+from gramfit._sums.centering import feature_shares
 from gramfit._sums.columns import Range
 from gramfit._sums.factor import Factor, restrict, with_columns
 from gramfit._sums.merging import factor_deviations, factor_means
@@ -41,6 +44,8 @@ class Restriction(NamedTuple):
     standardized: bool = False
     has_constant: bool = False
     """Whether a category's levels stand in for the intercept."""
+    categories: tuple[range, ...] = ()
+    """The indicators of each category for which any level could serve as the baseline."""
 
     @property
     def is_plain(self) -> bool:
@@ -137,8 +142,7 @@ def _standard_units(task: Task, whole: Factor) -> tuple[Array, Array]:
     return origin, xp.where(spread > 8 * bk.eps * xp.abs(origin), spread, 1.0)
 
 
-def solve_whole(task: Task, whole: Factor, restriction: Restriction) -> Solution:
-    """Fit a task by the factor of its basis and a constant."""
+def _solve_restricted(task: Task, whole: Factor, restriction: Restriction) -> Solution:
     bk, xp, basis, scaling = task.bk, task.bk.xp, task.basis, whole.scaling
     if restriction.is_plain:
         return _solve_plain(task, whole, restriction)
@@ -169,9 +173,31 @@ def solve_whole(task: Task, whole: Factor, restriction: Restriction) -> Solution
     return mark_unrepresentable(solution, basis, bk)
 
 
+def solve_whole(task: Task, whole: Factor, restriction: Restriction) -> Solution:
+    """Fit a task by the factor of its basis and a constant."""
+    return with_next_baselines(
+        task,
+        _solve_restricted(task, whole, restriction),
+        restriction.categories,
+        lambda: factor_means(whole, task.basis, task.bk),
+        lambda ids: pick(whole, ids, task.bk),
+        partial(_solve_restricted, restriction=restriction),
+    )
+
+
+def _whole_factor(task: Task) -> Factor:
+    return reduce_to_factor(task._replace(basis=task.basis.with_constant), for_merging=True)
+
+
 def solve_rows(task: Task, restriction: Restriction) -> Solution:
     """Fit rows that are at hand."""
-    if restriction.is_plain:
-        return solve(task)
-    whole = reduce_to_factor(task._replace(basis=task.basis.with_constant), for_merging=True)
-    return solve_whole(task, whole, restriction)._replace(pending=None)
+    if not restriction.is_plain:
+        return solve_whole(task, _whole_factor(task), restriction)._replace(pending=None)
+    return with_next_baselines(
+        task,
+        solve(task),
+        restriction.categories,
+        lambda: feature_shares(task.rows),
+        lambda ids: _whole_factor(task.select(ids)),
+        partial(_solve_restricted, restriction=restriction),
+    )

@@ -30,6 +30,13 @@ _COPIES_OF_ROWS = 2
 Solve = Callable[[Task], Solution]
 
 
+def _with_weights(rows: Rows, w: Array) -> Rows:
+    """Replace the weights by some (problems, rows) that are 0 in every absent row."""
+    return rows._replace(
+        w=View(Operand("weights", w, rows.bk), range(rows.n_problems)), masks=(), gaps=()
+    )
+
+
 class _Slab:
     """Some problems, with their targets and weights at hand."""
 
@@ -86,10 +93,7 @@ class _Slab:
         task, bk = self.task.select(ids), self.bk
         rows, w = task.rows, self.own(self.w, ids)
         if factors is not None:
-            w = factors if w is None else factors * w
-            rows = rows._replace(
-                w=View(Operand("weights", w, bk), range(len(ids))), masks=(), gaps=()
-            )
+            rows = _with_weights(rows, factors if w is None else factors * w)
         if y is not None:
             rows = rows._replace(y=View(Operand("y", y, bk), range(len(ids))))
         # Weights that only steer the fit must not change its penalty.
@@ -180,7 +184,8 @@ def _unconverged(solution: Solution, ids: Indices, slab: _Slab) -> Solution:
     return solution._replace(status=recode(solution.status, failed, Status.NOT_CONVERGED, slab.bk))
 
 
-def _clipped(slab: _Slab, loss: Clip, tags: Array, strays: list[Any]) -> Solution:
+def _clipped(slab: _Slab, loss: Clip, tags: Array, strays: list[Any]) -> tuple[Solution, Array]:
+    """Also returns which rows (problems, rows) were kept."""
     bk, xp, count = slab.bk, slab.bk.xp, slab.task.n_problems
     everyone = ids = np.arange(count)
     whole = solution = slab.fit(ids)
@@ -213,26 +218,29 @@ def _clipped(slab: _Slab, loss: Clip, tags: Array, strays: list[Any]) -> Solutio
         else xp.sum(bk.keep_where(kept, xp.log(nonzero(slab.w, xp))), axis=-1)
     )
     whole = whole._replace(bounds=bounds, tags=tags, log_weights=logs)
-    return _unconverged(whole, np.union1d(ids, np.flatnonzero(bk.to_numpy(eroded))), slab)
+    return _unconverged(whole, np.union1d(ids, np.flatnonzero(bk.to_numpy(eroded))), slab), kept
 
 
-def solve_robustly(task: Task, loss: Loss, solver: Solve) -> tuple[Solution, Any]:
-    """Fit every problem until it has converged.
+def solve_robustly(
+    task: Task, loss: Loss, solver: Solve, measure: Callable[[Rows], Array]
+) -> tuple[Solution, Array, Any]:
+    """Fit every problem until it has converged, and `measure` the rows that remain.
 
     Also returns the sorted keys of the strays: rows that an early fit set aside, though they lie
     within the last one's bounds.
     """
     strays: list[Any] = []
 
-    def slab(ids: Selection) -> Solution:
+    def slab(ids: Selection) -> tuple[Solution, Array]:
         own = _Slab(task.select(ids), solver, sets_aside=isinstance(loss, Clip))
         if isinstance(loss, Huber):
-            return _huber(own, loss)
-        return _clipped(own, loss, task.bk.constant(ids), strays)
+            return _huber(own, loss), measure(own.task.rows)
+        solution, kept = _clipped(own, loss, task.bk.constant(ids), strays)
+        return solution, measure(_with_weights(own.task.rows, kept))
 
     def each(ids: Selection) -> int:
         return max(_COPIES_OF_ROWS * task.rows.select(ids).n_rows, task.basis.size**2)
 
     check_finite(task.rows)
-    solution = map_slabs(slab, task.rows.classes(roughly=False), each, task.bk)
-    return solution, np.unique(np.concatenate(strays)) if strays else None
+    solution, measured = map_slabs(slab, task.rows.classes(roughly=False), each, task.bk)
+    return solution, measured, np.unique(np.concatenate(strays)) if strays else None

@@ -285,7 +285,8 @@ def solve_windows(task: Task, windows: Windows, restriction: Restriction, min_ob
 
 
 def window_means(rows: Rows, windows: Windows) -> Array:
-    """Return the features' weighted means (features, B) in each window."""
+    """Return the features' means (features, B) in each window, with even weights."""
+    rows = rows._replace(evenly=True)
     basis = basis_for(rows.x.operand.n_features, 1, (), False).with_constant
 
     def slab(problems: range, blocks: Blocks) -> Array:

@@ -202,8 +202,9 @@ def _plain_totals(rows: Rows, n_features: int) -> _Means:
     )
 
 
-def feature_means(rows: Rows) -> Array:
-    """Return the weighted means (features, B) of all the rows, or NaN where there are none."""
+def feature_shares(rows: Rows) -> Array:
+    """Return the means (features, B) of the rows that count, however light, or NaN with none."""
+    rows = rows._replace(evenly=True)
 
     def slab(ids: Selection) -> Array:
         sums = _plain_totals(rows.select(ids), rows.x.operand.n_features)
