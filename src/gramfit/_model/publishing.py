@@ -38,9 +38,9 @@ def _by_slabs(
 
 
 def _slab_size(width: int, bk: Backend) -> int:
-    return (
-        max(_SLAB_PROBLEMS, bk.tile_elements // (8 * max(1, width))) if bk.mutable else sys.maxsize
-    )
+    # A kernel makes no temporaries.
+    each = (2 if bk.fusing else 8) * max(1, width)
+    return max(_SLAB_PROBLEMS, bk.tile_elements // each) if bk.mutable else sys.maxsize
 
 
 def per_problem(values: Array, batch: tuple[int, ...], bk: Backend) -> Array:

@@ -49,7 +49,7 @@ class Resolution(NamedTuple):
 
 
 @compiled
-def _of_tile(tile: Tile, rounding: Array, *, bk: Backend) -> Resolution:
+def _of_tile(tile: Tile, rounding: Array, *, only_gaps: bool, bk: Backend) -> Resolution:
     xp, w, x = bk.xp, tile.w, bk.floats(tile.x[: rounding.shape[0], ...])
     present = w if w is None or x.shape[1] > 1 else bk.floats(used_by_any(w, bk))
     ordered = xp.sort(
@@ -63,8 +63,11 @@ def _of_tile(tile: Tile, rounding: Array, *, bk: Backend) -> Resolution:
     middle = xp.astype(bk.floats(count) / 2 - 0.25, bk.int_dtype)[..., None]
     gaps = xp.sort(xp.where(real, gaps, xp.inf), axis=-1, stable=False)
     detail = xp.take_along_axis(gaps, middle, axis=-1)[..., 0] * nonzero(bk.floats(count), xp)
-    lightest = bk.full((1,), 1.0) if w is None else xp.sqrt(Range.of(w, w, bk).low)
-    return Resolution(Range.of(x, present, bk), Range.of(tile.y, w, bk), detail, lightest)
+    y, lightest = Range.of(tile.y, w, bk), bk.full((1,), 1.0)
+    if w is not None:
+        least = xp.where(y.low <= y.high, lightest, xp.inf) if only_gaps else Range.of(w, w, bk).low
+        lightest = xp.sqrt(least)
+    return Resolution(Range.of(x, present, bk), y, detail, lightest)
 
 
 def resolution_of(rows: Rows, rounding: Array) -> Resolution:
@@ -74,4 +77,6 @@ def resolution_of(rows: Rows, rounding: Array) -> Resolution:
     if rows.shares_x and not rows.shares_design:
         problems = [range(rows.n_problems)]
     grid = (problems, [range(sample.n_rows)])
-    return reduce_tiles(sample, grid, lambda tile, _: _of_tile(tile, rounding, bk=rows.bk))
+    return reduce_tiles(
+        sample, grid, lambda tile, _: _of_tile(tile, rounding, only_gaps=rows.w is None, bk=rows.bk)
+    )
