@@ -129,4 +129,6 @@ def race(job, budget=0.5, deadline=math.inf, our_timer=None):
                 # One contestant that runs out of memory should not cost the rest of the table.
                 reason = " ".join(f"{type(error).__name__}: {error}".split())
                 timings[name] = Timing(note=f"FAILED: {reason:.200}", failed=True)
-    return Result(job, work.label, timings, peers, work.flops, work.bytes)
+    # Ratios are over the first way, so a row must say which that is.
+    label = work.label + ", numba" * (job.setting.ways == ("numba", "numpy"))
+    return Result(job, label, timings, peers, work.flops, work.bytes)
