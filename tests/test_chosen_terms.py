@@ -325,3 +325,20 @@ def test_a_light_level_is_not_lacking(light):
     assert_close(
         gf.rolling(frame, y, 400, weights=w, min_obs=400)[-1].predict(frame), expected, 1e-6
     )
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+@pytest.mark.parametrize("solver", [None, gf.GradientDescent()])
+def test_a_baseline_s_slope_is_not_moved_onto_a_dropped_term(solver):
+    (X, y), groups = sample(120, 2), np.arange(120) // 60
+    X[60:, 0] = 2 * X[60:, 1]
+    frame = pd.DataFrame({"z": X[:, 0], "x": X[:, 1], "c": [*"abc" * 20, *"bc" * 30]})
+    chosen = ["z", "x", "c", ("c", "x")]
+    part = gf.fit(frame, y, terms=chosen, groups=groups, solver=solver)[1]
+    levels = pd.get_dummies(frame.c).to_numpy(float)[:, 1:]
+    design = np.c_[X, levels, levels * X[:, 1:]][60:]
+    alone = gf.fit(frame[60:], y[60:], terms=chosen)
+    by_hand = part.intercept + design @ np.nan_to_num(part.coef)
+    assert_close(by_hand, alone.predict(frame[60:]), 1e-6)
+    if solver is None:
+        assert_allclose(part.coef[[*map(part.terms.index, alone.terms)]], alone.coef)

@@ -87,9 +87,11 @@ def rebased(
     )
     constant: Indices = np.zeros(int(basis.intercept), dtype=np.intp)
     for c in _categories(schema):
+        for _, family in _families(c, basis):
+            absent[family] |= lacking[c.levels][int(c.has_baseline) :] & is_fitted[family, None]
+    for c in _categories(schema):
         own = np.broadcast_to(lacking[c.levels], (c.levels.stop - c.levels.start, shape[1]))
         for rest, family in _families(c, basis):
-            absent[family] |= own[int(c.has_baseline) :] & is_fitted[family, None]
             # Beside the rest of the term, even a category with every level has one slope less.
             is_whole = not c.has_baseline and (not rest or is_fitted[family[0]])
             if is_whole:
@@ -105,6 +107,7 @@ def rebased(
             is_done = (as_solved[terms] & following).any(axis=0)
             dropped[terms] &= ~(following & is_done)
             moved = own[0] & ((dropped[terms] & present).sum(axis=0) == 1) & ~is_done
+            moved &= ~(as_solved[total] & ~absent[total]).any(axis=0)
             if moved.any():
                 first, direction = np.zeros(shape), np.zeros(shape)
                 first[terms] = following & moved
