@@ -342,3 +342,23 @@ def test_a_baseline_s_slope_is_not_moved_onto_a_dropped_term(solver):
     assert_close(by_hand, alone.predict(frame[60:]), 1e-6)
     if solver is None:
         assert_allclose(part.coef[[*map(part.terms.index, alone.terms)]], alone.coef)
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+@pytest.mark.parametrize(
+    "chosen", [[("a", "b")], ["x", ("a", "b")], ["x", "b", "a", ("a", "b")], ["b", "a", "x"]]
+)
+def test_a_group_s_coefficients_give_its_rows_with_no_intercept(chosen):
+    frame = pd.DataFrame(
+        {
+            "x": [*np.sin(range(12)), *[2] * 4],
+            "a": [*"ABC" * 4, *"BBCC"],
+            "b": [*"pppqqq" * 2, *"qqqq"],
+        }
+    )
+    y, groups = np.r_[np.arange(12.0), 10, 10, 15, 15], np.arange(16) // 12
+    part = gf.fit(frame, y, terms=chosen, intercept=False, groups=groups)[1]
+    for level, expected in ("B", 10), ("C", 15):
+        row = {"x": 2, f"a[{level}]": 1, "b[q]": 1}
+        values = [np.prod([row.get(name, 0) for name in term.split()]) for term in part.terms]
+        assert_allclose(np.nan_to_num(part.coef) @ values, expected)

@@ -87,20 +87,19 @@ def rebased(
     )
     constant: Indices = np.zeros(int(basis.intercept), dtype=np.intp)
     for c in _categories(schema):
-        for _, family in _families(c, basis):
+        for rest, family in _families(c, basis):
+            constant = constant if rest or c.has_baseline else family
             absent[family] |= lacking[c.levels][int(c.has_baseline) :] & is_fitted[family, None]
     for c in _categories(schema):
         own = np.broadcast_to(lacking[c.levels], (c.levels.stop - c.levels.start, shape[1]))
         for rest, family in _families(c, basis):
             # Beside the rest of the term, even a category with every level has one slope less.
-            is_whole = not c.has_baseline and (not rest or is_fitted[family[0]])
-            if is_whole:
-                constant = constant if rest else family
+            if not c.has_baseline and (not rest or is_fitted[family[0]]):
                 continue
             terms, present = family[int(not c.has_baseline) :], ~own[1:]
             # Without its first level, a category's indicators add up to the constant.
             total = np.array([rest]) if rest else constant
-            if not is_fitted[[*terms, *total]].all():
+            if not (len(total) and is_fitted[[*terms, *total]].all()):
                 continue
             # The solver may have left the next level out already.
             following = present & (np.cumsum(present, axis=0) == 1) & own[0]
