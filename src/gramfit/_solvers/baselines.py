@@ -38,10 +38,11 @@ def _next_levels(means: Any, dropped: Any, categories: Sequence[range], basis: B
         lacks_first = 1 - means[features].sum(axis=0) < LEAST_SHARE
         found |= present & (present.cumsum(axis=0) == 1) & lacks_first
         n_dropped = (dropped & _holding(present, basis)[-len(dropped) :]).sum(axis=0)
-        has_more = n_dropped * len(features) > _holding(own, basis).sum()
+        own_terms = _holding(own, basis)
+        has_more = n_dropped * len(features) > own_terms.sum()
         # Moving the baseline adds to the terms that the category multiplies, so they must be kept.
         rests = np.isin(np.arange(1 + basis.n_terms), basis.around(features))[:, None]
-        has_more |= (dropped & (rests & ~_holding(own, basis))[-len(dropped) :]).any(axis=0)
+        has_more |= (dropped & (rests & ~own_terms)[-len(dropped) :]).any(axis=0)
         # With no intercept, the level that is dropped may be another category's.
         again = again | (lacks_first & (has_more | (not basis.intercept)))
     return found & again

@@ -63,12 +63,8 @@ def centred_by_rows(solution: Solution, task: Task, *, known: bool) -> Solution:
     return centred_where(solution, spans, spread.squares, spread.scaling, bk)
 
 
-def centred_by_factor(solution: Solution, task: Task, whole: Factor, *, known: bool) -> Solution:
-    """Do the same from a factor that has a constant."""
-    bk, xp, basis = task.bk, task.bk.xp, task.basis
-    if basis.intercept:
-        return solution
-    one = bk.full((1,), 1.0)
+def _factor_spans_constant(task: Task, whole: Factor) -> Array:
+    bk, xp, one = task.bk, task.bk.xp, task.bk.full((1,), 1.0)
     ones = whole._replace(
         scaling=whole.scaling._replace(
             y_center=one, y_scale=None if whole.scaling.y_scale is None else one
@@ -76,7 +72,13 @@ def centred_by_factor(solution: Solution, task: Task, whole: Factor, *, known: b
         projected=xp.zeros_like(whole.projected),
         rss=xp.zeros_like(whole.rss),
     )
-    spans = bk.full((1,), True, xp.bool)
-    if not known:
-        spans = _fits_ones(task.on_factor(restrict(ones, _features_of(basis), bk)))
+    return _fits_ones(task.on_factor(restrict(ones, _features_of(task.basis), bk)))
+
+
+def centred_by_factor(solution: Solution, task: Task, whole: Factor, *, known: bool) -> Solution:
+    """Do what `centred_by_rows` does, from a factor that has a constant."""
+    bk, xp, basis = task.bk, task.bk.xp, task.basis
+    if basis.intercept:
+        return solution
+    spans = bk.full((1,), True, xp.bool) if known else _factor_spans_constant(task, whole)
     return centred_where(solution, spans, whole.total(basis.with_constant, xp), whole.scaling, bk)
