@@ -10,7 +10,7 @@ from support import stand_in
 from support.oracle import answer, assert_close, assert_same_fit, sample
 
 import gramfit as gf
-from gramfit._devices import backend_named
+from gramfit._devices import backend_named, layout
 from gramfit._devices.threads import copy_in_threads
 from gramfit.sklearn import PolynomialRegression
 
@@ -150,3 +150,33 @@ def test_threads_stage_every_value(shape):
     source = np.random.default_rng(0).normal(size=shape)[..., ::-1]
     copy_in_threads(target := np.empty(shape), source)
     assert np.array_equal(target, source)
+
+
+def test_a_batch_sends_only_verdicts_to_the_host_and_uploads_nothing_again(counted):
+    X, y = sample(30, 1, (2000,))
+    y[:, 3] = np.nan
+    for _ in range(2):
+        counts = counted(lambda X, y: gf.fit(X, y, 2, missing="omit").coef, X, y)
+    assert counts["downloaded"] < 20
+    assert not counts["uploads"]
+
+
+def test_no_large_kernel_is_compiled_for_one_thread(cupy):
+    model = gf.fit(*map(cupy.asarray, sample(2000, 8)), 4)
+    stand_in.counts.clear()
+    assert model.coef.shape == (494,)
+    assert not stand_in.counts["fused"]
+
+
+def test_rolling_slabs_are_sized_for_the_device(counted):
+    short, long = (counted(lambda X, y: gf.rolling(X, y, 50), *sample(n, 1)) for n in (9999, 99999))
+    assert long["launches"] < 1.1 * short["launches"]
+
+
+def test_an_upload_is_cut_into_pieces_that_fit_a_pinned_buffer(monkeypatch):
+    monkeypatch.setattr(layout, "PINNED_BYTES", 800)
+    source = np.random.default_rng(0).normal(size=(3, 150, 4))
+    for piece, place in layout.pieces_to_upload(source, target := np.zeros_like(source)):
+        assert piece.nbytes <= 800
+        place += piece
+    np.testing.assert_array_equal(target, source)

@@ -88,3 +88,11 @@ def test_under_jax_transformations(name, count):
         gradient = np.asarray(jax.jit(jax.grad(lambda A, y: job(A, y).sum()))(A, y))
     difference = (job(A + 1e-6 * nudge, y) - job(A - 1e-6 * nudge, y)).sum() / 2e-6
     assert_close(np.sum(gradient * nudge), difference, 1e-6)
+
+
+@pytest.mark.parametrize("shape", [(300_000, 15), (3000, 150, 10), (30, 40, 180, 20)])
+def test_large_gram_matrices_are_summed_in_blocks(shape):
+    A = np.random.default_rng(0).integers(-9, 10, shape).astype(float)
+    beta = np.arange(shape[-1], dtype=float)
+    found = kernels.solve_normal_equations(A, A @ beta)
+    assert_close(found, np.broadcast_to(beta, found.shape), 1e-13)

@@ -7,6 +7,8 @@ import types
 import numpy as np
 import pytest
 
+from gramfit._devices import layout
+
 
 class Stream:
     def __init__(self, non_blocking=False):
@@ -67,7 +69,8 @@ def ring(monkeypatch):
         algebra = types.SimpleNamespace(NAMESPACE=None)
         patch.setitem(sys.modules, "gramfit._devices.cupy_namespace", algebra)
         spec.loader.exec_module(module)
-    module._SLOT_BYTES = 800
+    module.PINNED_BYTES = 800
+    monkeypatch.setattr(layout, "PINNED_BYTES", 800)
     return module._Uploader(), working
 
 

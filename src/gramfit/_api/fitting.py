@@ -107,7 +107,7 @@ def fit_partial(part: Partial, options: ModelOptions, at_hand: Problem | None = 
     restriction = options.restriction(part.schema, basis)
     with bk.scope(basis.size):
         solution = part.solve(basis, restriction, flat_over(options.ridge, batch), batch)
-    if at_hand is not None and restriction.is_plain and bk.to_numpy(solution.pending).any():
+    if at_hand is not None and restriction.is_plain and bk.any_true(solution.pending):
         return fit_problem(at_hand, options)
     with bk.scope(basis.size):
         whole = pick(part.factor, broadcast_ids(part.batch, batch), bk)

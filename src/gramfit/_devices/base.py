@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
@@ -182,6 +183,10 @@ class Backend:
         home = self.xp.__array_namespace_info__().default_device()
         return np.from_dlpack(self.xp.asarray(array, device=home, copy=True))
 
+    def any_true(self, array: Array) -> bool:
+        """Tell whether any value is nonzero. Only the answer is read from the device."""
+        return bool(self.to_numpy(self.xp.any(array) if math.prod(array.shape) > 1 else array))
+
     def receive(self, array: Array, source: "Backend") -> Array:
         """Bring an array over from `source`, if it is not here already."""
         if self.same_place(source):
@@ -225,6 +230,10 @@ class Backend:
     def constant(self, values: Any) -> Array:
         """Put host numbers on the device, in the working precision."""
         return self.from_numpy(np.asarray(values, dtype=self.limits.dtype))
+
+    def shared_constant(self, values: Any) -> Array:
+        """Do what `constant` does, but upload small values only once. They are read-only."""
+        return self.indices(np.asarray(values, dtype=self.limits.dtype))
 
     def full(self, shape: tuple[int, ...], value: float, dtype: Any = None) -> Array:
         """Make an array of one value, in the working precision unless told otherwise."""

@@ -13,13 +13,11 @@ import numpy as np
 
 from gramfit._devices.base import Fusing, IndexedBackend
 from gramfit._devices.cupy_namespace import NAMESPACE
-from gramfit._devices.layout import in_memory_order
+from gramfit._devices.layout import PINNED_BUFFERS, PINNED_BYTES, in_memory_order, pieces_to_upload
 from gramfit._devices.memory import tile_elements_for
 from gramfit._devices.threads import copy_in_threads
 from gramfit._types import Array
 
-_SLOT_BYTES = 2**25
-_SLOTS = 4
 _THREADS = 128
 _SMALL_UPLOAD_BYTES = 2**16
 
@@ -41,29 +39,24 @@ class _Uploader:
         self._lock = threading.Lock()
         self._stream = cupy.cuda.Stream(non_blocking=True)
         # The pool may hand out memory that queued work still uses, so a slot starts as busy.
-        self._slots = itertools.cycle([self._make_slot() for _ in range(_SLOTS)])
+        self._slots = itertools.cycle([self._make_slot() for _ in range(PINNED_BUFFERS)])
 
     @staticmethod
     def _make_slot() -> tuple[Any, Array, Any]:
-        landing = cupy.empty(_SLOT_BYTES, dtype=np.uint8)
+        landing = cupy.empty(PINNED_BYTES, dtype=np.uint8)
         free = cupy.cuda.Event(disable_timing=True)
         free.record(cupy.cuda.get_current_stream())
-        return cupyx.empty_pinned(_SLOT_BYTES, dtype=np.uint8), landing, free
+        return cupyx.empty_pinned(PINNED_BYTES, dtype=np.uint8), landing, free
 
     def upload(self, array: Any) -> Array:
         source, back = in_memory_order(array)
         result = cupy.empty(source.shape, dtype=array.dtype)
         with self._lock:
-            self._send(source, result)
+            for piece, place in pieces_to_upload(source, result):
+                self._send(piece, place)
         return result.transpose(back)
 
     def _send(self, source: Any, target: Array) -> None:
-        if source.nbytes > _SLOT_BYTES:
-            step = _SLOT_BYTES // (source.nbytes // len(source))
-            for start in range(0, len(source), step or 1):
-                part = slice(start, start + step) if step else start
-                self._send(source[part], target[part])
-            return
         pinned, landing, free = next(self._slots)
         working = cupy.cuda.get_current_stream()
         free.synchronize()
@@ -117,11 +110,13 @@ class CupyBackend(IndexedBackend):
             yield
 
     def launch(self, source: str, arguments: Sequence[Any], n_items: int) -> None:
-        given = tuple(a if isinstance(a, cupy.ndarray) else np.int64(a) for a in arguments)
+        # CuPy passes a scalar's bytes as they are, so its type must be the parameter's.
+        given = tuple(np.int64(a) if isinstance(a, int) else a for a in arguments)
         _compiled(source)((-(-n_items // _THREADS),), (_THREADS,), given)
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        return isinstance(error, cupy.cuda.memory.OutOfMemoryError)
+        # Thrust, which sorts for CuPy, raises a plain MemoryError. NumPy raises a subclass.
+        return isinstance(error, cupy.cuda.memory.OutOfMemoryError) or type(error) is MemoryError
 
     def shrunk(self) -> Self:
         with self.scope():
@@ -142,4 +137,5 @@ class CupyBackend(IndexedBackend):
         return cupy.asnumpy(array)
 
     def operand(self, array: Array) -> Array:
-        return array
+        # CuPy converts other types on the fly, but would flush subnormal float32 values to zero.
+        return self.floats(array) if array.dtype == np.float32 else array

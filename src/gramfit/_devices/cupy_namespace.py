@@ -2,17 +2,31 @@
 
 from typing import Any
 
-from array_api_compat import cupy
+import cupy
+import numpy as np
+from array_api_compat import cupy as standard
 
+from gramfit._devices.cuda_source import FLOAT32_CONVERSIONS
 from gramfit._devices.layout import is_row_major
 from gramfit._devices.namespace import Namespace
 from gramfit._types import Array
 
 _RUN = 256
+_CONVERSIONS = {
+    (np.dtype(source), np.dtype(target)): cupy.ElementwiseKernel(
+        f"{source} x", f"{target} y", f"y = to_{target}(x)", preamble=FLOAT32_CONVERSIONS
+    )
+    for source, target in (("float32", "float64"), ("float64", "float32"))
+}
 
 
 class CupyNamespace(Namespace):
     """CuPy."""
+
+    def astype(self, array: Array, dtype: Any, copy: bool = True) -> Array:
+        if convert := _CONVERSIONS.get((array.dtype, np.dtype(dtype))):
+            return convert(array, cupy.empty_like(array, dtype=dtype))
+        return array.astype(dtype, copy=copy)
 
     def _reduce(self, operation: str, array: Array, axis: Any, **options: Any) -> Array:
         reduce = getattr(self.library, operation)
@@ -45,6 +59,14 @@ class CupyNamespace(Namespace):
         products = self.moveaxis(a, 0, -1) * self.moveaxis(b, 0, -1)
         return self.sum(self.moveaxis(products, -1, 0), axis=axis)
 
+    def matvec(self, matrices: Array, vectors: Array) -> Array:
+        # CuPy's stacked product reads a matrix where it lies only if that is in C order.
+        if matrices.flags.c_contiguous:
+            return (matrices @ vectors[..., None])[..., 0]
+        if matrices.mT.flags.c_contiguous:
+            return (vectors[..., None, :] @ matrices.mT)[..., 0, :]
+        return super().matvec(matrices, vectors)
+
     def _cholesky(self, matrices: Array) -> Array:
         factor = self.library.linalg.cholesky
         lower = factor(matrices[0])[None] if matrices.shape[0] == 1 else factor(matrices)
@@ -56,4 +78,4 @@ class CupyNamespace(Namespace):
         return self.where(sound[:, None, None], lower, float("nan"))
 
 
-NAMESPACE = CupyNamespace(cupy)
+NAMESPACE = CupyNamespace(standard)

@@ -33,6 +33,17 @@ class Namespace:
         """Sum `a * b` along one axis. Libraries make this a stack of tiny matrix products."""
         return self.sum(a * b, axis=axis)
 
+    def matvec(self, matrices: Array, vectors: Array) -> Array:
+        """Multiply stacks: (..., r, c), (..., c) -> (..., r)."""
+        return self.vecdot(matrices, vectors[..., None, :])
+
+    def sum_in_blocks(self, sums: Callable[..., Any], A: Array, y: Array, *rest: Array) -> Any:
+        """Return `sums(A, y, *rest)`, a tuple of sums over the rows, perhaps a block at a time.
+
+        A is (..., rows, terms), y is (..., rows), and each of the rest is (..., terms).
+        """
+        return sums(A, y, *rest)
+
     def written(self, array: Array, key: Any, values: Array) -> Array:
         """Write at a basic index and return the array, which may be a new one."""
         array[key] = values

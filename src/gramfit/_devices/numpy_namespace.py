@@ -2,12 +2,13 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gramfit._devices import numpy_packed
+from gramfit._devices import numpy_packed, threads
 from gramfit._devices.layout import is_row_major
 from gramfit._devices.namespace import Namespace
 from gramfit._types import Array
@@ -19,6 +20,8 @@ _FEW_ROWS = 4
 # `@` and `vecdot` hold the GIL unless they have more outputs than this, however long the sums are.
 _OUTPUTS_THAT_FREE_THE_GIL = 500
 _SHORTEST_BLAS_DOT = 8
+_BLOCK_VALUES = 2**20
+_MOST_COLUMNS_BY_BATCH = 16
 
 
 @functools.cache
@@ -36,6 +39,13 @@ def ones_row(length: int) -> Array:
 def _is_packed_table(array: Array) -> bool:
     """Tell whether an array (columns, rows) or (columns, 1, rows) holds its rows whole."""
     return array.shape[1:-1] in ((), (1,)) and numpy_packed.is_packed(array)
+
+
+def _joined(parts: tuple[Array, ...]) -> Array:
+    """Join batches. With the batch innermost, later steps on small matrices are long loops."""
+    order: Any = "F" if parts[0].shape[-1] <= _MOST_COLUMNS_BY_BATCH else "C"
+    shape = (sum(map(len, parts)), *parts[0].shape[1:])
+    return np.concatenate(parts, out=np.empty(shape, parts[0].dtype, order))
 
 
 class NumpyNamespace(Namespace):
@@ -108,6 +118,28 @@ class NumpyNamespace(Namespace):
         elif a.shape == b.shape and _is_packed_table(a) and _is_packed_table(b):
             return numpy_packed.reduce_by_column(partial(np.einsum, "ij,ij->j"), np.add, a, b)
         return np.einsum("...i,...i->...", a, b)
+
+    def matvec(self, matrices: Array, vectors: Array) -> Array:
+        if matrices.itemsize not in matrices.strides[-2:]:
+            # The batch is innermost in memory. That makes a long loop if the vectors agree.
+            return super().matvec(matrices, np.asfortranarray(vectors))
+        return (matrices @ vectors[..., None])[..., 0]
+
+    def sum_in_blocks(self, sums: Callable[..., Any], A: Array, y: Array, *rest: Array) -> Any:
+        """BLAS shares out only the columns of one product, so threads share rows or problems."""
+        # Each block writes a Gram matrix, which must cost little beside reading its rows.
+        n_blocks = min(len(A), A.size // max(_BLOCK_VALUES, 24 * A.shape[-1] ** 2))
+        if n_blocks > 1:
+            n_blocks -= n_blocks % threads.thread_count()
+        if n_blocks < 2 or any(vector.shape[:-1] != A.shape[:-2] for vector in (y, *rest)):
+            return sums(A, y, *rest)
+        is_batch = A.ndim > 2
+        blocks = [np.array_split(a, n_blocks) for a in (A, y)]
+        blocks += [np.array_split(a, n_blocks) if is_batch else [a] * n_blocks for a in rest]
+        found = threads.map_in_threads(
+            lambda block: sums(*block), list(zip(*blocks, strict=True)), threads.thread_count()
+        )
+        return [_joined(parts) if is_batch else sum(parts) for parts in zip(*found, strict=True)]
 
     def matmul(self, a: Array, b: Array) -> Array:
         if a.ndim + b.ndim > 4:

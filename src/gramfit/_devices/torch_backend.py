@@ -10,7 +10,7 @@ from array_api_compat import torch as xp
 from torch.overrides import has_torch_function
 
 from gramfit._devices.base import IndexedBackend, no_gradient
-from gramfit._devices.layout import in_memory_order
+from gramfit._devices.layout import PINNED_BUFFERS, in_memory_order, pieces_to_upload
 from gramfit._devices.memory import tile_elements_for
 from gramfit._devices.namespace import Namespace
 from gramfit._devices.threads import copy_in_threads
@@ -44,6 +44,18 @@ def _is_watched(array: Array = None) -> bool:
     """Tell whether something may be recording operations, which would miss those of NumPy."""
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
     return bool(is_traced or has_torch_function((array,)))
+
+
+def _upload(source: Any, target: Array) -> None:
+    """Copy through pinned memory, from which an upload overlaps the device's work.
+
+    PyTorch rounds a pinned buffer up to a power of two and keeps it. It reuses the buffer once its
+    copy has ended, so the host waits whenever a few pieces are on their way.
+    """
+    for number, (piece, place) in enumerate(pieces_to_upload(source, target), start=1):
+        staged = torch.empty(piece.shape, dtype=place.dtype, device="cpu", pin_memory=True)
+        copy_in_threads(staged.numpy(), piece)
+        place.copy_(staged, non_blocking=bool(number % PINNED_BUFFERS))
 
 
 class _OnlyDerivative(torch.autograd.Function):  # type: ignore[misc]
@@ -87,19 +99,17 @@ class TorchBackend(IndexedBackend):
         return isinstance(error, torch.cuda.OutOfMemoryError)
 
     def from_numpy(self, array: Any) -> Array:
-        # PyTorch takes neither read-only memory nor negative strides, so this copies: in memory
-        # order, and for CUDA into pinned memory, from which the upload overlaps the work.
+        # PyTorch takes neither read-only memory nor negative strides, so this copies the array.
         is_wide = array.dtype.kind == "f" and array.dtype != np.float32
         kind = self.limits.dtype if is_wide else array.dtype
         source, back = in_memory_order(np.asarray(array))
-        if pinned := self.device.type == "cuda" and not _is_watched():
-            dtype = getattr(torch, kind.name)
-            staged = torch.empty(source.shape, dtype=dtype, device="cpu", pin_memory=True)
-            copy_in_threads(staged.numpy(), source)
+        if self.device.type == "cuda" and not _is_watched():
+            target = torch.empty(source.shape, dtype=getattr(torch, kind.name), device=self.device)
+            _upload(source, target)
         else:
             copy_in_threads(copy := np.empty(source.shape, kind.name), source)
-            staged = torch.from_numpy(copy)
-        return staged.to(self.device, non_blocking=pinned).permute(back)
+            target = torch.from_numpy(copy).to(self.device)
+        return target.permute(back)
 
     def to_numpy(self, array: Array) -> Any:
         return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)

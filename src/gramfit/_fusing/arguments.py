@@ -27,6 +27,8 @@ class Field:
     lead: tuple[int, ...]
     dtype: Any
     varies: bool
+    by_value: bool = False
+    """Whether it is a Python float, which a kernel takes as a parameter."""
 
 
 @dataclass(frozen=True)
@@ -72,12 +74,13 @@ class Arguments:
         )
 
     def _leaf(self, value: Any) -> Any:
-        if isinstance(value, float):
-            value = self.bk.constant([value])
-        if not hasattr(value, "shape"):
+        if not (isinstance(value, float) or hasattr(value, "shape")):
             return value
         name = f"field{len(self.fields)}"
-        self.fields[name] = value
+        if isinstance(value, float) and not self.bk.on_host:
+            self.fields[name] = self.values[name] = np.float64(value)
+            return Field(name, (), np.dtype(float), varies=False, by_value=True)
+        self.fields[name] = value = self.bk.constant([value]) if isinstance(value, float) else value
         return Field(name, value.shape[:-1], value.dtype, value.shape[-1] > 1)
 
     def bind(self, name: str, array: Array, *axes: str) -> None:
@@ -93,7 +96,7 @@ class Arguments:
         self.rows.append(rows)
         if rows.shuffle is not None:
             subsets = Subsets(rows.shuffle, np.zeros(1, np.intp), np.array([rows.n_rows]))
-        self.values[f"{name}_count"] = rows.n_rows
+        self.values[f"{name}_count"] = int(rows.n_rows)
         if subsets is not None:
             for part, indices in zip(subsets._fields, subsets, strict=True):
                 self.bind(f"{name}_{part}", bk.indices(indices), "problem")

@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
-
 from gramfit._devices import Backend
 from gramfit._fusing.arguments import Arguments, Field
 from gramfit._fusing.cuda import CudaPrinter
@@ -24,28 +22,29 @@ Parameters = ParamSpec("Parameters")
 _PRINTERS: dict[str, type[Printer]] = {"cuda": CudaPrinter, "python": PythonPrinter}
 # What a problem with no rows counts for, when deciding whether a job is worth a kernel.
 _ROWS_PER_SOLVE = 16
+# A large kernel takes seconds to compile, and on a few threads of a GPU it is slow to run too.
+_MOST_SERIAL_OPERATIONS, _FEW_THREADS = 1000, 32
 _REDUCTIONS = {"add": "sum", "minimum": "min", "maximum": "max"}
 
 
 class _Kernel:
-    """A program, and its source once a first call has shown the types of its parameters."""
+    """A program, and its source for each layout of its arguments."""
 
     def __init__(self, program: Program, language: str) -> None:
         self.program, self._language = program, language
-        self._source: tuple[str, list[str]] | None = None
+        self._sources: dict[tuple[Any, ...], tuple[str, list[str]]] = {}
 
     def run(self, values: dict[str, Any], bk: Backend) -> None:
-        if self._source is None:
-            printer = _PRINTERS[self._language](self.program)
+        # Most strides are 0 or 1. As constants they save registers and address arithmetic.
+        constants = {n: v for n, v in values.items() if isinstance(v, int) and v in (0, 1)}
+        if (layout := tuple(constants.items())) not in self._sources:
+            printer = _PRINTERS[self._language](self.program, constants)
             body = printer.body()
             used = set(re.findall(r"\w+", "\n".join(body)))
-            types = {
-                name: None if np.isscalar(v) else v.dtype
-                for name, v in values.items()
-                if name in used
-            }
-            self._source = printer.source(body, types), list(types)
-        source, names = self._source
+            known = [printer.let(n, str(v), "int") for n, v in constants.items() if n in used]
+            given = {n: v for n, v in values.items() if n in used and n not in constants}
+            self._sources[layout] = printer.source(known + body, given), list(given)
+        source, names = self._sources[layout]
         n_groups = -(-values["n_problems"] // (BLOCK if self._language == "python" else 1))
         bk.launch(source, [values[name] for name in names], n_groups * values["n_lanes"])
 
@@ -78,7 +77,7 @@ class _Call:
         self.bk = bk = _backend_of(args, settings)
         self.arguments = arguments = Arguments(args, bk)
         counts = [rows.n_problems for rows in arguments.rows]
-        self.n_problems = max(counts + [field.shape[-1] for field in arguments.fields.values()])
+        self.n_problems = max(counts + [f.shape[-1] for f in arguments.fields.values() if f.ndim])
         self.n_rows = max((rows.n_rows for rows in arguments.rows), default=0)
         # Targets on one design are a matrix product, whose work a kernel would repeat for each.
         if self.n_problems > 1 and any(
@@ -91,7 +90,11 @@ class _Call:
         if kernel is None:
             raise UntraceableError
         self.kernel, self.program = kernel, kernel.program
-        for field in self.program.fields:
+        n_threads = self.n_problems * (max(1, self.n_rows) if self.program.splits else 1)
+        is_large = len(self.program.nodes) > _MOST_SERIAL_OPERATIONS
+        if is_large and n_threads < _FEW_THREADS and not bk.on_host:
+            raise UntraceableError
+        for field in (field for field in self.program.fields if not field.by_value):
             array = arguments.fields[field.name]
             self.bind(field.name, array.reshape(-1, array.shape[-1], 1))
 
@@ -111,11 +114,11 @@ class _Call:
         # A GPU's lanes take turns at the rows, so that neighbouring threads read neighbours.
         gap = n_lanes if n_steps == 1 and not self.bk.on_host else 1
         self.arguments.values.update(
-            n_problems=self.n_problems,
-            n_lanes=n_lanes,
-            n_steps=n_steps,
-            row_gap=gap,
-            lane_rows=lane_rows,
+            n_problems=int(self.n_problems),
+            n_lanes=int(n_lanes),
+            n_steps=int(n_steps),
+            row_gap=int(gap),
+            lane_rows=int(lane_rows),
             problems_lie_together=int(self.arguments.problems_lie_together),
         )
         self.kernel.run(self.arguments.values, self.bk)
@@ -151,7 +154,12 @@ def fused(function: Callable[..., Result], *args: Any, **settings: Any) -> Resul
         if isinstance(part, Field):
             return call.arguments.fields[part.name]
         if not isinstance(part, Output):
-            return bk.from_numpy(part.copy())
+            is_uniform = part.size and (part == part.flat[0]).all()
+            return (
+                bk.full(part.shape, part.item(0), part.dtype)
+                if is_uniform
+                else bk.from_numpy(part.copy())
+            )
         array = arrays[part]
         if part.loop is not None:
             return array

@@ -55,8 +55,8 @@ class Printer(ABC):
     constants: ClassVar[dict[str, str]]
     """How the language spells what Python prints as True, False, inf and nan."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, program: Program, known: dict[str, int]) -> None:
+        self.program, self.known = program, known
 
     @abstractmethod
     def body(self) -> list[str]:
@@ -64,7 +64,7 @@ class Printer(ABC):
 
     @abstractmethod
     def source(self, body: list[str], parameters: dict[str, Any]) -> str:
-        """Return the whole kernel, given each parameter's dtype, or None for an integer."""
+        """Return the whole kernel, given a value of each parameter."""
 
     @abstractmethod
     def let(self, name: str, value: str, kind: str = "float") -> str:

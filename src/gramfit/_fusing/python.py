@@ -34,8 +34,8 @@ class PythonPrinter(Printer):
 
     constants: ClassVar[dict[str, str]] = {}
 
-    def __init__(self, program: Program) -> None:
-        super().__init__(program)
+    def __init__(self, program: Program, known: dict[str, int]) -> None:
+        super().__init__(program, known)
         self._n_slots = 0
         self._fields = {field: self._slots(math.prod(field.lead)) for field in program.fields}
         self._held: dict[Node, int] = {}
@@ -120,9 +120,9 @@ class PythonPrinter(Printer):
     def source(self, body: list[str], parameters: dict[str, Any]) -> str:
         unpacked = [
             f"{name} = given[{k}]"
-            if dtype is None
-            else f"{name} = pointer(given[{k}], {self.converted('0', dtype)})"
-            for k, (name, dtype) in enumerate(parameters.items())
+            if np.isscalar(value)
+            else f"{name} = pointer(given[{k}], {self.converted('0', value.dtype)})"
+            for k, (name, value) in enumerate(parameters.items())
         ]
         return "\n".join(
             ["def kernel(given, first_item, last_item):", *indented(unpacked + body), ""]

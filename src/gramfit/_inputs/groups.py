@@ -5,7 +5,7 @@ from typing import Any
 import array_api_compat as compat
 import numpy as np
 
-from gramfit._devices import HOST, Backend, backend_of
+from gramfit._devices import HOST, Backend, backend_of, run_within_memory
 from gramfit._inputs.arrays import as_host_array, is_dask, mask_of
 from gramfit._inputs.frames import (
     code_series,
@@ -84,12 +84,15 @@ def _code_on_device(groups: Data, bk: Backend) -> Coded | None:
     """Code labels where they are. Only the distinct ones come to the host."""
     if not (bk.keeps_groups and compat.is_cupy_array(groups) and bk.same_place(backend_of(groups))):
         return None
-    with bk.scope():
+
+    def job(bk: Backend) -> Coded | None:
         distinct = bk.xp.unique_values(groups)
         labels = bk.to_numpy(distinct)
-        return (
-            None if np.isnan(labels).any() else Coded(labels, bk.xp.searchsorted(distinct, groups))
-        )
+        if np.isnan(labels).any():
+            return None
+        return Coded(labels, bk.xp.searchsorted(distinct, groups))
+
+    return run_within_memory(bk, job)
 
 
 def code_groups(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._devices import HOST, Backend
+from gramfit._devices import HOST, Backend, run_within_memory
 from gramfit._inputs.arrays import Values, as_values, choose_backend
 from gramfit._inputs.coordinates import check_coordinates
 from gramfit._inputs.features import Features, read_features
@@ -137,8 +137,9 @@ def row_numbers_in_use(rows: Rows) -> Indices:
 def _subsets(groups: Coded, batch: tuple[int, ...], home: Backend, bk: Backend) -> Subsets:
     """Sort the rows on the device if that is their `home`, and otherwise on the host."""
     sorter = home if home.keeps_groups else bk if bk.same_place(HOST) else HOST
-    with sorter.scope():
-        order, *parts = subsets_by_code(sorter.indices(groups.codes), len(groups.labels), sorter)
+    order, *parts = run_within_memory(
+        sorter, lambda own: subsets_by_code(own.indices(groups.codes), len(groups.labels), own)
+    )
     return Subsets(order, *(np.broadcast_to(a, batch).ravel() for a in parts))
 
 

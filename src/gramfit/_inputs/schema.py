@@ -105,7 +105,7 @@ class Schema(NamedTuple):
         """Return each feature's relative precision (features, 1), given each column's."""
         if self.has_categories:
             precision = np.repeat(precision, [column.width for column in self.spelled_out()])
-        return bk.constant(np.maximum(precision, bk.eps)[:, None])
+        return bk.shared_constant(np.maximum(precision, bk.eps)[:, None])
 
     def feature_names(self) -> list[str]:
         """Return the name of each feature."""

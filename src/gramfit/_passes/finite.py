@@ -68,7 +68,8 @@ def check_finite(rows: Rows) -> None:
             tile_grid(part, width, shared=part.shares_x),
             lambda tile, _: bk.xp.sum(bk.floats(_invalid_rows(tile, bk)), axis=-1),
         )
-        for problem in np.flatnonzero(bk.to_numpy(counts))[:1]:
+        if bk.any_true(counts):
+            problem = np.flatnonzero(bk.to_numpy(counts))[0]
             one = part.select(range(problem, problem + 1))
             for run in tile_grid(one, width)[1]:
                 for offset in np.flatnonzero(
@@ -82,7 +83,7 @@ def check_finite(rows: Rows) -> None:
 
 def check_if_spoilt(rows: Rows, sums: Array) -> None:
     """Search the rows only if some sums over them are not finite."""
-    if not rows.bk.to_numpy(rows.bk.xp.isfinite(sums)).all():
+    if rows.bk.any_true(~rows.bk.xp.isfinite(sums)):
         check_finite(rows)
 
 
@@ -98,6 +99,6 @@ def holds_nan(operand: Operand) -> bool:
                 tile_grid(rows, 1 + operand.n_features, shared=not operand.has_features),
                 lambda tile, _: bk.xp.sum(bk.floats(tile.x), axis=-1),
             )
-            if np.isnan(bk.to_numpy(sums)).any():
+            if bk.any_true(bk.xp.isnan(sums)):
                 return True
     return False

@@ -73,6 +73,18 @@ class Operand:
 
     def read(self, ids: Selection, rows: slice | Indices, bk: Backend) -> Array:
         """Return (problems, rows, ...) on `bk`. `rows` may list each problem's own rows."""
+        source = self.source
+        if bk.same_place(source):
+            return bk.gathered(self._block(ids, rows))
+        # Selecting from an array is work for its own device, which may not be the current one.
+        with source.scope():
+            block = source.to_numpy(self._block(ids, rows))
+        # Devices lack most other types, and some would truncate 64-bit integers.
+        if block.dtype not in (np.float32, np.bool_):
+            block = block.astype(np.float64, copy=False)
+        return bk.from_numpy(block)
+
+    def _block(self, ids: Selection, rows: slice | Indices) -> Array:
         array, source = self._array, self.source
         if isinstance(rows, slice):
             if isinstance(ids, range) and len(self._lead) == 1:
@@ -86,14 +98,7 @@ class Operand:
             # NumPy 2.4 unravels a column of over 8,192 positions wrongly, so this is a vector.
             lead = (axis[:, None] for axis in np.unravel_index(np.asarray(ids), self._lead))
             block = source.gather(array, (*lead, rows))
-        block = self._decoded(block)
-        if bk.same_place(source):
-            return bk.gathered(block)
-        block = source.to_numpy(block)
-        # Devices lack most other types, and some would truncate 64-bit integers.
-        if block.dtype not in (np.float32, np.bool_):
-            block = block.astype(np.float64, copy=False)
-        return bk.from_numpy(block)
+        return self._decoded(block)
 
 
 def broadcast_ids(own: tuple[int, ...], batch: tuple[int, ...]) -> Selection:

@@ -18,8 +18,8 @@ from gramfit._types import Array, Indices, Selection
 
 Record = TypeVar("Record")
 
-# What a slab knows of its design takes far more room than a target does.
-_MOST_ROWS = 2**15
+# What a slab knows of its design takes this many values for each row, however small a target is.
+_LEAST_VALUES_PER_ROW = 32
 
 
 class Blocks(NamedTuple):
@@ -157,7 +157,7 @@ def over_windows(
 ) -> Record:
     """Make a record of every window of every problem. Each needs `each` values of memory."""
     n_rows, room = rows.n_rows, max(1, rows.bk.tile_elements // each)
-    cuts = list(windows.blocks(min(room, _MOST_ROWS)))
+    cuts = list(windows.blocks(min(room, rows.bk.tile_elements // _LEAST_VALUES_PER_ROW)))
     step = max(1, room // n_rows) if len(cuts) == 1 or windows.is_grouped else 1
     slabs: list[tuple[range, Blocks]] = []
     places: list[Selection] = []

@@ -46,7 +46,7 @@ def spans_constant(task: Task) -> Array:
     ones = rows._replace(fits_ones=True)
     sample = ones.sample(n_features + 8) if rows.subsets is None else ones
     spans = _fits_ones(task._replace(given_rows=sample))
-    if bk.to_numpy(spans).any() and sample.n_rows < rows.n_rows:
+    if bk.any_true(spans) and sample.n_rows < rows.n_rows:
         spans = _fits_ones(task._replace(given_rows=ones))
     return spans
 
@@ -57,7 +57,7 @@ def centred_by_rows(solution: Solution, task: Task, *, known: bool) -> Solution:
         return solution
     bk = task.bk
     spans = bk.full((1,), True, bk.xp.bool) if known else spans_constant(task)
-    if not bk.to_numpy(spans).any():
+    if not bk.any_true(spans):
         return solution
     spread = column_spread(task.rows)
     return centred_where(solution, spans, spread.squares, spread.scaling, bk)

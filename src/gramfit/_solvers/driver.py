@@ -66,7 +66,8 @@ def escalate(task: Task, steps: Mapping[Stage, Step], *, to_the_end: bool = Fals
     """
     bk, count = task.bk, task.n_problems
     solution = next(iter(steps.values()))(task, None)
-    while (pending := bk.to_numpy(solution.pending)).any():
+    while bk.any_true(solution.pending):
+        pending = bk.to_numpy(solution.pending)
         stage = next((stage for stage in steps if (pending == stage).any()), None)
         if stage is None:
             assert not to_the_end, f"no step for {Stage(pending.max()).name}"
@@ -105,7 +106,7 @@ def _normal(task: Task, choice: Choice, *, guessed: bool) -> Solution:
     failed = (
         guessed
         and is_one_large_design(rows, basis)
-        and bk.to_numpy(solution.pending == int(Stage.MEASURED)).any()
+        and bk.any_true(solution.pending == int(Stage.MEASURED))
     )
     if failed and (screened := screen(task, choice, moments, error)):
         if (bk.to_numpy(screened.pending) == Stage.REFINE).any() and not task.goal.for_factor:

@@ -127,7 +127,7 @@ def clip_bounds(
         )
         low, high = middle - sides[0] * spread, middle + sides[1] * spread
         fewer = _count(held & (inside >= low) & (inside <= high), bk)
-        if not bk.to_numpy(fewer < count).any():
+        if not bk.any_true(fewer < count):
             break
         first, count = first + _count(held & (inside < low), bk), fewer
     return low, high

@@ -164,10 +164,7 @@ def _solve_restricted(task: Task, whole: Factor, restriction: Restriction) -> So
         return found._replace(scaling=units)
 
     solution = about(origin)
-    if (
-        solution.dropped is not None
-        and bk.to_numpy(lacks := xp.any(solution.dropped, axis=0)).any()
-    ):
+    if solution.dropped is not None and bk.any_true(lacks := xp.any(solution.dropped, axis=0)):
         # About another origin, the terms that are kept would hold some of the dropped ones.
         solution = about(xp.where(lacks, 0.0, origin))
     return mark_unrepresentable(solution, basis, bk)

@@ -277,7 +277,7 @@ def solve_windows(task: Task, windows: Windows, restriction: Restriction, min_ob
     bk, solution = task.bk, _solved(task, windows, restriction, min_obs)
     if task.basis.intercept or not restriction.is_plain:
         return solution
-    if not bk.to_numpy(spans := _span_a_constant(task, windows, min_obs)).any():
+    if not bk.any_true(spans := _span_a_constant(task, windows, min_obs)):
         return solution
     constant = task._replace(basis=basis_for(0, 0), ridge=None, rounding=task.rounding[:0, :])
     means = _solved(constant, windows, Restriction(), min_obs)

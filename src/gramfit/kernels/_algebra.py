@@ -14,7 +14,7 @@ def matvec(matrices: Array, vectors: Array, xp: Namespace) -> Array:
         return xp.matmul(matrices[0, ...], vectors.T).T
     if matrices.ndim == 2 and vectors.ndim == 1:
         return matrices @ vectors
-    return xp.vecdot(matrices, vectors[..., None, :])
+    return xp.matvec(matrices, vectors)
 
 
 def batch_first(matrices: Array, xp: Namespace) -> Array:

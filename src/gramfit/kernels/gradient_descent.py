@@ -45,17 +45,19 @@ def descend(A: Array, y: Array, beta: Array, rate: Array, steps: int) -> tuple[A
     """
     xp, n_rows = namespace_of(A), A.shape[-2]
     rate = rate[..., None] if getattr(rate, "ndim", 0) else rate
-    # Descent runs on the move from the start, whose target is the residual there.
-    residual = y - matvec(A, beta, xp)
-    gram, cross = A.mT @ A / n_rows, matvec(A.mT, residual, xp) / n_rows
-    at_start = xp.vecdot(residual, residual) / (2 * n_rows)
 
+    def sums(A: Array, y: Array, beta: Array) -> tuple[Array, Array, Array]:
+        # Descent runs on the move from the start, whose target is the residual there.
+        residual = y - matvec(A, beta, xp)
+        return A.mT @ A, matvec(A.mT, residual, xp), xp.vecdot(residual, residual) / 2
+
+    gram, cross, at_start = (total / n_rows for total in xp.sum_in_blocks(sums, A, y, beta))
     path = iterate(gram_gradient(gram, cross, xp), lambda g: rate * g, xp.zeros_like(cross))
-    costs = []
+    changes = []
     for move, gradient in itertools.islice(path, steps):
         # A quadratic changes by the move times the mean of the gradients at its two ends.
-        costs.append(at_start + xp.vecdot(move, gradient - cross) / 2)
-    return beta + move, xp.stack(costs, axis=-1)
+        changes.append(xp.vecdot(move, gradient - cross))
+    return beta + move, xp.moveaxis(xp.stack(changes) / 2 + at_start, 0, -1)
 
 
 def iterate(

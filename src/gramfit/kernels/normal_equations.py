@@ -35,7 +35,8 @@ def solve_normal_equations(A: Array, y: Array) -> Array:
     array([1., 2.])
     """
     xp = namespace_of(A)
-    beta, _, _ = solve_moments(A.mT @ A, matvec(A.mT, y, xp), xp)
+    gram, cross = xp.sum_in_blocks(lambda A, y: (A.mT @ A, matvec(A.mT, y, xp)), A, y)
+    beta, _, _ = solve_moments(gram, cross, xp)
     return beta
 
 

@@ -8,6 +8,8 @@ Sums are taken of d = x - c, for a centre c near the mean. Sums of x itself woul
 from gramfit._devices import Namespace, namespace_of
 from gramfit._types import Array
 
+_SAMPLE_STEP = 16
+
 
 def standardize(X: Array, ddof: int = 1) -> Array:
     """Give each column a mean of 0 and a standard deviation of 1.
@@ -31,12 +33,15 @@ def standardize(X: Array, ddof: int = 1) -> Array:
     array([[-1.,  0.,  1.]])
     """
     xp, columns, count = namespace_of(X), X.mT, X.shape[-2]
-    # The first row is centre enough to find the mean, and the mean to find the squares.
-    mean = columns[..., 0]
-    for _ in range(2):
-        total, squares = sum_deviations(columns - mean[..., None], xp)
-        mean, squares = about_the_mean(mean, total, squares, count)
-    return (X - mean[..., None, :]) / deviation(squares, count - ddof, xp)[..., None, :]
+    # The mean of every k-th row is within sqrt(k) deviations of the true mean, so few digits
+    # cancel. Measuring it from the first row keeps a constant column exact.
+    first, sample = columns[..., 0], columns[..., :: min(_SAMPLE_STEP, 1 + count // _SAMPLE_STEP)]
+    center = first + xp.sum(sample - first[..., None], axis=-1) / sample.shape[-1]
+    deviations = X - center[..., None, :]
+    shift, squares = about_the_mean(0.0, *sum_deviations(deviations.mT, xp), count)
+    scores = deviations - shift[..., None, :]
+    scores /= deviation(squares, count - ddof, xp)[..., None, :]
+    return scores
 
 
 def sum_deviations(deviations: Array, xp: Namespace) -> tuple[Array, Array]:

@@ -36,6 +36,7 @@ _cupy = _module(
     **arrays.FUNCTIONS,
     **{name: getattr(np, name) for name in arrays.CONSTANTS},
     ndarray=arrays.ndarray,
+    ElementwiseKernel=kernels.ElementwiseKernel,
     RawKernel=kernels.RawKernel,
     linalg=_linalg,
     cuda=_cuda,

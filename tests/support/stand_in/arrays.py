@@ -199,6 +199,7 @@ FUNCTIONS = {
     "broadcast_arrays": lambda *parts: [*map(ndarray, np.broadcast_arrays(*unwrapped(parts)))],
     "asnumpy": lambda array: array.get() if isinstance(array, ndarray) else np.asarray(array),
     "empty": _empty,
+    "empty_like": lambda like, dtype: ndarray(np.full_like(like.values, np.nan, dtype)),
     "shape": lambda array: array.shape,
     "ndim": lambda array: array.ndim,
     "result_type": lambda *given: np.result_type(*unwrapped(given)),

@@ -28,6 +28,7 @@ _CUDA_IN_C = """
 #define __longlong_as_double(bits) ((union { long long i; double d; }){bits}.d)
 static _Thread_local struct { unsigned x; } blockIdx, blockDim, threadIdx;
 """
+_C_TYPES = {ndarray: "void *", np.float64: "double", np.int64: "long long"}
 # Threads run backwards, as a card promises no order.
 _LAUNCHER = """
 void launch(unsigned n_blocks, unsigned n_threads, long long *given) {
@@ -55,16 +56,31 @@ class RawKernel:
     def __init__(self, code, name):
         self._code = code
         parameters = re.search(rf"void {name}\((.*)\) {{", code)[1].split(", ")
-        self._is_array = ["*" in parameter for parameter in parameters]
-        given = ", ".join(f"{'(void *)' * a}given[{k}]" for k, a in enumerate(self._is_array))
+        self._types = [
+            ndarray if "*" in text else np.float64 if text.startswith("double") else np.int64
+            for text in parameters
+        ]
+        given = ", ".join(f"(({_C_TYPES[t]} *)given)[{k}]" for k, t in enumerate(self._types))
         body = code.replace('extern "C" ', "")
         self._launch = _built(_CUDA_IN_C + body + _LAUNCHER % (name, given)).launch
 
     def __call__(self, grid, block, args):
         # CuPy checks nothing here, and passes the bytes of each argument as they are.
-        assert [type(a) for a in args] == [ndarray if a else np.int64 for a in self._is_array]
+        assert [type(a) for a in args] == self._types
         launched.add(self._code)
         arrays = [a.values for a in args if isinstance(a, ndarray)]
         counts.update(launches=1, fused=1, bytes=_bytes(arrays))
-        given = np.array([a.values.ctypes.data if isinstance(a, ndarray) else a for a in args])
+        given = np.array(
+            [a.values.ctypes.data if isinstance(a, ndarray) else a.view(np.int64) for a in args]
+        )
         self._launch(*grid, *block, ctypes.c_void_p(given.ctypes.data))
+
+
+def ElementwiseKernel(*args, **options):
+    """gramfit's only kernels of this kind convert between float types."""
+
+    def convert(source, target):
+        target[...] = source
+        return target
+
+    return convert

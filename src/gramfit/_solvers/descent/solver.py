@@ -114,7 +114,7 @@ def _has_flat_direction(objective: Objective, n_steps: int) -> Array:
     path = iterate(lambda probe: Slope(objective.curvature(probe), None), steps, start)
     for count, (probe, _) in zip(range(1, n_steps + 1), path, strict=False):
         flat = flat & (sum_squares(probe * objective.norms, xp) > small)
-        if count % STEPS_PER_CHECK == 0 and not bk.to_numpy(flat).any():
+        if count % STEPS_PER_CHECK == 0 and not bk.any_true(flat):
             break
     return flat
 
@@ -123,7 +123,7 @@ def _probed(objective: Objective, solution: Solution, converged: Array, n_steps:
     """Look for dependent terms where no factor has ruled on the rank."""
     bk, size = objective.bk, objective.basis.size
     flat = (solution.rank == size) & converged
-    if objective.whitener is not None or not bk.to_numpy(flat).any():
+    if objective.whitener is not None or not bk.any_true(flat):
         return solution
     flat = flat & _has_flat_direction(objective, 100 + 4 * n_steps)
     unpenalized = flat if objective.ridge is None else flat & (objective.ridge == 0)

@@ -181,7 +181,7 @@ def _judged(task: Task, path: _Path, start: Array, m: Array, *, mini: bool) -> H
     final, stable_rate = path.rss[-1, :], bk.full((1,), float("nan"))
     ceiling = _GROWTH * path.rss[0, :] if mini else path.rss[max(path.rss.shape[0] - 2, 0), :]
     diverged = (~(final <= ceiling * (1 + 1e3 * bk.eps)) | xp.isinf(final)) & (m > 0)
-    if bk.to_numpy(diverged).any():
+    if bk.any_true(diverged):
         scaling = no_scaling(basis, bk)
         # Near an exact fit the cost is rounding, or the noise of the batches, and may well rise.
         at_zero = residual_squares(rows, scaling, xp.zeros_like(path.beta), basis)
@@ -189,7 +189,7 @@ def _judged(task: Task, path: _Path, start: Array, m: Array, *, mini: bool) -> H
         if mini:
             floor = _GROWTH * xp.maximum(at_zero, residual_squares(rows, scaling, start, basis))
         diverged = diverged & ~((final <= floor) & xp.isfinite(final))
-    if bk.to_numpy(diverged).any():
+    if bk.any_true(diverged):
         steepest = largest_eigenvalue(
             lambda v: sum_residuals(rows, scaling, v, basis, with_y=False).projected,
             basis.size,
