@@ -22,7 +22,6 @@ _OWN_SIZE_DEFAULTS = {
     "batch": [None],
     "dtype": "float64",
     "data": "independent",
-    "backends": "numpy",
 }
 
 
@@ -62,6 +61,7 @@ def make_parser():
     add("--shrink", type=_whole_number, metavar="N", help="divide the rows or problems by N")
     add("--once", action="store_true", help="check the answers from one cold run of each")
     add("--seed", type=lambda text: _whole_number(text, 0), help="repeat a sweep's shapes")
+    add("--backends", metavar="NAMES", help="for kernels or --rows, as in numpy,cupy,torch:cuda")
     add("--rehearse", action="store_true", help="run the gpu selection, small, on the CPU")
 
     add = parser.add_argument_group(
@@ -73,7 +73,6 @@ def make_parser():
     add("--batch", type=_sizes(1), metavar="B", help="independent problems in one call")
     add("--dtype", choices=["float64", "float32"], help="default float64")
     add("--data", choices=["independent", "correlated", "skewed"], help="default independent")
-    add("--backends", metavar="NAMES", help="as in numpy,cupy,torch:cuda; default numpy")
     return parser
 
 
@@ -88,7 +87,13 @@ def _read_own_sizes(parser, arguments):
                 f"{shape.features:,} features at degree {shape.degree:,} make over "
                 f"{_MOST_TERMS:,} terms, which is too many to check"
             )
-    arguments.backends = tuple(dict.fromkeys(map(str.strip, arguments.backends.split(","))))
+
+
+def _read_backends(parser, arguments):
+    if arguments.backends and arguments.selection not in (None, "kernels"):
+        parser.error(f"{arguments.selection} has its own backends, so leave out --backends")
+    names = (arguments.backends or "numpy").split(",")
+    arguments.backends = tuple(dict.fromkeys(map(str.strip, names)))
     for backend in arguments.backends:
         try:
             gf.asarray(np.zeros(1), backend)
@@ -115,6 +120,7 @@ def parse(parser, words):
         parser.error("--chart needs matplotlib")
     if arguments.rows:
         _read_own_sizes(parser, arguments)
+    _read_backends(parser, arguments)
     arguments.shrink = arguments.shrink or (10_000 if arguments.rehearse else 1)
     arguments.once |= arguments.rehearse
     return arguments

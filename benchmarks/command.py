@@ -4,14 +4,14 @@ import math
 import sys
 import time
 
-from benchmarks import devices, report, selections
+from benchmarks import devices, measure, report, selections
 from benchmarks.arguments import make_parser, parse
 from benchmarks.gpu_tests import gpu_tests_pass
 from benchmarks.race import race
 from benchmarks.work import Setting
 
-# Eight minutes, less a margin in which the last contestant finishes.
-_GPU_SECONDS, _GPU_TEST_SECONDS = 430, 200
+# The GPU's jobs start no contestant after the first limit, and its tests end by the second.
+_GPU_JOB_SECONDS, _GPU_SECONDS = 330, 540
 
 
 def _find_card(parser, arguments):
@@ -23,14 +23,14 @@ def _find_card(parser, arguments):
                 "one, or pass --rehearse."
             )
         return card
-    if arguments.rows and any(map(devices.is_on_gpu, arguments.backends)):
+    if any(map(devices.is_on_gpu, arguments.backends)):
         return devices.gpu()
     return None
 
 
 def _choose_jobs(parser, arguments, card):
     if arguments.selection:
-        jobs = selections.selected(arguments.selection, arguments.seed, card)
+        jobs = selections.selected(arguments.selection, arguments.seed, card, arguments.backends)
     else:
         on_cpu = not all(map(devices.is_on_gpu, arguments.backends))
         setting = Setting(arguments.backends, arguments.data, arguments.dtype, "C", on_cpu, card)
@@ -95,27 +95,32 @@ def main(words=None):
         print(_names(jobs))
         return 0
 
-    failures, deadline = [], math.inf
-    if arguments.selection == "gpu" and card:
-        deadline = start + _GPU_SECONDS
-        backends = filter(None, ("cupy", "cupy:small-tiles", card.torch))
-        if not (arguments.word or gpu_tests_pass(backends, _GPU_TEST_SECONDS)):
-            failures.append("The GPU's tests did not pass.")
-    rates, results = _measure_rates(arguments, card), []
+    on_card = arguments.selection == "gpu" and card
+    deadline = start + _GPU_JOB_SECONDS if on_card else math.inf
+    rates, results, failures = _measure_rates(arguments, card), [], []
     title, is_sweep = _title(arguments, card, rates), arguments.selection == "sweep"
+
+    def save(so_far):
+        text = report.markdown(title, so_far, rates)
+        if arguments.csv:
+            report.write_csv(arguments.csv, so_far)
+        return text, report.save(_file_name(arguments), text)
+
     for number, job in enumerate(jobs, 1):
         print(f"{number}/{len(jobs)} {job.name}", file=sys.stderr, flush=True)
-        results.append(race(job, 0 if arguments.once else 0.2 if is_sweep else 0.5, deadline))
+        budget = 0 if arguments.once else 0.2 if is_sweep else 0.5
+        # Each row is saved as soon as it is measured, so that a stopped run loses none.
+        results.append(race(job, budget, deadline, on_row=lambda part: save([*results, part])))
         # A peer may run out of memory. In a rehearsal, though, its code is what is on trial.
         failures += results[-1].failures(of_peers=arguments.rehearse)
         if is_sweep:
             results.sort(key=lambda result: result.ratio(result.fastest_peer) or 0)
-        # Saved as it grows, so that an interrupted run leaves its table.
-        text = report.markdown(title, results, rates)
-        path = report.save(_file_name(arguments), text)
-    print(f"{text}\n\nWritten to {path}")
-    if arguments.csv:
-        report.write_csv(arguments.csv, results)
+    print("{}\n\nWritten to {}".format(*save(results)), flush=True)
+    if on_card and not arguments.word:
+        backends = filter(None, ("cupy", "cupy:small-tiles", card.torch))
+        measure.empty_gpu_pools()
+        if not gpu_tests_pass(backends, max(1, start + _GPU_SECONDS - time.monotonic())):
+            failures.append("The GPU's tests did not pass.")
     if arguments.chart:
         _draw(arguments, results)
     for failure in failures:

@@ -1,7 +1,6 @@
 """The test suite's GPU cases, run from a plain checkout."""
 
 import os
-import re
 import subprocess
 import sys
 
@@ -9,23 +8,15 @@ from benchmarks import ROOT
 from benchmarks.devices import installed
 
 
-def _runnable_files():
-    for path in sorted((ROOT / "tests").rglob("test_*.py")):
-        imports = set(re.findall(r"^(?:import|from) (\w+)", path.read_text("utf-8"), re.MULTILINE))
-        if absent := [name for name in imports - {"support"} if not installed(name)]:
-            print(f"Leaving out {path.name}, which needs {', '.join(absent)}")
-        else:
-            yield str(path)
-
-
 def gpu_tests_pass(backends, seconds):
+    """Run the tests. A file that needs an absent package is skipped, and pytest names it."""
     command = [sys.executable, "-m", "pytest", "-q", "--backends", ",".join(backends)]
-    command += ["-k", "cupy or cuda", *_runnable_files()]
+    command += ["-k", "cupy or cuda", "--skip-uninstalled"]
     if installed("xdist"):
-        command += ["-n", str(min(4, os.cpu_count()))]
+        command += ["-n", str(min(8, os.cpu_count()))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     try:
         return subprocess.run(command, cwd=ROOT, env=environment, timeout=seconds).returncode == 0
     except subprocess.TimeoutExpired:
-        print(f"The tests did not finish in {seconds} s.")
+        print(f"The tests did not finish in {seconds:.0f} s.")
         return False

@@ -59,13 +59,21 @@ class Result:
 
     @property
     def fastest_peer(self):
-        right = [n for n in self.peers if self.timings[n].seconds and not self.timings[n].failed]
+        right = [
+            n for n, t in self.timings.items() if n in self.peers and t.seconds and not t.failed
+        ]
         return min(right, key=lambda name: self.timings[name].seconds, default=None)
 
     def ratio(self, name):
-        if name and self.ours.seconds and self.timings[name].seconds:
-            return self.timings[name].seconds / self.ours.seconds
-        return None
+        """Return how many times faster gramfit is, so that above 1 it wins.
+
+        A peer is compared with gramfit's first way. Each of our ways meets the fastest peer.
+        """
+        if name and name.startswith(OURS):
+            ours, peer = self.timings[name], self.timings.get(self.fastest_peer)
+        else:
+            ours, peer = self.ours, self.timings.get(name)
+        return peer.seconds / ours.seconds if peer and peer.seconds and ours.seconds else None
 
     def failures(self, *, of_peers=False):
         return [
@@ -97,8 +105,11 @@ def _run(work, name, function, timer):
     return Timing(seconds, error, megabytes, "; ".join(notes), failed)
 
 
-def race(job, budget=0.5, deadline=math.inf, our_timer=None):
-    """Time every contestant. `our_timer` stands in for `best_time` on the first of them."""
+def race(job, budget=0.5, deadline=math.inf, our_timer=None, on_row=lambda result: None):
+    """Time every contestant. `our_timer` stands in for `best_time` on the first of them.
+
+    `on_row` gets the result so far, after each contestant.
+    """
 
     def unrun(note, failed):
         return Result(job, job.name, {OURS: Timing(note=note, failed=failed)})
@@ -117,6 +128,9 @@ def race(job, budget=0.5, deadline=math.inf, our_timer=None):
         return unrun(f"not run: {error}", True)
 
     timings, peers = {}, tuple(work.peers)
+    # Ratios are over the first way, so a row must say which that is.
+    label = work.label + ", numba" * (job.setting.ways == ("numba", "numpy"))
+    result = Result(job, label, timings, peers, work.flops, work.bytes)
     for name, function in work.take_contestants():
         if isinstance(function, Skipped):
             timings[name] = Timing(note=f"skipped: {function}")
@@ -129,6 +143,5 @@ def race(job, budget=0.5, deadline=math.inf, our_timer=None):
                 # One contestant that runs out of memory should not cost the rest of the table.
                 reason = " ".join(f"{type(error).__name__}: {error}".split())
                 timings[name] = Timing(note=f"FAILED: {reason:.200}", failed=True)
-    # Ratios are over the first way, so a row must say which that is.
-    label = work.label + ", numba" * (job.setting.ways == ("numba", "numpy"))
-    return Result(job, label, timings, peers, work.flops, work.bytes)
+        on_row(result)
+    return result

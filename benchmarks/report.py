@@ -4,6 +4,9 @@ import csv
 from pathlib import Path
 
 RESULTS = Path(__file__).parent / "results"
+_LEGEND = """\
+A speedup is a peer's time over gramfit's, so above 1 gramfit is faster. On one of gramfit's own
+rows, the peer is the fastest one."""
 
 
 def duration(seconds):
@@ -32,6 +35,10 @@ def _millions_of_rows(result, timing):
     return _figure(timing.seconds and rows_per_second(result, timing) / 1e6)
 
 
+def _gigaflops(result, timing):
+    return result.flops / timing.seconds / 1e9 if result.flops and timing.seconds else None
+
+
 def _against(target, value, text):
     return "" if target is None else text + " **missed**" * (value is not None and value < target)
 
@@ -53,7 +60,7 @@ def _summary_row(result, rates):
             _shown(timing.megabytes, ".0f") or "-" for timing in filter(None, (ours, peer))
         ),
         "Fastest peer (error)": f"{name}: {_time_and_error(peer)}" if peer else "",
-        "Ratio": _figure(ratio, "x"),
+        "Speedup": _figure(ratio, "x"),
         "Target": _against(target, ratio, f"{target}x"),
         "Floor": duration(floor or None),
     }
@@ -81,9 +88,10 @@ def _contestant_rows(result, rates):
             "By": name,
             "Time": duration(timing.seconds),
             "M rows/s": _millions_of_rows(result, timing),
+            "Gflop/s": _figure(_gigaflops(result, timing)),
             "Peak MB": _shown(timing.megabytes, ".0f"),
             "Error": _shown(timing.error, ".0e"),
-            "Over ours": _figure(result.ratio(name), "x"),
+            "Speedup": _figure(result.ratio(name), "x"),
             "Note": "; ".join(filter(None, _notes(result, name, rates))),
         }
 
@@ -99,7 +107,11 @@ def table(rows):
 
 def markdown(title, results, rates):
     """Return a table of every contestant, then one with a row for each job that has a peer."""
-    parts = [title, table([row for result in results for row in _contestant_rows(result, rates)])]
+    parts = [
+        title,
+        _LEGEND,
+        table([row for result in results for row in _contestant_rows(result, rates)]),
+    ]
     if raced := [result for result in results if result.fastest_peer]:
         parts.append(table([_summary_row(result, rates) for result in raced]))
     return "\n\n".join(parts)
@@ -122,7 +134,8 @@ def records(result):
             "data": result.job.setting.data,
             "by": name,
             "rows_per_second": rows_per_second(result, timing),
-            "over_ours": result.ratio(name),
+            "gflops": _gigaflops(result, timing),
+            "speedup": result.ratio(name),
             **vars(timing),
         }
 

@@ -8,15 +8,16 @@ from benchmarks.devices import cpu, installed
 from benchmarks.race import Job
 from benchmarks.sweep import sweep
 from benchmarks.work import Setting, Shape
-from benchmarks.workloads import descent, fits, statistics, transforms
+from benchmarks.workloads import descent, fits, kernels, statistics, transforms
 from benchmarks.workloads import series as series_jobs
 from benchmarks.workloads.fits import fit
 
 SELECTIONS = {
     "targets": "the jobs that have a target, beside their peers",
     "sweep": "every job through every way in, on shapes drawn afresh",
+    "kernels": "the three public kernels on explicit polynomial features, for any --backends",
     "growth": "time and memory at one and ten times the size",
-    "gpu": "the GPU's tests, certified accuracy and speed, within eight minutes",
+    "gpu": "the GPU's speed, certified accuracy and tests, within nine minutes",
 }
 
 # The README's chart shows these targets, and any other that loses.
@@ -45,7 +46,7 @@ HEADLINES = [
 
 def _compiled(labelled):
     job, cubics = partial(Job, setting=Setting(("numba", "numpy"))), Shape(64, 1, 3, 100_000)
-    over_numpy, narrow = {"gramfit on numpy": 4}, Shape(5_000_000, 6)
+    over_numpy, narrow = {}, Shape(5_000_000, 6)
     over_arrays = dict.fromkeys(("NumPy", "torch", "jax"), 12) | {"Numba loop": 0.33}
     in_float32 = Setting(("numba", "numpy"), dtype="float32")
     return [
@@ -54,7 +55,7 @@ def _compiled(labelled):
         job("numba-gaps", partial(fits.uneven, gaps=0.1), cubics, peer_targets=over_numpy),
         job("numba-quintics", fit, Shape(1000, 1, 5, 10_000), peer_targets=over_numpy),
         job("numba-quadratics", fit, Shape(100, 2, 2, 50_000), peer_targets=over_numpy),
-        job("numba-lines", fit, Shape(8, 1, 1, 1_000_000), peer_targets={"gramfit on numpy": 3}),
+        job("numba-lines", fit, Shape(8, 1, 1, 1_000_000)),
         job("numba-batch-linear", fit, Shape(200, 8, 1, 20_000)),
         job("numba-narrow", fit, narrow, 2),
         job("numba-narrow-float32", fit, narrow, 2, setting=in_float32),
@@ -160,16 +161,49 @@ def growth():
     ]
 
 
+def public_kernels(backends):
+    """Each backend gets jobs of its own, so that a ratio compares work on the same device."""
+    shapes = {
+        "tall": Shape(1_000_000, 3, 4),
+        "wide": Shape(100_000, 8, 4),
+        "batch": Shape(200, 2, 3, 10_000),
+    }
+    workloads = {
+        "standardize": kernels.standardize,
+        "descend": kernels.descend,
+        "solve": kernels.solve_normal_equations,
+    }
+    return [
+        Job(f"{name}-{size}", workload, shape, setting=Setting((backend,)))
+        for backend in backends
+        for name, workload in workloads.items()
+        for size, shape in shapes.items()
+    ]
+
+
 def gpu(card):
-    """The CPU may stand in for the card."""
+    """The headline jobs come first, in case the run is stopped. The CPU may stand in for a card."""
     on_card = Setting((card.arrays,), cpu_peers=False, card=card)
     on_both = replace(on_card, ways=tuple(filter(None, (card.arrays, card.torch))))
     beside_numpy = replace(on_card, ways=tuple(dict.fromkeys((card.arrays, "numpy"))))
     from_host = Setting((f"{card.arrays} from the host", "numpy"), cpu_peers=False)
-    job, table = partial(Job, setting=on_card), Shape(5_000_000, 8, 4)
+    # The peers' matrix of terms stays under 2 ** 31 values, past which cuSOLVER may fault.
+    job, table = partial(Job, setting=on_card), Shape(4_000_000, 8, 4)
     return [
+        job("batch-cubics", fit, Shape(64, 1, 3, 2_000_000), 5, rate_target=("copy", 0.4)),
+        job("batch-linear", fit, Shape(200, 8, 1, 100_000)),
+        job(
+            "poly-8-4",
+            fit,
+            table,
+            setting=beside_numpy,
+            peer_targets={"torch.linalg.lstsq": 5, "cuML's algorithm": 2, "bare solve": 2},
+            megabytes_target=4000,
+        ),
         job("wampler1", partial(fits.wampler, number=1), Shape(21, 1, 5), setting=on_both),
         job("wampler2", partial(fits.wampler, number=2), Shape(21, 1, 5), setting=on_both),
+        job("linear", fit, Shape(20_000_000, 32)),
+        job("predict", transforms.prediction, table),
         job(
             "normalize-z",
             transforms.normalization,
@@ -183,28 +217,22 @@ def gpu(card):
             Shape(1000, 15, 1, 10_000),
             peer_targets={"torch loop on the rows": 10},
         ),
-        job("host", fit, Shape(50_000_000, 16), setting=from_host, rate_target=("upload", 0.7)),
-        job("predict", transforms.prediction, table),
-        job("linear", fit, Shape(20_000_000, 32)),
         job("groups", partial(fits.groups, n_groups=10**6), Shape(10**8, 1, 2), 2),
-        job(
-            "poly-8-4",
-            fit,
-            table,
-            setting=beside_numpy,
-            peer_targets={"torch.linalg.lstsq": 5, "cuML's algorithm": 2, "bare solve": 2},
-            megabytes_target=4000,
-        ),
-        job("batch-linear", fit, Shape(200, 8, 1, 100_000)),
-        job("batch-cubics", fit, Shape(64, 1, 3, 2_000_000), 5, rate_target=("copy", 0.4)),
+        job("host", fit, Shape(50_000_000, 16), setting=from_host, rate_target=("upload", 0.7)),
+        *public_kernels([card.arrays]),
     ]
 
 
-def selected(name, seed=0, card=None):
+def selected(name, seed=0, card=None, backends=("numpy",)):
     """Return a selection's jobs. With no card, the GPU's are a rehearsal on the CPU."""
-    if name == "sweep":
-        return list(sweep(seed))
-    return gpu(card or cpu()) if name == "gpu" else {"targets": targets, "growth": growth}[name]()
+    makers = {
+        "targets": targets,
+        "sweep": lambda: list(sweep(seed)),
+        "kernels": lambda: public_kernels(backends),
+        "growth": growth,
+        "gpu": lambda: gpu(card or cpu()),
+    }
+    return makers[name]()
 
 
 def own_sizes(shapes, setting):

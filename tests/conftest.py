@@ -24,6 +24,30 @@ def pytest_addoption(parser):
         help=f"comma-separated, from {', '.join(LIBRARIES)}. Each must work. The default is all "
         "that are installed, but for numba, which takes long to compile the whole suite.",
     )
+    parser.addoption(
+        "--skip-uninstalled",
+        action="store_true",
+        help="skip the test files that import a package which is not installed",
+    )
+
+
+class _ModuleIfInstalled(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            # An optional module of gramfit raises an error of its own, from the original one.
+            cause = error.__cause__ and (error.__cause__.__cause__ or error.__cause__)
+            absent = cause.name if isinstance(cause, ModuleNotFoundError) else "gramfit"
+            if absent.startswith(("gramfit", "support")):
+                raise
+            pytest.skip(f"{self.name} needs {absent}", allow_module_level=True)
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if parent.config.getoption("--skip-uninstalled"):
+        return _ModuleIfInstalled.from_parent(parent, path=module_path)
+    return None
 
 
 def pytest_configure(config):

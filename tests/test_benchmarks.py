@@ -141,3 +141,35 @@ def test_a_sample_s_reference_is_that_of_the_whole_table(module, monkeypatch, ki
     assert len(values) < len(y) == 333
     expected = design @ np.linalg.lstsq(design, y)[0]
     np.testing.assert_allclose(values, expected[: len(values)], atol=1e-9)
+
+
+def test_the_kernels_are_timed_in_rows_and_flops(run):
+    rows = run("kernels --shrink 1000 --backends numpy")
+    assert {row["job"].split("-")[0] for row in rows} == {"standardize", "descend", "solve"}
+    assert all(float(row["gflops"]) > 0 for row in rows)
+
+
+def test_a_ratio_above_1_means_that_gramfit_is_faster(module):
+    race = module("race")
+    seconds = {"gramfit on one": 1.0, "gramfit on another": 8.0, "peer": 4.0}
+    timings = {name: race.Timing(value) for name, value in seconds.items()}
+    result = race.Result(None, "", timings, ("peer",))
+    assert [result.ratio(name) for name in seconds] == [4, 0.5, 4]
+
+
+def test_a_stopped_run_keeps_its_finished_rows(module, monkeypatch, tmp_path):
+    measure, calls = module("measure"), iter(range(100))
+    timer = measure.best_time
+
+    def interrupted(*args):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return timer(*args)
+
+    monkeypatch.setattr(measure, "best_time", interrupted)
+    monkeypatch.setattr(module("report"), "RESULTS", tmp_path)
+    table = tmp_path / "table.csv"
+    with pytest.raises(KeyboardInterrupt):
+        module("command").main(["kernels", "--shrink", "1000", "--once", "--csv", str(table)])
+    assert len(table.read_text("utf-8").splitlines()) == 1 + 3
+    assert (tmp_path / "kernels-partial.md").read_text("utf-8").count("gramfit on numpy") == 2

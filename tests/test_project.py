@@ -35,8 +35,12 @@ def scratch_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
 def test_the_manual_s_examples_hold(page, scratch_folder):
-    # The examples carry their own assertions.
-    exec(compile("\n".join(examples(page)), str(page), "exec"), {})
+    # The examples carry their own assertions. Those that need an optional backend come last.
+    scope = {}
+    for example in examples(page):
+        for library in re.findall(r"^import (torch|jax)", example, re.MULTILINE):
+            pytest.importorskip(library)
+        exec(compile(example, str(page), "exec"), scope)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -20,7 +20,7 @@ def _row_loop(X, y, beta, alpha, n_steps, xp):
     return beta, xp.stack(costs, -1)
 
 
-def _gram_loop(X, y, beta, alpha, n_steps, xp):
+def gram_loop(X, y, beta, alpha, n_steps, xp):
     """Read the rows once, and step on their Gram matrix."""
     n_rows, transposed = y.shape[-1], X.swapaxes(-1, -2)
     gram, moments = transposed @ X / n_rows, transposed @ y[..., None] / n_rows
@@ -60,7 +60,7 @@ def full_batch(X, y, start, alpha, n_steps, setting):
     for device in setting.devices:
         on_rows = {}
         if device.arrays:
-            peers[f"{device.library} loop on the Gram matrix"] = looping(_gram_loop, device.arrays)
+            peers[f"{device.library} loop on the Gram matrix"] = looping(gram_loop, device.arrays)
         if device is not setting.card:
             on_rows["NumPy loop on the rows"] = looping(_row_loop, "numpy")
             if device.jax:
@@ -69,7 +69,7 @@ def full_batch(X, y, start, alpha, n_steps, setting):
                     inputs, alpha, n_steps, batched=y.ndim > 1
                 )
         elif device.torch:
-            peers[device.named("torch loop on the Gram matrix")] = looping(_gram_loop, device.torch)
+            peers[device.named("torch loop on the Gram matrix")] = looping(gram_loop, device.torch)
             on_rows[device.named("torch loop on the rows")] = looping(_row_loop, device.torch)
         if X.size * n_steps > (_MOST_READS_ON_GPU if device.is_gpu else _MOST_READS_ON_CPU):
             on_rows = dict.fromkeys(on_rows, Skipped("it would take too long"))
