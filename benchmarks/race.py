@@ -83,13 +83,13 @@ class Result:
         ]
 
 
-def _run(work, name, function, timer):
+def _run(work, name, function, timer, *, times_first_call):
     is_ours = name.startswith(OURS)
     measure.empty_gpu_pools()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", gf.FitWarning)
-        first = measure.best_time(function, 0)[1] if name.endswith("numba") else None
+        first = measure.best_time(function, 0)[1] if is_ours and times_first_call else None
         answer, seconds = timer(function)
         found, answer = work.read(answer), None
         error = float(np.abs(found - work.reference).max() / (np.abs(work.reference).max() or 1))
@@ -97,7 +97,7 @@ def _run(work, name, function, timer):
     allowed = work.tolerance if is_ours else work.peer_tolerance
     failed = not error <= allowed
     notes = [f"WRONG: the error is over {allowed:.0e}"] * failed
-    notes += [f"first call {first:.1f} s"] if first else []
+    notes += [f"first call {first:.2f} s"] if first else []
     if isinstance(function, Extrapolated):
         seconds, megabytes = seconds * function.factor, None
         notes.append(f"timed on 1 problem in {function.factor:.0f}")
@@ -128,9 +128,7 @@ def race(job, budget=0.5, deadline=math.inf, our_timer=None, on_row=lambda resul
         return unrun(f"not run: {error}", True)
 
     timings, peers = {}, tuple(work.peers)
-    # Ratios are over the first way, so a row must say which that is.
-    label = work.label + ", numba" * (job.setting.ways == ("numba", "numpy"))
-    result = Result(job, label, timings, peers, work.flops, work.bytes)
+    result = Result(job, work.label, timings, peers, work.flops, work.bytes)
     for name, function in work.take_contestants():
         if isinstance(function, Skipped):
             timings[name] = Timing(note=f"skipped: {function}")
@@ -138,7 +136,13 @@ def race(job, budget=0.5, deadline=math.inf, our_timer=None, on_row=lambda resul
             timings[name] = Timing(note="not run: out of time")
         else:
             try:
-                timings[name] = _run(work, name, function, (not timings and our_timer) or timer)
+                timings[name] = _run(
+                    work,
+                    name,
+                    function,
+                    (not timings and our_timer) or timer,
+                    times_first_call=bool(budget),
+                )
             except Exception as error:
                 # One contestant that runs out of memory should not cost the rest of the table.
                 reason = " ".join(f"{type(error).__name__}: {error}".split())

@@ -34,7 +34,6 @@ HEADLINES = [
     "linear-c",
     "linear-wide",
     "batch-cubics",
-    "numba-cubics",
     "rolling",
     "huber",
     "errors-clusters",
@@ -44,34 +43,6 @@ HEADLINES = [
 ]
 
 
-def _compiled(labelled):
-    job, cubics = partial(Job, setting=Setting(("numba", "numpy"))), Shape(64, 1, 3, 100_000)
-    over_numpy, narrow = {}, Shape(5_000_000, 6)
-    over_arrays = dict.fromkeys(("NumPy", "torch", "jax"), 12) | {"Numba loop": 0.33}
-    in_float32 = Setting(("numba", "numpy"), dtype="float32")
-    return [
-        job("numba-cubics", fit, cubics, peer_targets=over_arrays),
-        job("numba-weights", partial(fits.uneven, gaps=0), cubics, peer_targets=over_numpy),
-        job("numba-gaps", partial(fits.uneven, gaps=0.1), cubics, peer_targets=over_numpy),
-        job("numba-quintics", fit, Shape(1000, 1, 5, 10_000), peer_targets=over_numpy),
-        job("numba-quadratics", fit, Shape(100, 2, 2, 50_000), peer_targets=over_numpy),
-        job("numba-lines", fit, Shape(8, 1, 1, 1_000_000)),
-        job("numba-batch-linear", fit, Shape(200, 8, 1, 20_000)),
-        job("numba-narrow", fit, narrow, 2),
-        job("numba-narrow-float32", fit, narrow, 2, setting=in_float32),
-        job("numba-groups", partial(fits.groups, n_groups=20_000), labelled, 3),
-        job("numba-groups-50", partial(fits.groups, n_groups=50), labelled, 2),
-        job(
-            "numba-mini-batch",
-            descent.mini_batches,
-            Shape(100_000, 19),
-            peer_targets={"SGDRegressor": 2},
-            can_shrink=False,
-        ),
-        job("numba-predict", transforms.prediction, Shape(500_000, 6, 4), 3),
-    ]
-
-
 def targets():
     backends = Setting(("numpy", *filter(installed, ("torch", "jax"))))
     fit_widely = partial(fit, with_default_pipeline=True)
@@ -79,37 +50,46 @@ def targets():
     images, series = Shape(240, 1, 2, 256**2), Shape(500, 1, 15, 10_000)
     labelled, columns = Shape(2_000_000, 1, 2), Shape(2_000_000, 50)
     tall = Shape(2_000_000, 20)
-    spectra, both = Shape(500, 1, 4, 100_000), Setting(("numpy", *filter(installed, ["numba"])))
+    spectra, cubics = Shape(500, 1, 4, 100_000), Shape(64, 1, 3, 100_000)
+    narrow, in_float32, frame = Shape(5_000_000, 6), Setting(dtype="float32"), Shape(2_000_000, 4)
     metrics = {"mse": "mean_squared_error", "mae": "mean_absolute_error", "r2": "r2_score"}
     return [
-        Job("poly-8-4", fit_widely, table, 3, backends),
-        Job("poly-3-6", fit_widely, Shape(1_000_000, 3, 6), 3, backends),
-        Job("poly-4-5", fit, Shape(500_000, 4, 5), 3),
-        Job("poly-11-3", fit, Shape(200_000, 11, 3), 2),
-        Job("poly-10-2", fit, Shape(1_000_000, 10, 2), 2),
-        Job("poly-30-2", fit, Shape(200_000, 30, 2), 2),
+        Job("poly-8-4", fit_widely, table, 10, backends),
+        Job("poly-3-6", fit_widely, Shape(1_000_000, 3, 6), 10, backends),
+        Job("poly-4-5", fit, Shape(500_000, 4, 5), 10),
+        Job("poly-11-3", fit, Shape(200_000, 11, 3), 7),
+        Job("poly-10-2", fit, Shape(1_000_000, 10, 2), 5),
+        Job("poly-30-2", fit, Shape(200_000, 30, 2), 5),
         Job("poly-1-8", fit, Shape(5_000_000, 1, 8), 6),
-        Job("poly-correlated", fit, table, 3, Setting(data="correlated")),
-        Job("poly-binary", fit, table, 3, Setting(data="one 0/1 column")),
-        Job("poly-three-values", fit, table, 3, Setting(data="one column of 3 values")),
-        Job("poly-skewed", fit, table, 3, Setting(data="skewed")),
+        Job("poly-correlated", fit, table, 10, Setting(data="correlated")),
+        Job("poly-binary", fit, table, 10, Setting(data="one 0/1 column")),
+        Job("poly-three-values", fit, table, 10, Setting(data="one column of 3 values")),
+        Job("poly-skewed", fit, table, 10, Setting(data="skewed")),
         Job("poly-housing-3", fit, Shape(150_000, 8, 3), 3, Setting(data=HOUSING)),
         Job("poly-housing-4", fit, Shape(150_000, 8, 4), 3, Setting(data=HOUSING)),
-        Job("linear-c", fit, linear, 1.5),
-        Job("linear-f", fit, linear, 1.5, Setting(order="F")),
-        Job("linear-narrow", fit, Shape(5_000_000, 6), 1.2),
+        Job("linear-c", fit, linear, 2),
+        Job("linear-f", fit, linear, 2, Setting(order="F")),
+        Job("linear-narrow", fit, narrow, 2),
+        Job("linear-20", fit, tall, 2),
         Job("linear-wide", fit, Shape(50_000, 1000), 1.2),
-        Job("linear-float32", fit, linear, 1.2, Setting(dtype="float32")),
+        Job("linear-float32", fit, linear, 1.2, in_float32),
+        Job("linear-narrow-float32", fit, narrow, 1.2, in_float32),
         Job("tiny", fit, Shape(25), 1),
-        Job("batch-cubics", fit, Shape(64, 1, 3, 100_000), 3),
-        Job("batch-linear", fit, Shape(200, 8, 1, 20_000), 1),
+        Job("batch-cubics", fit, cubics, 0.8, peer_targets={"NumPy": 10}),
+        Job("batch-linear", fit, Shape(200, 8, 1, 20_000), 0.8),
+        Job("batch-quintics", fit, Shape(1000, 1, 5, 10_000), 0.8),
+        Job("batch-quadratics", fit, Shape(100, 2, 2, 50_000), 0.8),
+        Job("batch-lines", fit, Shape(8, 1, 1, 1_000_000), 0.8),
+        Job("batch-weights", partial(fits.uneven, gaps=0), cubics),
+        Job("batch-gaps", partial(fits.uneven, gaps=0.1), cubics),
         Job("masked-15", fits.masked, series, 1),
         Job("masked-30", fits.masked, replace(series, degree=30), 1),
-        Job("cube-gaps", partial(fits.cube, gaps=0.2), images, 10),
+        Job("cube-gaps", partial(fits.cube, gaps=0.2), images, 4),
         Job("cube-whole", partial(fits.cube, gaps=0), images, 2),
         Job("groups", partial(fits.groups, n_groups=20_000), labelled, 3),
         Job("groups-50", partial(fits.groups, n_groups=50), labelled, 1),
-        *(_compiled(labelled) if installed("numba") else ()),
+        Job("groups-frame-80", partial(fits.grouped_frame, n_groups=80), frame, 2),
+        Job("groups-frame-15000", partial(fits.grouped_frame, n_groups=15_000), frame, 4),
         Job("errors-hc1", partial(statistics.robust, n_clusters=0), tall, 5, megabytes_target=100),
         Job(
             "errors-clusters",
@@ -121,15 +101,17 @@ def targets():
         Job("errors-lags", statistics.trend_map, replace(images, degree=1), 50),
         Job("slopes", statistics.slopes, Shape(1000, 10, 5), 1),
         Job("chosen-terms", statistics.powers_alone, Shape(200_000, 50, 5), 1),
-        Job("leave-one-out", statistics.leave_one_out, Shape(20_000, 20), 1, both),
-        Job("rolling", series_jobs.rolling, Shape(1_000_000, 3), 2, both),
-        Job("rolling-betas", series_jobs.betas, Shape(2500, 3, 1, 2000), 1, both),
-        Job("huber", series_jobs.huber, spectra, 20, both, megabytes_target=200),
-        Job("clipping", series_jobs.clipping, spectra, 4, both),
-        Job("levels", statistics.many_levels, Shape(200_000, 3), 1, both),
-        Job("dask-cube", series_jobs.chunked_cube, Shape(365, 1, 1, 180 * 360), 2, both),
+        Job("leave-one-out", statistics.leave_one_out, Shape(20_000, 20), 1),
+        Job("rolling", series_jobs.rolling, Shape(1_000_000, 3), 2),
+        Job("rolling-betas", series_jobs.betas, Shape(2500, 3, 1, 2000), 1),
+        Job("huber", series_jobs.huber, spectra, 50, megabytes_target=200),
+        Job("clipping", series_jobs.clipping, spectra, 4),
+        Job("levels", statistics.many_levels, Shape(200_000, 3), 1),
+        Job("dask-cube", series_jobs.chunked_cube, Shape(365, 1, 1, 180 * 360), 2),
         Job("cross-validate", fits.cross_validation, Shape(50_000, 6, 4), 25),
         Job("predict", transforms.prediction, Shape(500_000, 6, 4), 3),
+        Job("predict-linear", transforms.prediction, narrow, 1),
+        Job("predict-linear-float32", transforms.prediction, narrow, 1, in_float32),
         Job("features", transforms.expansion, Shape(500_000, 6, 4), 1.2),
         Job(
             "descent",

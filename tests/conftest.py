@@ -1,5 +1,6 @@
 """The `xp` fixture, the reference data, and switches that force each path through the engine."""
 
+import contextlib
 import importlib.util
 import os
 from pathlib import Path
@@ -11,7 +12,7 @@ os.environ.setdefault("SCIPY_ARRAY_API", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 from support import stand_in
-from support.libraries import LIBRARIES, load_library
+from support.libraries import LIBRARIES, compiling_everything, load_library
 
 from gramfit._devices import HOST, backend_named, borrower_of
 from gramfit._sums import centering
@@ -22,7 +23,12 @@ def pytest_addoption(parser):
         "--backends",
         default=os.environ.get("GRAMFIT_BACKENDS"),
         help=f"comma-separated, from {', '.join(LIBRARIES)}. Each must work. The default is all "
-        "that are installed, but for numba, which takes long to compile the whole suite.",
+        "that are installed.",
+    )
+    parser.addoption(
+        "--compile-everything",
+        action="store_true",
+        help="compile every call on NumPy arrays, however small",
     )
     parser.addoption(
         "--skip-uninstalled",
@@ -52,7 +58,7 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 def pytest_configure(config):
     asked = config.getoption("--backends")
-    names = asked.split(",") if asked else [name for name in LIBRARIES if name != "numba"]
+    names = asked.split(",") if asked else list(LIBRARIES)
     config.libraries = []
     for name in names:
         try:
@@ -96,6 +102,13 @@ def pytest_collection_modifyitems(config, items):
             seen.add(item.function)
             kept.append(item)
     items[:] = kept
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compilation(pytestconfig):
+    is_forced = pytestconfig.getoption("--compile-everything")
+    with compiling_everything() if is_forced else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

@@ -153,7 +153,7 @@ def test_threads_stage_every_value(shape):
 
 
 def test_a_batch_sends_only_verdicts_to_the_host_and_uploads_nothing_again(counted):
-    X, y = sample(30, 1, (2000,))
+    X, y = sample(30, 1, (9000,))
     y[:, 3] = np.nan
     for _ in range(2):
         counts = counted(lambda X, y: gf.fit(X, y, 2, missing="omit").coef, X, y)

@@ -157,7 +157,7 @@ def test_nvrtc_compiles_every_kind_of_kernel(device):
         job(device.asarray, None)
     assert len(kernels.launched) > 15
     assert not any(map(complaints, kernels.launched))
-    assert "error" in complaints(min(kernels.launched).replace("stop", "0stop"))
+    assert "error" in complaints(min(kernels.launched).replace("item", "0item"))
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,14 @@ def polyfit_with_gaps(x, y, degree):
     return split(coef[:, ::-1])
 
 
+def masked_solve(x, y, degree):
+    """Fit each column of `y`. One product with the mask makes every Gram matrix."""
+    powers, seen = np.vander(x, 2 * degree + 1, increasing=True), ~np.isnan(y)
+    gram = (seen.T.astype(float) @ powers)[:, np.add.outer(*[np.arange(degree + 1)] * 2)]
+    moments = np.where(seen, y, 0).T @ powers[:, : degree + 1]
+    return split(np.linalg.solve(gram, moments[..., None])[..., 0])
+
+
 def masked_legendre(x, y, degree):
     """Return Legendre coefficients. One product with the mask makes every Gram matrix."""
     design, seen = np.polynomial.legendre.legvander(x, degree), ~np.isnan(y)
@@ -100,20 +108,21 @@ def polyfit_by_group(x, y, labels, degree):
     return split(np.stack([np.polyfit(a, b, degree) for a, b in pairs])[:, ::-1])
 
 
+def polars_by_group(frame, names):
+    import polars_ds
+
+    regression = polars_ds.lin_reg(*names, target="y", add_bias=True)
+    fits = frame.group_by("label").agg(coef=regression).sort("label").collect()
+    coef = fits["coef"].list.to_array(len(names) + 1).to_numpy()
+    return coef[:, -1], coef[:, :-1]
+
+
 def _polars_ds(x, y, labels, degree):
     import polars as pl
-    import polars_ds
 
     frame = pl.DataFrame({"x": x, "y": y, "label": labels})
     powers = {f"x{power}": pl.col("x") ** power for power in range(1, degree + 1)}
-
-    def fit():
-        regression = polars_ds.lin_reg(*powers, target="y", add_bias=True)
-        fits = frame.lazy().with_columns(**powers).group_by("label").agg(coef=regression)
-        coef = fits.sort("label").collect()["coef"].list.to_array(degree + 1).to_numpy()
-        return coef[:, -1], coef[:, :-1]
-
-    return {"polars-ds": fit}
+    return {"polars-ds": lambda: polars_by_group(frame.lazy().with_columns(**powers), powers)}
 
 
 def _torch_index_add(x, y, labels, degree, n_groups, card):

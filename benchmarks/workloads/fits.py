@@ -167,13 +167,14 @@ def cube(shape, setting, *, gaps):
     rng, t = np.random.default_rng(side), np.linspace(0, 20, shape.rows)
     images = (rng.normal(size=(len(t), side, side)) + 15 + t[:, None, None] / 5).astype(np.float32)
     name, peer, missing = "np.polyfit", batches.polyfit, "raise"
+    exact = batches.polyfit_with_gaps
     if gaps:
         images[rng.random(images.shape) < gaps] = np.nan
-        name, peer, missing = "np.polyfit loop", batches.polyfit_with_gaps, "omit"
+        name, peer, missing = "NumPy masked normal equations", batches.masked_solve, "omit"
     series, some = images.reshape(len(t), -1), slice(None, None, 1 + side**2 // 2000)
     return Work(
         f"cube {len(t)} × {side} × {side}, degree {degree}, {gaps:.0%} NaN",
-        _coefficients_of(peer(t, series[:, some], degree)),
+        _coefficients_of(exact(t, series[:, some].astype(float), degree)),
         setting.ours(
             lambda _: lambda: _finished(gf.fit(t, images, degree, axis=0, missing=missing))
         ),
@@ -232,6 +233,34 @@ def groups(shape, setting, *, n_groups):
         batches.grouped(x, y, labels, degree, n_groups, setting),
         lambda answer: _coefficients_of(answer)[::step],
         bytes=3 * x.nbytes,
+    )
+
+
+def grouped_frame(shape, setting, *, n_groups):
+    """A linear fit for each group of a Polars frame, whose rows are in random order."""
+    require("polars_ds")
+    import polars as pl
+
+    rng, n_groups = np.random.default_rng(n_groups), min(n_groups, shape.rows // 50)
+    X, labels = (
+        rng.normal(size=(shape.rows, shape.features)),
+        rng.integers(n_groups, size=shape.rows),
+    )
+    y, step = labels % 7 + X.sum(axis=1) + rng.normal(size=shape.rows), 1 + n_groups // 50
+    names = [f"x{j}" for j in range(shape.features)]
+    frame = pl.DataFrame(dict(zip(names, X.T.copy(), strict=True)) | {"y": y, "label": labels})
+    checked = (labels == label for label in range(0, n_groups, step))
+    return Work(
+        f"Polars frame of {shape} in {n_groups:,} groups",
+        np.stack(
+            [np.linalg.lstsq(reference.monomials(X[rows], 1), y[rows])[0] for rows in checked]
+        ),
+        setting.ours(
+            lambda _: lambda: _finished(gf.fit(frame[names], frame["y"], groups=frame["label"]))
+        ),
+        {"polars-ds": lambda: batches.polars_by_group(frame.lazy(), names)},
+        lambda answer: _coefficients_of(answer)[::step],
+        bytes=X.nbytes + 2 * y.nbytes,
     )
 
 

@@ -15,7 +15,6 @@ from support import stand_in
 
 LIBRARIES = {
     "numpy": "numpy",
-    "numba": "numba",
     "strict": "array_api_strict",
     "strict:device1": "array_api_strict",
     "torch": "torch",
@@ -66,19 +65,15 @@ def lending_nothing(backend):
 
 @contextlib.contextmanager
 def compiling_everything():
-    """Make Numba serve every call on NumPy arrays, however small."""
-    numba = backend_named("numba")
+    """Compile every call on NumPy arrays, however small."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(HOST), "launch", type(numba).launch)
-        patch.setattr(HOST, "fusing", numba.fusing._replace(least_rows=0))
+        patch.setattr(HOST, "fusing", HOST.fusing._replace(least_values=0))
         yield
 
 
 def load_library(name):
     if name == "numpy":
         return Library(name, np.asarray, "numpy")
-    if name == "numba":
-        return Library(name, np.asarray, "numba", active=compiling_everything)
     if name.startswith("strict"):
         import array_api_strict as strict
 

@@ -17,8 +17,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Signature = ParamSpec("Signature")
 
-# The tables of a basis come up in every tile, so short ones are uploaded only once.
-_MOST_KEPT_INDICES = 4096
+# An array of up to this many values crosses to or from a device as fast as one value does.
+_SMALL_TRANSFER = 8192
 
 
 def no_gradient(what: str) -> TypeError:
@@ -30,13 +30,12 @@ def no_gradient(what: str) -> TypeError:
 
 
 class Fusing(NamedTuple):
-    """How a backend runs generated kernels."""
+    """When a backend compiles kernels, and how it shares out their rows."""
 
-    language: str
-    least_rows: int
-    """A job with fewer rows in all is not worth a kernel."""
+    least_values: int
+    """A job with fewer terms in all its rows is not worth a kernel."""
     lane_rows: int
-    """The most rows that one thread sums."""
+    """The most rows that one thread sums in sequence."""
 
 
 class Backend:
@@ -111,8 +110,16 @@ class Backend:
         """Run a pure function. `args` hold its arrays and `static` its hashable settings."""
         return function(*args, **static)
 
-    def launch(self, source: str, arguments: Sequence[Any], n_items: int) -> None:
-        """Compile a kernel, once, and run it on items of work."""
+    def compiles(self, n_values: int) -> bool:
+        """Tell whether a job of this size should be compiled."""
+        return self.fusing is not None and n_values >= self.fusing.least_values
+
+    def compilation_target(self) -> Any:
+        """Return "cuda" or a `Processor`. Raises `RuntimeError` if nothing can be compiled."""
+        raise NotImplementedError
+
+    def launch(self, source: str, arguments: Sequence[Any], n_blocks: int, n_threads: int) -> None:
+        """Compile CUDA source, once, and run it on blocks of threads."""
         raise NotImplementedError
 
     def thread_count(self) -> int:
@@ -170,7 +177,7 @@ class Backend:
         """Put positions on the device, unless they are there. They must not be written to."""
         if not isinstance(index, np.ndarray):
             return index
-        if self.on_host or self.tracer or not self.mutable or index.size > _MOST_KEPT_INDICES:
+        if self.on_host or self.tracer or not self.mutable or index.size > _SMALL_TRANSFER:
             return self.from_numpy(index)
         return self._kept_indices(index.tobytes(), index.dtype, index.shape)
 
@@ -184,8 +191,15 @@ class Backend:
         return np.from_dlpack(self.xp.asarray(array, device=home, copy=True))
 
     def any_true(self, array: Array) -> bool:
-        """Tell whether any value is nonzero. Only the answer is read from the device."""
-        return bool(self.to_numpy(self.xp.any(array) if math.prod(array.shape) > 1 else array))
+        """Tell whether any value is nonzero. A large array is reduced on the device."""
+        is_large = math.prod(array.shape) > _SMALL_TRANSFER and not self.on_host
+        return bool(self.to_numpy(self.xp.any(array) if is_large else array).any())
+
+    def read_codes(self, codes: Array) -> Any:
+        """Read codes back to the host. If many are all 0, as is usual, only one 0 is read."""
+        if math.prod(codes.shape) > _SMALL_TRANSFER and not self.any_true(codes):
+            return np.zeros(1, np.int8)
+        return self.to_numpy(codes)
 
     def receive(self, array: Array, source: "Backend") -> Array:
         """Bring an array over from `source`, if it is not here already."""
@@ -260,10 +274,6 @@ class Backend:
         turned = self.scratch((*shape[1:], shape[0]), purpose, dtype)
         return self.xp.permute_dims(turned, (len(shape) - 1, *range(len(shape) - 1)))
 
-    def ones_row(self, length: int) -> Array:
-        """Return ones of shape (1, length), which must not be written to."""
-        return self.full((1, length), 1.0)
-
     def eye(self, size: int) -> Array:
         """Make an identity matrix."""
         return self.xp.eye(size, dtype=self.dtype, device=self.device)
@@ -275,10 +285,6 @@ class Backend:
         if isinstance(index, slice):
             return array[..., index] if axis == -1 else array[(*[slice(None)] * axis, index, ...)]
         return self.xp.take(array, self.indices(index), axis=axis)
-
-    def take_to_scratch(self, array: Array, index: slice | Indices, purpose: str) -> Array:
-        """Select along the first axis, into a `scratch` buffer if that saves time."""
-        return self.take(array, index)
 
     def gather(self, array: Array, index: tuple[Indices, ...]) -> Array:
         """Index the leading axes with arrays that broadcast together."""

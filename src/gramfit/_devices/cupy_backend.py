@@ -18,7 +18,6 @@ from gramfit._devices.memory import tile_elements_for
 from gramfit._devices.threads import copy_in_threads
 from gramfit._types import Array
 
-_THREADS = 128
 _SMALL_UPLOAD_BYTES = 2**16
 
 
@@ -74,7 +73,7 @@ class _Uploader:
 class CupyBackend(IndexedBackend):
     """CuPy."""
 
-    fusing = Fusing("cuda", least_rows=0, lane_rows=256)
+    fusing = Fusing(least_values=0, lane_rows=256)
     keeps_groups = True
 
     def __init__(self, device_id: int) -> None:
@@ -109,10 +108,13 @@ class CupyBackend(IndexedBackend):
         ):
             yield
 
-    def launch(self, source: str, arguments: Sequence[Any], n_items: int) -> None:
+    def compilation_target(self) -> str:
+        return "cuda"
+
+    def launch(self, source: str, arguments: Sequence[Any], n_blocks: int, n_threads: int) -> None:
         # CuPy passes a scalar's bytes as they are, so its type must be the parameter's.
         given = tuple(np.int64(a) if isinstance(a, int) else a for a in arguments)
-        _compiled(source)((-(-n_items // _THREADS),), (_THREADS,), given)
+        _compiled(source)((n_blocks,), (n_threads,), given)
 
     def is_out_of_memory(self, error: Exception) -> bool:
         # Thrust, which sorts for CuPy, raises a plain MemoryError. NumPy raises a subclass.

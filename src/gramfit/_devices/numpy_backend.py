@@ -1,17 +1,20 @@
-"""NumPy: cache-sized blocks, reused buffers and threads."""
+"""NumPy: cache-sized blocks, reused buffers, threads, and compiled loops for large calls."""
 
 import contextvars
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from threading import get_ident
 from typing import Any, TypeVar
 
 import numpy as np
 
-from gramfit._devices import numpy_packed, numpy_sorting, threads
-from gramfit._devices.base import IndexedBackend
-from gramfit._devices.numpy_namespace import SMALL_ARRAY, NumpyNamespace, ones_row
+from gramfit._devices import llvm, threads
+from gramfit._devices.base import Fusing, IndexedBackend
+from gramfit._devices.blas_threads import one_blas_thread
+from gramfit._devices.counting_sort import order_by_code
+from gramfit._devices.numpy_namespace import SMALL_ARRAY, NumpyNamespace
 from gramfit._types import Array, Indices
 
 Item = TypeVar("Item")
@@ -29,6 +32,8 @@ class NumpyBackend(IndexedBackend):
     """NumPy on the host."""
 
     on_host = True
+    # The first call with a signature takes 0.1 s to compile. Smaller jobs take under 1 ms.
+    fusing = Fusing(least_values=2**18, lane_rows=2048)
 
     def __init__(self, name: str = "numpy") -> None:
         super().__init__(name, _NAMESPACE, "cpu", tile_elements=2**20)
@@ -42,10 +47,15 @@ class NumpyBackend(IndexedBackend):
         # BLAS's threads spin for a while after any call that wakes them, on the cores of ours.
         quiet = size <= _WORTH_BLAS_THREADS
         try:
-            with np.errstate(all="ignore"), threads.one_blas_thread() if quiet else nullcontext():
+            with np.errstate(all="ignore"), one_blas_thread() if quiet else nullcontext():
                 yield
         finally:
             _buffers.reset(token)
+
+    def compilation_target(self) -> llvm.Processor:
+        if os.environ.get("GRAMFIT_DISABLE_JIT") == "1":
+            raise RuntimeError("GRAMFIT_DISABLE_JIT is set")
+        return llvm.host_processor()
 
     def thread_count(self) -> int:
         return threads.thread_count()
@@ -80,25 +90,8 @@ class NumpyBackend(IndexedBackend):
             buffers[key] = np.empty(size)
         return buffers[key].view(np.dtype(dtype))[:size].reshape(shape)
 
-    def ones_row(self, length: int) -> Array:
-        return ones_row(length)
-
     def by_column(self, out: Array, operation: str, block: Array, values: Array) -> Array:
-        ufunc, values = getattr(np, operation), values.astype(out.dtype, copy=False)
-        if out.size < SMALL_ARRAY:
-            return ufunc(block, values[..., None], out=out)
-        if block.dtype != out.dtype:
-            # A plain conversion and a second pass are quicker than converting on the fly.
-            out[...] = block
-            block = out
-        if (
-            block.shape == out.shape
-            and numpy_packed.is_packed(block)
-            and numpy_packed.is_packed(out)
-        ):
-            numpy_packed.apply_by_column(ufunc, block, values, out)
-            return out
-        return ufunc(block, values[..., None], out=out)
+        return getattr(np, operation)(block, values[..., None], out=out, dtype=out.dtype)
 
     def take(self, array: Array, index: slice | Indices, axis: int = 0) -> Array:
         # `take` would first copy the whole of a strided array.
@@ -106,17 +99,17 @@ class NumpyBackend(IndexedBackend):
             return array[..., index] if axis == -1 else array[(*[slice(None)] * axis, index)]
         return array.take(index, axis)
 
-    def take_to_scratch(self, array: Array, index: slice | Indices, purpose: str) -> Array:
-        if isinstance(index, slice):
-            return array[index]
-        out = self.scratch((len(index), *array.shape[1:]), purpose, array.dtype)
-        return array.take(index, 0, out, mode="clip")
-
     def gather(self, array: Array, index: tuple[Indices, ...]) -> Array:
         return self.take(array, index[0]) if len(index) == 1 else array[index]
 
     def order_by_code(self, codes: Array, n_codes: int) -> tuple[Array, Indices]:
-        return numpy_sorting.order_by_code(codes, n_codes, self.map)
+        if self.compiles(2 * len(codes)) and len(codes):
+            with suppress(RuntimeError):
+                processor = self.compilation_target()
+                return order_by_code(codes, n_codes, processor, self.thread_count(), self.map)
+        # NumPy sorts integers of up to 16 bits by radix, in linear time.
+        narrow = codes.astype(np.min_scalar_type(-1 - n_codes))
+        return np.argsort(narrow, kind="stable"), np.bincount(codes + 1, minlength=1 + n_codes)
 
     def keep_where(self, keep: Array, values: Array) -> Array:
         # `where` branches on each element, which is slow on scattered gaps.

@@ -1,15 +1,12 @@
 """NumPy's algebra: products that release the GIL, and no wrappers to outweigh small work."""
 
-import functools
 import operator
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gramfit._devices import numpy_packed, threads
-from gramfit._devices.layout import is_row_major
+from gramfit._devices import threads
 from gramfit._devices.namespace import Namespace
 from gramfit._types import Array
 
@@ -22,23 +19,6 @@ _OUTPUTS_THAT_FREE_THE_GIL = 500
 _SHORTEST_BLAS_DOT = 8
 _BLOCK_VALUES = 2**20
 _MOST_COLUMNS_BY_BATCH = 16
-
-
-@functools.cache
-def _ones(length: int) -> Array:
-    ones = np.ones((1, length))
-    ones.flags.writeable = False
-    return ones
-
-
-def ones_row(length: int) -> Array:
-    """Return ones of shape (1, length), which cannot be written to."""
-    return _ones(1 << length.bit_length())[:, :length]
-
-
-def _is_packed_table(array: Array) -> bool:
-    """Tell whether an array (columns, rows) or (columns, 1, rows) holds its rows whole."""
-    return array.shape[1:-1] in ((), (1,)) and numpy_packed.is_packed(array)
 
 
 def _joined(parts: tuple[Array, ...]) -> Array:
@@ -82,28 +62,17 @@ class NumpyNamespace(Namespace):
     def any(self, array: Array, axis: Any = None) -> Array:
         return np.logical_or.reduce(array, axis)
 
-    def min(self, array: Array, axis: Any = None, keepdims: bool = False) -> Array:
-        return self._extreme(np.minimum, array, axis, keepdims)
+    def min(self, array: Array, axis: Any = None, **options: Any) -> Array:
+        return np.minimum.reduce(array, axis, **options)
 
-    def max(self, array: Array, axis: Any = None, keepdims: bool = False) -> Array:
-        return self._extreme(np.maximum, array, axis, keepdims)
-
-    def _extreme(self, ufunc: np.ufunc, array: Array, axis: Any, keepdims: bool) -> Array:
-        if axis == -1 and not keepdims and array.size >= SMALL_ARRAY and _is_packed_table(array):
-            return numpy_packed.reduce_by_column(ufunc.reduce, ufunc, array)
-        return ufunc.reduce(array, axis, keepdims=keepdims)
+    def max(self, array: Array, axis: Any = None, **options: Any) -> Array:
+        return np.maximum.reduce(array, axis, **options)
 
     def sum(self, array: Array, axis: Any = None, **options: Any) -> Array:
         if axis != -1 or options or array.size < SMALL_ARRAY or array.dtype != np.float64:
             return np.add.reduce(array, axis, **options)
-        ones = ones_row(array.shape[-1])
-        if array.ndim == 3 and array.shape[1] > 1:
-            return (
-                (ones @ array.transpose(1, 2, 0))[:, 0].T
-                if is_row_major(array)
-                else array @ ones[0]
-            )
-        return self.matmul(array.reshape(-1, array.shape[-1]), ones.T).reshape(array.shape[:-1])
+        # NumPy's own sum is slow along a short or a strided axis.
+        return array @ np.ones(array.shape[-1])
 
     def vecdot(self, a: Array, b: Array, axis: int = -1) -> Array:
         if axis == -a.ndim == -b.ndim:
@@ -115,8 +84,6 @@ class NumpyNamespace(Namespace):
                 return np.vecdot(a, b)
             if a.size == b.size == a.shape[-1]:
                 return np.dot(a.ravel(), b.ravel()).reshape(a.shape[:-1])
-        elif a.shape == b.shape and _is_packed_table(a) and _is_packed_table(b):
-            return numpy_packed.reduce_by_column(partial(np.einsum, "ij,ij->j"), np.add, a, b)
         return np.einsum("...i,...i->...", a, b)
 
     def matvec(self, matrices: Array, vectors: Array) -> Array:

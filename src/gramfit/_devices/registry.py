@@ -21,7 +21,7 @@ HOST = NumpyBackend()
 NAMES = ("cupy", "numpy", "numba", "torch", "jax")
 _INSTALL = {
     "cupy": "Install the `cuda12` or `cuda13` extra on a machine with an NVIDIA GPU.",
-    "numba": "Install the `numba` extra.",
+    "numba": "Install `llvmlite`.",
     "torch": "Install `torch`.",
     "jax": "Install `jax`.",
 }
@@ -83,7 +83,7 @@ borrower_of = functools.cache(Borrower)
 def backend_for_state(source: Backend, holder: Backend) -> Backend:
     """Return where to apply a fit that `holder` keeps to arrays of `source`, gradient and all."""
     if not holder.tracks_gradient:
-        return holder if holder.fusing and holder.same_place(source) else source
+        return holder if holder.name == "numba" and holder.same_place(source) else source
     if not holder.same_place(source.owner):
         raise no_gradient(f"a move from {holder.place} to {source.owner.place}")
     return holder
@@ -122,7 +122,7 @@ def backend_named(spec: str) -> Backend:
 
 def can_run(name: str) -> bool:
     """Tell whether the named backend is installed and has a working device."""
-    if importlib.util.find_spec(name) is None:
+    if importlib.util.find_spec("llvmlite" if name == "numba" else name) is None:
         return False
     try:
         backend_named(name)

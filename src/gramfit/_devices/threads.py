@@ -1,14 +1,13 @@
 """Threads over blocks of work, with BLAS held to one thread meanwhile."""
 
 import contextvars
-import functools
-import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+
+from gramfit._devices.blas_threads import allowed_threads, one_blas_thread
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -19,49 +18,6 @@ _BYTES_PER_THREAD = 2**22
 _inside_worker = contextvars.ContextVar("inside_worker", default=False)
 
 
-@functools.cache
-def _blas_libraries() -> list[Any]:
-    from threadpoolctl import ThreadpoolController
-
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
-
-
-class _BlasLimit:
-    """BLAS's thread count is process-wide, so the last holder out restores it."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._holders: set[object] = set()
-        self._saved: list[int] = []
-
-    def allowance(self) -> int:
-        """Return the number of threads that the user allows BLAS."""
-        with self._lock:
-            counts = self._saved or [lib.num_threads for lib in _blas_libraries()]
-        return min(counts) if counts else os.cpu_count() or 1
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        token = object()
-        try:
-            with self._lock:
-                self._holders.add(token)
-                if not self._saved:
-                    self._saved = [lib.num_threads for lib in _blas_libraries()]
-                    for lib in _blas_libraries():
-                        lib.set_num_threads(1)
-            yield
-        finally:
-            with self._lock:
-                self._holders.discard(token)
-                if not self._holders:
-                    for lib, count in zip(_blas_libraries(), self._saved, strict=False):
-                        lib.set_num_threads(count)
-                    self._saved = []
-
-
-_blas = _BlasLimit()
-one_blas_thread = _blas.held
 _stop: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop", default=None)
 
 
@@ -71,7 +27,7 @@ class _AbandonedError(Exception):
 
 def thread_count() -> int:
     """Return how many threads a map may use here. Inside another map that is one."""
-    return 1 if _inside_worker.get() else _blas.allowance()
+    return 1 if _inside_worker.get() else allowed_threads()
 
 
 def stop_if_abandoned() -> None:
@@ -94,9 +50,10 @@ def map_in_threads(
         _inside_worker.set(True)
         _stop.set(stop)
         try:
-            for position in positions:
-                stop_if_abandoned()
-                results[position] = function(items[position])
+            with one_blas_thread():
+                for position in positions:
+                    stop_if_abandoned()
+                    results[position] = function(items[position])
         except BaseException as error:
             failures.append(error)
             stop.set()
@@ -106,7 +63,7 @@ def map_in_threads(
         threading.Thread(target=contextvars.copy_context().run, args=(work,))
         for _ in range(n_threads - 1)
     ]
-    with _blas.held():
+    with one_blas_thread():
         try:
             for helper in helpers:
                 helper.start()

@@ -1,62 +1,53 @@
-"""Running a function as one kernel, where the backend has a compiler and that pays."""
+"""Running a function as one kernel, where the backend has a compiler and that pays.
+
+Whether a call is compiled depends only on its shapes and types, never on earlier calls.
+"""
 
 import functools
-import re
+import os
+import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
 from gramfit._fusing.arguments import Arguments, Field
-from gramfit._fusing.cuda import CudaPrinter
 from gramfit._fusing.graph import UntraceableError
-from gramfit._fusing.printing import Printer
-from gramfit._fusing.program import Output, Program
-from gramfit._fusing.python import BLOCK, PythonPrinter
-from gramfit._passes.records import map_fields
+from gramfit._fusing.program import Output, ProductOutput, Program
+from gramfit._passes.records import batch_length, map_fields
 from gramfit._passes.rows import Rows, Tile
+from gramfit._passes.tiling import fold_pairwise
 from gramfit._types import Array
 
 Result = TypeVar("Result")
 Parameters = ParamSpec("Parameters")
 
-_PRINTERS: dict[str, type[Printer]] = {"cuda": CudaPrinter, "python": PythonPrinter}
 # What a problem with no rows counts for, when deciding whether a job is worth a kernel.
 _ROWS_PER_SOLVE = 16
-# A large kernel takes seconds to compile, and on a few threads of a GPU it is slow to run too.
-_MOST_SERIAL_OPERATIONS, _FEW_THREADS = 1000, 32
 _REDUCTIONS = {"add": "sum", "minimum": "min", "maximum": "max"}
-
-
-class _Kernel:
-    """A program, and its source for each layout of its arguments."""
-
-    def __init__(self, program: Program, language: str) -> None:
-        self.program, self._language = program, language
-        self._sources: dict[tuple[Any, ...], tuple[str, list[str]]] = {}
-
-    def run(self, values: dict[str, Any], bk: Backend) -> None:
-        # Most strides are 0 or 1. As constants they save registers and address arithmetic.
-        constants = {n: v for n, v in values.items() if isinstance(v, int) and v in (0, 1)}
-        if (layout := tuple(constants.items())) not in self._sources:
-            printer = _PRINTERS[self._language](self.program, constants)
-            body = printer.body()
-            used = set(re.findall(r"\w+", "\n".join(body)))
-            known = [printer.let(n, str(v), "int") for n, v in constants.items() if n in used]
-            given = {n: v for n, v in values.items() if n in used and n not in constants}
-            self._sources[layout] = printer.source(known + body, given), list(given)
-        source, names = self._sources[layout]
-        n_groups = -(-values["n_problems"] // (BLOCK if self._language == "python" else 1))
-        bk.launch(source, [values[name] for name in names], n_groups * values["n_lanes"])
+_FEWEST_LANES_AT_ONCE, _ROOM_PER_LANE = 16, 64
 
 
 @functools.lru_cache(maxsize=1024)
 def _kernel_for(
-    function: Callable[..., Any], forms: tuple[Any, ...], settings: tuple[Any, ...], language: str
-) -> _Kernel | None:
+    function: Callable[..., Any],
+    signature: tuple[Any, ...],
+    settings: tuple[Any, ...],
+    state: str | None,
+    target: Any,
+) -> Any:
+    """Return a kernel, or the reason that there can be none."""
     try:
-        return _Kernel(Program(function, forms, dict(settings)), language)
-    except UntraceableError:
-        return None
+        program = Program(function, signature, dict(settings), state)
+        if target == "cuda":
+            from gramfit._fusing.cuda.kernel import CudaKernel
+
+            return CudaKernel(program)
+        from gramfit._fusing.cpu.kernel import CpuKernel
+
+        return CpuKernel(program, target)
+    except UntraceableError as error:
+        return str(error)
 
 
 def _backend_of(args: tuple[Any, ...], settings: dict[str, Any]) -> Backend:
@@ -64,68 +55,141 @@ def _backend_of(args: tuple[Any, ...], settings: dict[str, Any]) -> Backend:
     return bk
 
 
+def _count_values(args: tuple[Any, ...], settings: dict[str, Any]) -> int:
+    """Estimate the work of a call, as the number of terms in all its rows."""
+    n_values, width = 0, 0
+    for arg in (*args, *settings.values()):
+        if isinstance(arg, Rows):
+            n_values = max(n_values, arg.n_values)
+            width = max(width, arg.x.operand.n_features)
+        elif isinstance(arg, Basis):
+            width = max(width, arg.n_terms)
+    return (n_values or batch_length(args[0]) * _ROWS_PER_SOLVE) * (width + 2)
+
+
+def _joined_lanes(array: Array, op: str, bk: Backend) -> Array:
+    """Combine the results (entries, problems, lanes) of several lanes, as a balanced tree."""
+    if not bk.on_host and array.shape[-1] > 1:
+        return getattr(bk.xp, _REDUCTIONS[op])(array, axis=-1)
+    is_new = array.shape[-1] == 1
+    while (count := array.shape[-1]) > 1:
+        half = array[..., : count // 2]
+        getattr(bk.xp, op)(half, array[..., count - count // 2 :], out=half)
+        array = array[..., : count - count // 2]
+    return array[..., 0] if is_new else array[..., 0].copy()
+
+
 class _Call:
-    """One launch: its arguments, its kernel and the arrays that it writes."""
+    """A kernel with its arguments."""
 
     def __init__(
         self,
         function: Callable[..., Any],
         args: tuple[Any, ...],
         settings: dict[str, Any],
-        n_steps: int,
+        n_steps: int = 0,
     ) -> None:
         self.bk = bk = _backend_of(args, settings)
+        if not bk.compiles(_count_values(args, settings) * max(1, n_steps)):
+            raise UntraceableError("it is too small to gain from that")
+        try:
+            target = bk.compilation_target()
+        except RuntimeError as error:
+            raise UntraceableError(str(error)) from None
+        if any(isinstance(arg, Rows) and _is_a_matrix_product(arg) for arg in args):
+            raise UntraceableError("its targets share a design, which makes it a matrix product")
         self.arguments = arguments = Arguments(args, bk)
-        counts = [rows.n_problems for rows in arguments.rows]
-        self.n_problems = max(counts + [f.shape[-1] for f in arguments.fields.values() if f.ndim])
-        self.n_rows = max((rows.n_rows for rows in arguments.rows), default=0)
-        # Targets on one design are a matrix product, whose work a kernel would repeat for each.
-        if self.n_problems > 1 and any(
-            rows.shares_design and rows.x.operand.n_features for rows in arguments.rows
-        ):
-            raise UntraceableError
-        if self.n_problems * (self.n_rows or n_steps * _ROWS_PER_SOLVE) < bk.fusing.least_rows:
-            raise UntraceableError
-        kernel = _kernel_for(function, arguments.forms, tuple(settings.items()), bk.fusing.language)
-        if kernel is None:
-            raise UntraceableError
+        state = list(arguments.fields)[-1] if n_steps else None
+        kernel = _kernel_for(function, arguments.signature, tuple(settings.items()), state, target)
+        if isinstance(kernel, str):
+            raise UntraceableError(kernel)
         self.kernel, self.program = kernel, kernel.program
-        n_threads = self.n_problems * (max(1, self.n_rows) if self.program.splits else 1)
-        is_large = len(self.program.nodes) > _MOST_SERIAL_OPERATIONS
-        if is_large and n_threads < _FEW_THREADS and not bk.on_host:
-            raise UntraceableError
+        self.n_lanes: int = kernel.count_lanes(arguments)
         for field in (field for field in self.program.fields if not field.by_value):
             array = arguments.fields[field.name]
-            self.bind(field.name, array.reshape(-1, array.shape[-1], 1))
+            arguments.bind_entries(field.name, array.reshape(-1, array.shape[-1], 1))
 
-    def bind(self, name: str, array: Array) -> None:
-        self.arguments.bind(name, array, "entry", "problem", "along")
-
-    def room_for(self, output: Output, n_lanes: int) -> Array:
-        """Make an output (entries, problems, lanes or rows)."""
-        n_along = self.n_rows if output.loop is not None else n_lanes if output.reduction else 1
-        shape = (len(output.values), self.n_problems if output.varies else 1, n_along)
-        order = output.symbols.memory_order or (0, 1, 2)
-        stored = self.bk.empty(tuple(shape[axis] for axis in order), output.symbols.dtype)
-        self.bind(output.name, array := stored.transpose(*map(order.index, range(3))))
+    def _room(self, name: str, shape: tuple[int, ...], dtype: Any, order: tuple[int, ...]) -> Array:
+        stored = self.bk.empty(tuple(shape[axis] for axis in order), dtype)
+        self.arguments.bind_entries(name, array := stored.transpose(*map(order.index, range(3))))
         return array
 
-    def run(self, *, n_lanes: int = 1, n_steps: int = 1, lane_rows: int = 0) -> None:
-        # A GPU's lanes take turns at the rows, so that neighbouring threads read neighbours.
-        gap = n_lanes if n_steps == 1 and not self.bk.on_host else 1
-        self.arguments.values.update(
-            n_problems=int(self.n_problems),
-            n_lanes=int(n_lanes),
-            n_steps=int(n_steps),
-            row_gap=int(gap),
-            lane_rows=int(lane_rows),
-            problems_lie_together=int(self.arguments.problems_lie_together),
-        )
-        self.kernel.run(self.arguments.values, self.bk)
-        for rows in self.arguments.rows:
+    def _room_for(self, output: Output, n_lanes: int) -> Array:
+        """Make an output (entries, problems, lanes or rows)."""
+        arguments = self.arguments
+        n_along = n_lanes * self.kernel.results_per_lane(output)
+        n_along = n_along if output.loop is None else arguments.n_rows
+        shape = (len(output.values), arguments.n_problems if output.varies else 1, n_along)
+        # Each thread of a CPU writes whole lanes. A GPU reduces along the last axis.
+        order = output.symbols.memory_order or ((2, 0, 1) if self.bk.on_host else (0, 1, 2))
+        return self._room(output.name, shape, output.symbols.dtype, order)
+
+    def _run_lanes(self, lanes: range) -> dict[Any, Array]:
+        arguments, bk, program = self.arguments, self.bk, self.program
+        arrays: dict[Any, Array] = {out: self._room_for(out, len(lanes)) for out in program.outputs}
+        for output, table in zip(program.products, self.kernel.tables, strict=True):
+            shape = (
+                table.n_sums,
+                arguments.n_problems,
+                len(lanes) * self.kernel.results_per_lane(output),
+            )
+            arrays[output] = self._room(output.name, shape, bk.dtype, (2, 1, 0))
+        if arrays:
+            self.kernel.run(arguments, lanes, self.n_lanes)
+        for output, array in arrays.items():
+            if output.reduction:
+                arrays[output] = _joined_lanes(array, output.reduction, bk)
+            elif output.loop is None:
+                arrays[output] = array[..., 0]
+        for rows in arguments.rows:
             if rows.progress:
-                rows.progress.expect(rows.n_problems * rows.n_rows)
-                rows.progress.advance(rows.n_problems * rows.n_rows)
+                done = rows.n_values * lanes.stop // self.n_lanes
+                rows.progress.advance(done - rows.n_values * lanes.start // self.n_lanes)
+        return arrays
+
+    def run(self) -> Any:
+        """Run the kernel, and return the function's result."""
+        arguments, bk, program, n_lanes = self.arguments, self.bk, self.program, self.n_lanes
+        if n_lanes > 1 and not program.splits:
+            raise UntraceableError("its problems are long, and their rows cannot be shared out")
+        for rows in arguments.rows:
+            if rows.progress:
+                rows.progress.expect(rows.n_values)
+        step = n_lanes
+        if program.products or (bk.on_host and not program.fills):
+            # Taking the lanes in rounds bounds the memory of their sums, and lets Ctrl-C through.
+            n_sums = _ROOM_PER_LANE + sum(len(out.values) for out in program.outputs)
+            for output, table in zip(program.products, self.kernel.tables, strict=True):
+                n_sums += table.n_sums * self.kernel.results_per_lane(output)
+            step = max(_FEWEST_LANES_AT_ONCE, bk.tile_elements // (n_sums * arguments.n_problems))
+        arrays = fold_pairwise(
+            (self._run_lanes(range(n_lanes)[k : k + step]) for k in range(0, n_lanes, step)),
+            lambda a, b: {
+                out: getattr(bk.xp, out.reduction)(a[out], b[out]) if out.reduction else a[out]
+                for out in a
+            },
+        )
+        return map_fields(lambda part: self._finished(part, arrays), program.result)
+
+    def _finished(self, part: Any, arrays: dict[Any, Array]) -> Array:
+        bk = self.bk
+        if isinstance(part, Field):
+            return self.arguments.fields[part.name]
+        if isinstance(part, ProductOutput):
+            places = self.kernel.tables[self.program.products.index(part)].places
+            return bk.take(arrays[part], places.ravel()).reshape(*places.shape, -1)
+        if isinstance(part, Output):
+            array = arrays[part]
+            shape = (*part.symbols.shape[:-1], array.shape[1])
+            return array if part.loop is not None else array.reshape(shape)
+        if part.size and (part == part.flat[0]).all():
+            return bk.full(part.shape, part.item(0), part.dtype)
+        return bk.from_numpy(part.copy())
+
+
+def _is_a_matrix_product(rows: Rows) -> bool:
+    """Tell whether many targets share a design, whose terms a kernel would make for each."""
+    return rows.n_problems > 1 and rows.shares_design and rows.x.operand.n_features > 0
 
 
 def fused(function: Callable[..., Result], *args: Any, **settings: Any) -> Result | None:
@@ -134,41 +198,20 @@ def fused(function: Callable[..., Result], *args: Any, **settings: Any) -> Resul
     Its arguments are `Rows`, records with the batch last, and hashable settings. It has `Rows`
     first, or the keyword `bk`. Each problem's result must follow from that problem alone.
     """
+    if _backend_of(args, settings).fusing is None:
+        return None
     try:
-        call = _Call(function, args, settings, 1)
-    except UntraceableError:
+        result: Result = _Call(function, args, settings).run()
+    except UntraceableError as reason:
+        _explain(function, reason)
         return None
-    bk, program = call.bk, call.program
-    if bk.on_host and {"minimum", "maximum"} & {output.reduction for output in program.outputs}:
-        # A compiled loop that passes NaN on takes these one value at a time, and NumPy by vectors.
-        return None
-    lane_rows = 1 if program.fills and program.splits and not bk.on_host else bk.fusing.lane_rows
-    n_lanes = max(1, -(-call.n_rows // lane_rows))
-    if n_lanes > 1 and not program.splits:
-        return None
-    arrays = {output: call.room_for(output, n_lanes) for output in program.outputs}
-    if arrays:
-        call.run(n_lanes=n_lanes)
-
-    def finished(part: Any) -> Array:
-        if isinstance(part, Field):
-            return call.arguments.fields[part.name]
-        if not isinstance(part, Output):
-            is_uniform = part.size and (part == part.flat[0]).all()
-            return (
-                bk.full(part.shape, part.item(0), part.dtype)
-                if is_uniform
-                else bk.from_numpy(part.copy())
-            )
-        array = arrays[part]
-        if part.loop is not None:
-            return array
-        if part.reduction and array.shape[-1] > 1:
-            array = getattr(bk.xp, _REDUCTIONS[part.reduction])(array, axis=-1)
-        return array.reshape(*part.symbols.shape[:-1], array.shape[1])
-
-    result: Result = map_fields(finished, program.result)
     return result
+
+
+def _explain(function: Callable[..., Any], reason: UntraceableError) -> None:
+    if os.environ.get("GRAMFIT_STRICT_JIT") == "1":
+        message = f"The step `{function.__name__.strip('_')}` was not compiled: {reason}."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def fusable(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -176,11 +219,7 @@ def fusable(function: Callable[Parameters, Result]) -> Callable[Parameters, Resu
 
     @functools.wraps(function)
     def run(*args: Any, **settings: Any) -> Result:
-        result = (
-            None
-            if _backend_of(args, settings).fusing is None
-            else fused(function, *args, **settings)
-        )
+        result = fused(function, *args, **settings)
         return function(*args, **settings) if result is None else result
 
     return run
@@ -211,17 +250,20 @@ def fused_steps(
     That state is (p, B). Given `Rows`, each step reads the next `batch_size` of them, and the
     result is the last state (p, B, 1). Otherwise it is every state: (p, B, steps).
     """
-    try:
-        call = _Call(step, args, settings, n_steps)
-    except UntraceableError:
+    bk, state = _backend_of(args, settings), args[-1]
+    if bk.fusing is None or batch_size > bk.fusing.lane_rows:
         return None
-    bk, state = call.bk, args[-1]
-    if batch_size > bk.fusing.lane_rows or state.shape[-1] < call.n_problems:
+    try:
+        call = _Call(step, args, settings, 1 if batch_size else n_steps)
+        if state.shape[-1] < call.arguments.n_problems or call.program.products:
+            raise UntraceableError("its problems share a state, or have too many terms")
+    except UntraceableError as reason:
+        _explain(step, reason)
         return None
     states = bk.empty((1 if batch_size else 1 + n_steps, *state.shape)).transpose(1, 2, 0)
     states[..., 0] = state
     later = states if batch_size else states[..., 1:]
-    call.bind(list(call.arguments.fields)[-1], states)
-    call.bind(call.program.outputs[0].name, later)
-    call.run(n_steps=n_steps, lane_rows=batch_size)
+    call.arguments.bind_entries(call.program.state, states)
+    call.arguments.bind_entries(call.program.outputs[0].name, later)
+    call.kernel.run(call.arguments, range(1), 1, n_steps=int(n_steps), lane_rows=int(batch_size))
     return later

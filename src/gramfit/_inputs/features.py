@@ -9,6 +9,7 @@ import numpy as np
 from gramfit._devices import HOST, Backend, run_within_memory, strides_of
 from gramfit._inputs.arrays import Values, as_values, is_labelled
 from gramfit._inputs.frames import (
+    WORTH_KEEPING_APART,
     Table,
     as_frame,
     column_names,
@@ -24,7 +25,7 @@ from gramfit._inputs.named import by_feature_names
 from gramfit._inputs.schema import Column, Schema, ordered
 from gramfit._inputs.terms import columns_used, parsed
 from gramfit._inputs.text import refuse_untidy
-from gramfit._passes.operand import Operand, as_days
+from gramfit._passes.operand import Columns, FrameOperand, Operand, as_days, column_of
 from gramfit._passes.rows import Category
 from gramfit._types import Array, Data
 
@@ -45,20 +46,17 @@ class UnseenLevelError(ValueError):
         return f'{self.found} Drop those rows, or pass unseen="nan" to `predict`.'
 
 
-class _Indicators(Operand):
+class _Indicators(FrameOperand):
     """Reads category codes as indicators, a block at a time."""
 
     def __init__(self, table: Table, schema: Schema) -> None:
-        columns = schema.spelled_out()
-        names = tuple(column.name for column in columns for _ in range(column.width))
-        super().__init__("X", table.array, HOST, has_features=True, column_names=names)
-        self.n_features = schema.n_features
-        self._table, self._schema, self._features = table, schema, schema.features_of()
-        self._codes: list[Any] = []
+        columns, codes = schema.spelled_out(), []
         for column, found in zip(columns, table.categories, strict=True):
             place = {label: code for code, label in enumerate(found.labels)} if found else {}
-            codes = [place.get(level, -1) for level in column.indicated]
-            self._codes.append(np.array(codes, np.intp)[:, None, None] if found else None)
+            codes.append(found and np.array([place.get(a, -1) for a in column.indicated], float))
+        names = tuple(column.name for column in columns for _ in range(column.width))
+        super().__init__("X", table.array, codes, names)
+        self._table, self._schema, self._features = table, schema, schema.features_of()
 
     @functools.cached_property
     def largest_category(self) -> Category | None:
@@ -67,11 +65,11 @@ class _Indicators(Operand):
             return None
         found = self._table.categories[j]
         columns = list(self._schema.spelled_out())
-        wanted = self._codes[j].ravel()
+        wanted = np.asarray(self._codes[j], np.intp)
         assert found is not None
         places = np.zeros(len(found.labels) + 1, np.intp)
         places[wanted], places[-1] = 1 + np.arange(len(wanted)), -1
-        codes = places[np.nan_to_num(self._table.array[:, j], nan=-1).astype(np.intp)]
+        codes = places[np.nan_to_num(self._vectors[j], nan=-1).astype(np.intp)]
         columns[j] = columns[j]._replace(levels=())
         rest = _Indicators(self._table, self._schema._replace(columns=tuple(columns)))
         return Category(
@@ -81,20 +79,6 @@ class _Indicators(Operand):
             subsets_by_code(codes, 1 + len(features)),
             rest,
         )
-
-    def as_stored(self, bk: Backend) -> None:
-        return None
-
-    def _decoded(self, block: Array) -> Array:
-        out = np.empty((self.n_features, *block.shape[:2]))
-        for j, (features, codes) in enumerate(zip(self._features, self._codes, strict=True)):
-            target = out[features.start : features.stop]
-            if codes is None:
-                target[...] = block[..., j]
-            elif len(codes):
-                np.equal(block[..., j], codes, out=target)
-                target[:, np.isnan(block[..., j])] = np.nan
-        return out.transpose(1, 2, 0)
 
 
 class Features(NamedTuple):
@@ -114,6 +98,8 @@ class Features(NamedTuple):
             return _Indicators(self.table, self.schema)
         names = tuple(self.schema.names) if self.schema.columns or self.schema.picked else None
         values = self.values
+        if isinstance(values.array, Columns):
+            return FrameOperand(values.name, values.array, [None] * values.shape[1], names)
         return Operand(
             values.name, values.array, values.source, has_features=True, column_names=names
         )
@@ -150,7 +136,7 @@ class Features(NamedTuple):
         assert found is not None
         levels = set(found.labels)
         if in_use is not None:
-            codes = self.table.array[in_use, j]
+            codes = column_of(self.table.array, j)[in_use]
             counts = np.bincount(codes[~np.isnan(codes)].astype(np.intp))
             levels = {found.labels[code] for code in np.flatnonzero(counts)}
         return Column(self.table.names[j] or "x0", ordered(levels, found.declared), found.declared)
@@ -163,7 +149,7 @@ class Features(NamedTuple):
         Unless these are the `whole` of the rows, few of them may well have a label each.
         """
         assert self.table is not None
-        columns, n_rows = list(self.schema.spelled_out()), len(self.table.array)
+        columns, n_rows = list(self.schema.spelled_out()), self.table.array.shape[0]
         n_rows = n_rows if in_use is None else int(in_use.sum())
         alone = [column.name for column in columns]
         if terms is not None:
@@ -218,7 +204,7 @@ class Features(NamedTuple):
         """Count dates from the schema's origins."""
         if not (dates := self._dates()):
             return self
-        array = self.table.array.copy(order="K") if self.table else np.empty(self.values.shape)
+        array = np.array(self.table.array) if self.table else np.empty(self.values.shape)
         for j, values in dates:
             array[..., j] = as_days(values - np.datetime64(self.schema.origins[j], "D"))
         table = self.table and self.table._replace(array=array)
@@ -229,8 +215,8 @@ class Features(NamedTuple):
         array = self.values.array
         if not self.values.source.same_place(HOST) or array.ndim > 2 or array.shape[1] < 2:
             return
-        for j in np.flatnonzero(np.isnan(array[0])):
-            if np.isnan(array[:, j]).all():
+        for j in range(array.shape[1]):
+            if np.isnan((column := column_of(array, j))[0]) and np.isnan(column).all():
                 raise ValueError(
                     f"Column {self.schema.names[j]!r} of `X` has no values, so every row would be "
                     "left out. Drop that column."
@@ -239,12 +225,12 @@ class Features(NamedTuple):
     def hidden_gaps(self) -> Any:
         """Return a mask for the gaps of categories that have no indicator to show them, or None."""
         lone = [j for j, column in enumerate(self.schema.columns or ()) if not column.width]
-        return np.isnan(self.values.array[:, lone]) if lone else None
+        return np.isnan([column_of(self.values.array, j) for j in lone]).T if lone else None
 
     def without_unseen(self, *, as_first: bool = False) -> "Features":
         """Turn levels that the schema lacks into gaps, or into the first level."""
         assert self.table is not None
-        array, categories = self.table.array.copy(order="K"), list(self.table.categories)
+        array, categories = np.array(self.table.array), list(self.table.categories)
         for j, (column, found) in enumerate(
             zip(self.schema.spelled_out(), categories, strict=True)
         ):
@@ -260,7 +246,7 @@ class Features(NamedTuple):
 
 
 def _from_frame(
-    name: str, frame: Any, schema: Schema | None, terms: Any, *, numbers_only: bool
+    name: str, frame: Any, schema: Schema | None, terms: Any, *, numbers_only: bool, joined: bool
 ) -> Features:
     given = [column or "x0" for column in column_names(frame)]
     picked = (
@@ -288,6 +274,8 @@ def _from_frame(
         )
     elif schema is None:
         schema = Schema(1, table.categories[0] and (Column("x0", ()),), table.flags, table.kinds)
+    if joined or (table.array.shape[0] < WORTH_KEEPING_APART or table.array.shape[1] < 2):
+        table = table._replace(array=np.asarray(table.array))
     shape = table.array.shape[:1] if is_series(frame) else table.array.shape
     return Features(Values(name, table.array, HOST), schema, shape, frame, table)
 
@@ -299,10 +287,12 @@ def read_features(
     name: str = "X",
     numbers_only: bool = False,
     terms: Any = None,
+    joined: bool = True,
 ) -> Features:
     """Read X. Given the `schema` of a model, X must have its columns.
 
-    Otherwise the columns that no term holds are left unread, if there are `terms`.
+    Otherwise the columns that no term holds are left unread, if there are `terms`. Unless they
+    must be `joined` as one array, a long frame's columns stay where they are, as `Columns`.
     """
     if isinstance(X, Features):
         return X
@@ -310,7 +300,7 @@ def read_features(
     frame = as_frame(name, X)
     if frame is not None:
         features = _from_frame(
-            name, frame, schema, None if schema else terms, numbers_only=numbers_only
+            name, frame, schema, None if schema else terms, numbers_only=numbers_only, joined=joined
         )
     else:
         if schema is not None and schema.has_categories:

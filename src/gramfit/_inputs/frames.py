@@ -13,10 +13,12 @@ from gramfit._inputs.coordinates import check_coordinates
 from gramfit._inputs.kinds import NUMBERS, UNKNOWN, ZONED_DATES, kind_of_array
 from gramfit._inputs.labels import Coded, code_objects
 from gramfit._inputs.text import refuse_unparsed
-from gramfit._passes.operand import as_days
+from gramfit._passes.operand import Columns, as_days
 from gramfit._types import Data
 
 LIBRARIES = ("pandas", "polars", "pyarrow")
+# With fewer rows, copying the columns together costs less than reading them one by one.
+WORTH_KEEPING_APART = 2**14
 
 
 class Categories(NamedTuple):
@@ -29,10 +31,10 @@ class Categories(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Columns of a frame as one array, in which a category is its codes and a gap is NaN."""
+    """Columns of a frame as numbers. A category is its codes, and a missing value is NaN."""
 
     array: Any
-    """(rows, columns)"""
+    """(rows, columns): a NumPy array, or `Columns` if they are not one block of memory."""
     names: tuple[str, ...]
     categories: tuple[Categories | None, ...]
     rounding: tuple[float, ...]
@@ -211,7 +213,7 @@ def series_to_numpy(series: Any) -> Any:
 def _read_numbers(column: str, series: Any) -> tuple[Any, str]:
     import narwhals as nw
 
-    if series.is_null().all() and not series.dtype.is_float():
+    if not series.dtype.is_float() and series.is_null().all():
         return np.full(len(series), np.nan), UNKNOWN
     if series.dtype.is_nested():
         raise TypeError(f"`{column}` holds {series.dtype}. Split it into columns of numbers.")
@@ -236,20 +238,25 @@ def _matching(name: str, frame: Any, wanted: Sequence[str]) -> list[int]:
 
 
 def _float_block(frame: Any) -> Any:
-    """Return (rows, columns) if all are one type of float, with no copy where that can be done."""
+    """Return (rows, columns) if all are one type of float, and joining them is free or cheap."""
     import narwhals as nw
 
-    if frame.implementation.is_pandas():
-        native = frame.to_native()
-        types = {native.dtype} if is_series(frame) else set(native.dtypes)
-        if types not in ({np.dtype(np.float64)}, {np.dtype(np.float32)}):
-            return None
-        block = native.to_numpy()
-    else:
+    if not frame.implementation.is_pandas():
         types = {frame.dtype} if is_series(frame) else set(frame.schema.dtypes())
-        if types not in ({nw.Float64()}, {nw.Float32()}):
+        if types not in ({nw.Float64()}, {nw.Float32()}) or len(frame) >= WORTH_KEEPING_APART:
             return None
-        block = frame.to_numpy()
+        return frame.to_numpy()[:, None] if is_series(frame) else frame.to_numpy()
+    native = frame.to_native()
+    types = {native.dtype} if is_series(frame) else set(native.dtypes)
+    if types not in ({np.dtype(np.float64)}, {np.dtype(np.float32)}):
+        return None
+    # One row shows whether pandas would have to copy the columns together.
+    is_one_block = is_series(frame) or np.may_share_memory(
+        *(native.iloc[:1].to_numpy() for _ in range(2))
+    )
+    if not is_one_block and len(native) >= WORTH_KEEPING_APART:
+        return None
+    block = native.to_numpy()
     return block[:, None] if block.ndim == 1 else block
 
 
@@ -290,13 +297,12 @@ def read_table(
         kinds.append(kind)
 
     types = [array.dtype if array.dtype.kind == "f" else np.dtype(np.float64) for array in arrays]
-    table = np.empty((len(arrays), len(frame)), np.result_type(np.float16, *set(types)))
-    for j, array in enumerate(arrays):
-        table[j] = as_days(array) if array.dtype.kind in "mM" else array
+    numbers = [as_days(array) if array.dtype.kind in "mM" else array for array in arrays]
+    table = Columns(tuple(numbers), len(frame), np.result_type(np.float16, *set(types)))
     dates = tuple((j, array) for j, array in enumerate(arrays) if array.dtype.kind == "M")
     rounding = tuple(float(np.finfo(dtype).eps) for dtype in types)
     flags = tuple(k for k, j in enumerate(places) if _holds_booleans(all_series[j]))
-    return Table(table.T, tuple(names), tuple(categories), rounding, tuple(kinds), flags, dates)
+    return Table(table, tuple(names), tuple(categories), rounding, tuple(kinds), flags, dates)
 
 
 def is_category(series: Any) -> bool:

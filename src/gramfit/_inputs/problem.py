@@ -71,8 +71,9 @@ def read_numbers(
     if frame is None:
         return as_values(name, data)
     table = read_table(name, frame, None if is_series(frame) else wanted, categorical=False)
+    array = np.asarray(table.array)
     kind = table.kinds[0] if len(set(table.kinds)) == 1 else UNKNOWN
-    return Values(name, table.array[:, 0] if is_series(frame) else table.array, HOST, None, kind)
+    return Values(name, array[:, 0] if is_series(frame) else array, HOST, None, kind)
 
 
 def read_weights(weights: Data, frame: Any, targets: tuple[str, ...] | None) -> Values:
@@ -192,7 +193,7 @@ def read_problem(
     `other_batches` are the leading axes of its other arguments, and `also_placed` is one that has
     a say in the backend.
     """
-    features = read_features(X, known.schema, terms=terms)
+    features = read_features(X, known.schema, terms=terms, joined=False)
     if not (known.schema or allow_empty or isinstance(X, Features)):
         features = features.near_origins(may_move=intercept and not fixed_origin)
     frames = {"X": features.frame}

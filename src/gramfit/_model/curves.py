@@ -269,7 +269,7 @@ def intervals_at(points: Points, curves: Curves, basis: Basis, *, observation: b
 
 def _set_aside(tile: Tile, curves: Curves, strays: Any, basis: Basis, bk: Backend) -> Array:
     """Tell which rows (B, m) lie beyond a robust fit's bounds, or are its strays."""
-    design = design_of(tile._replace(w=None), curves.scaling, basis, bk, constant_apart=True)
+    design = design_of(tile._replace(w=None), curves.scaling, basis, bk)
     missed = _in_y_units(design.y - design.times(curves.coef, bk.xp), curves.scaling)
     missed = missed if tile.w is None else missed * bk.xp.sqrt(tile.w)
     found = (missed < curves.bounds[0, :, None]) | (missed > curves.bounds[1, :, None])

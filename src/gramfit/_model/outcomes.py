@@ -37,9 +37,9 @@ def warn(message: str) -> None:
 def count_statuses(status: Array, count: int, bk: Backend = HOST) -> dict[Status, int]:
     """Count the problems of each status that occurs."""
     with bk.scope():
-        if not bk.any_true(status):
-            return {Status.OK: count}
-    codes = bk.to_numpy(status).ravel()
+        codes = bk.read_codes(status).ravel()
+    if not codes.any():
+        return {Status.OK: count}
     counts = np.bincount(codes) * (count // codes.size)
     return {Status(code): int(n) for code, n in enumerate(counts) if n}
 

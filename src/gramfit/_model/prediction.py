@@ -102,7 +102,7 @@ def evaluate(
 ) -> list[Array]:
     """Apply `function` at the rows of X. `arrange` makes results of its (outputs, ..., rows)."""
     check_groups_given(fitted, groups)
-    features = read_features(X, fitted.schema)
+    features = read_features(X, fitted.schema, joined=fitted.bk.tracks_gradient)
     if fitted.schema.has_categories and unseen == "raise":
         features.check_levels_are_known()
     elif fitted.schema.has_categories:

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +24,55 @@ def as_days(times: Any) -> Any:
     day = np.timedelta64(1, "D")
     rest = times % day
     return (times - rest) / day + rest.astype("m8[ns]") / day
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A table (rows, columns) whose columns are separate vectors, as a data frame's often are."""
+
+    vectors: tuple[Any, ...]
+    n_rows: int
+    dtype: Any
+    """The float type that holds them all."""
+    ndim = 2
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape that the joined array would have."""
+        return self.n_rows, len(self.vectors)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if len(self.vectors) == 1:
+            return np.array(self.vectors[0][:, None], dtype or self.dtype, copy=copy)
+        return np.array(self.vectors, dtype or self.dtype).reshape(self.shape[::-1]).T
+
+
+def column_of(table: Any, j: int) -> Any:
+    """Return one column of an array (rows, columns), or of `Columns`."""
+    return table.vectors[j] if isinstance(table, Columns) else table[:, j]
+
+
+class StoredArrays(NamedTuple):
+    """The memory of an operand, as a kernel reads it."""
+
+    arrays: tuple[Array, ...]
+    """One array (*problems, rows, ...), or one for each column of a frame."""
+    codes: tuple[Array | None, ...] = ()
+    """For each column that is a category, the code that each of its indicators stands for."""
+
+
+def features_from_columns(
+    columns: list[Array], codes: Sequence[Array | None], bk: Backend
+) -> Array:
+    """Stack columns (B, m) as features (features, B, m). Codes (k, 1, 1) make k indicators."""
+    parts = []
+    for column, own in zip(map(bk.floats, columns), codes, strict=True):
+        if own is None:
+            parts.append(column[None, ...])
+        else:
+            # Subtracting a column from itself keeps the NaN of a missing value.
+            parts.append(bk.floats(column == own) + (column - column))
+    return bk.xp.concat(parts)
 
 
 class Operand:
@@ -64,9 +115,9 @@ class Operand:
         axes = [axis for axis in zip(self.batch, strides, strict=False) if axis[0] > 1]
         return all(outer == n * inner for (_, outer), (n, inner) in itertools.pairwise(axes))
 
-    def as_stored(self, bk: Backend) -> Array | None:
-        """Return the array (*problems, rows, ...), if `bk` can read it as it lies."""
-        return self._array if bk.same_place(self.source) else None
+    def as_stored(self, bk: Backend) -> StoredArrays | None:
+        """Return the operand's memory, if `bk` can read it as it lies."""
+        return StoredArrays((self._array,)) if bk.same_place(self.source) else None
 
     def _decoded(self, block: Array) -> Array:
         return as_days(block) if self.source is HOST and block.dtype.kind in "mM" else block
@@ -99,6 +150,30 @@ class Operand:
             lead = (axis[:, None] for axis in np.unravel_index(np.asarray(ids), self._lead))
             block = source.gather(array, (*lead, rows))
         return self._decoded(block)
+
+
+class FrameOperand(Operand):
+    """The features of a data frame. Each column is read where it lies, a block at a time."""
+
+    def __init__(
+        self, name: str, table: Any, codes: Sequence[Array | None], names: tuple[str, ...] | None
+    ) -> None:
+        """Take each column's `codes`, as `StoredArrays` holds them."""
+        self.name, self.source, self.column_names, self._codes = name, HOST, names, tuple(codes)
+        self.has_features, self.batch_ends_in_columns = True, False
+        self.batch, self.count, self.n_rows = (), 1, table.shape[0]
+        self.n_features = sum(1 if own is None else len(own) for own in codes)
+        self._vectors = [column_of(table, j) for j in range(len(codes))]
+
+    def as_stored(self, bk: Backend) -> StoredArrays | None:
+        """Return the columns, if `bk` is the host."""
+        arrays = tuple(vector[None, :, None] for vector in self._vectors)
+        return StoredArrays(arrays, self._codes) if bk.same_place(HOST) else None
+
+    def _block(self, ids: Selection, rows: slice | Indices) -> Array:
+        columns = [np.atleast_2d(vector[rows]) for vector in self._vectors]
+        codes = [own if own is None else own[:, None, None] for own in self._codes]
+        return features_from_columns(columns, codes, HOST).transpose(1, 2, 0)
 
 
 def broadcast_ids(own: tuple[int, ...], batch: tuple[int, ...]) -> Selection:

@@ -50,6 +50,13 @@ def map_fields(function: Callable[..., Any], first: Record, *others: Any) -> Rec
     return rebuilt  # type: ignore[no-any-return]
 
 
+def batch_length(record: Any) -> int:
+    """Return the number of problems that a record holds."""
+    if isinstance(record, tuple):
+        return max([batch_length(field) for field in record if field is not None], default=1)
+    return int(record.shape[-1]) if getattr(record, "ndim", 0) else 1
+
+
 def as_index(ids: Selection) -> slice | Indices:
     """Return a selection in the form that arrays take."""
     return slice(ids.start, ids.stop) if isinstance(ids, range) else ids

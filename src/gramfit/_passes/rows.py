@@ -132,6 +132,11 @@ class Rows(NamedTuple):
         return cls(bk, max(len(view.ids) for view in views if view), x.n_rows, *views)
 
     @property
+    def n_values(self) -> int:
+        """The number of rows in all the problems."""
+        return int(self.subsets.lengths.sum()) if self.subsets else self.n_problems * self.n_rows
+
+    @property
     def weighted(self) -> bool:
         """Whether tiles may carry weights."""
         return bool(self.w or self.masks or self.gaps or self.subsets or not self.n_rows)

@@ -35,6 +35,8 @@ def tile_grid(
 
     Each row needs `width` values of working memory: once if `shared`, otherwise per problem.
     """
+    if rows.bk.tracer:
+        return [range(1)], [range(1)]
     budget, n_rows = rows.bk.tile_elements, max(rows.n_rows, 1)
     each = (
         (width + _COPIES_OF_TARGETS * rows.n_problems)
@@ -163,11 +165,12 @@ def fill_tiles(
     """
     bk, xp = rows.bk, rows.bk.xp
     problem_runs, row_runs = grid
-    shape = (n_outputs, rows.n_problems, rows.n_rows)
     if bk.tracer:
-        traced = function(bk.tracer.any_row(rows), range(1), range(1), bk.empty(shape, dtype))
+        out = bk.empty((n_outputs, 1, 1), dtype)
+        traced = function(bk.tracer.any_row(rows), range(1), range(1), out)
         traced.memory_order = order
         return traced
+    shape = (n_outputs, rows.n_problems, rows.n_rows)
     if not all(shape):
         return bk.empty(shape, dtype)
 

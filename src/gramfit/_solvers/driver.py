@@ -49,6 +49,7 @@ from gramfit._sums.moments import sum_moments
 from gramfit._sums.resolution import resolution_of
 from gramfit._sums.rounding import summation_error
 from gramfit._sums.scaling import no_scaling
+from gramfit.kernels._cholesky import SMALL_MATRIX
 
 Step = Callable[[Task, Any], Solution]
 """Takes some problems, and their solutions so far if there are any."""
@@ -66,8 +67,7 @@ def escalate(task: Task, steps: Mapping[Stage, Step], *, to_the_end: bool = Fals
     """
     bk, count = task.bk, task.n_problems
     solution = next(iter(steps.values()))(task, None)
-    while bk.any_true(solution.pending):
-        pending = bk.to_numpy(solution.pending)
+    while (pending := bk.read_codes(solution.pending)).any():
         stage = next((stage for stage in steps if (pending == stage).any()), None)
         if stage is None:
             assert not to_the_end, f"no step for {Stage(pending.max()).name}"
@@ -130,8 +130,10 @@ def _from_sample(sample: Rows, rows: Rows, *given: Any, basis: Basis, goal: Goal
 
 
 def _in_one_kernel(task: Task) -> Solution | None:
-    rows, basis, fusing = task.rows, task.basis, task.bk.fusing
-    if not fusing or rows.n_rows > fusing.lane_rows or takes_newton_basis(basis):
+    rows, basis, bk = task.rows, task.basis, task.bk
+    if not bk.compiles(rows.n_values * (basis.n_terms + 2)) or takes_newton_basis(basis):
+        return None
+    if rows.n_rows > bk.fusing.lane_rows or basis.size > SMALL_MATRIX:
         return None
     given = task.ridge, task.rounding, summation_error(rows, no_scaling(basis, task.bk), basis)
     return fused(

@@ -72,7 +72,7 @@ class _Slab:
 
         def of_tile(tile: Tile, run: range) -> Array:
             scaling, coef = pick((solution.scaling, solution.coef), run, bk)
-            design = design_of(tile._replace(w=None), scaling, basis, bk, constant_apart=True)
+            design = design_of(tile._replace(w=None), scaling, basis, bk)
             missed = design.y - design.times(coef, bk.xp)
             missed = missed if scaling.y_scale is None else missed * scaling.y_scale[:, None]
             return (

@@ -67,12 +67,10 @@ class Absorbed:
         is_plain = (
             rows.subsets is None and rows.shuffle is None and rows.step == 1 and basis.n_features
         )
-        category = (
-            rows.x.operand.largest_category
-            if is_plain and rows.n_rows == rows.x.operand.n_rows
-            else None
-        )
-        if category is None or (category.has_gaps and not (with_gaps or "x" in rows.gaps)):
+        category = rows.x.operand.largest_category if is_plain else None
+        if category is None or rows.n_rows != rows.x.operand.n_rows:
+            return None
+        if category.has_gaps and not (with_gaps or "x" in rows.gaps):
             return None
         is_crossed = category.features.start in basis.crossed
         return (

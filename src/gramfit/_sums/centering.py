@@ -100,7 +100,7 @@ def _scaled_sums(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) -> 
     xp, root = bk.xp, root_weights(tile, scaling, bk)
     x, y = scaled_features(tile, scaling, bk), scaled_target(tile, scaling, bk)
     x, y = (x, y) if root is None else (x * root, y * root)
-    root = bk.ones_row(y.shape[-1]) if root is None else root
+    root = bk.full((1, y.shape[-1]), 1.0) if root is None else root
     crossed = (
         bk.take(x, basis.crossed_index) if len(basis.crossed) > 1 and not basis.chosen else None
     )

@@ -10,31 +10,20 @@ from gramfit._passes.records import copied
 from gramfit._passes.rows import Tile
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array
-from gramfit.kernels._algebra import apply_to_rows, dot_over_rows, stack_rows, sum_over_terms
+from gramfit.kernels._algebra import apply_to_rows, sum_over_terms
 
 
 class Design(NamedTuple):
     """The system `columns @ coef = y` of one tile, with each row times the root of its weight."""
 
     columns: Array
-    """(p, B, m), or (p - 1, B, m) if the constant is kept apart."""
-    y: Array | None
-    """(B, m)"""
-    constant: Array | None = None
-    """(B, m). Linear terms can then stay in the input's layout, which saves turning them."""
+    """(p, B, m)"""
+    y: Array
+    """(B, m), or None when there is no target."""
 
     def times(self, coef: Array, xp: Namespace) -> Array:
         """Return the design times coefficients (p, B): (B, m)."""
-        if self.constant is None:
-            return sum_over_terms(coef, self.columns, xp)
-        return sum_over_terms(coef[1:, :], self.columns, xp) + coef[0, :, None] * self.constant
-
-    def transposed_times(self, values: Array, xp: Namespace) -> Array:
-        """Return the transposed design times values (B, m): (p, B)."""
-        products = dot_over_rows(self.columns, values, xp)
-        if self.constant is None:
-            return products
-        return stack_rows([dot_over_rows(self.constant[None, ...], values, xp), products], xp)
+        return sum_over_terms(coef, self.columns, xp)
 
 
 def _standardized(
@@ -83,7 +72,7 @@ def with_weights(tile: Tile, scaling: Scaling, bk: Backend) -> Tile:
     """Spell out weights of 1 if the scaling has a unit for them, as that of merged rows does."""
     if tile.w is not None or scaling.w_scale is None:
         return tile
-    return tile._replace(w=bk.ones_row(tile.x.shape[-1]))
+    return tile._replace(w=bk.full((1, tile.x.shape[-1]), 1.0))
 
 
 def _expanded(tile: Tile, root: Array | None, scaling: Scaling, basis: Basis, bk: Backend) -> Array:
@@ -91,19 +80,16 @@ def _expanded(tile: Tile, root: Array | None, scaling: Scaling, basis: Basis, bk
     x = tile.x
     own = [part.shape[-1] for part in (scaling.center, *scaling.shape) if part is not None]
     count = max(x.shape[1], *own, 1 if root is None else root.shape[0])
-    terms = bk.scratch((1 + basis.n_terms, count, x.shape[2]), "terms")
+    shape = (1 + basis.n_terms, count, x.shape[2])
+    # Linear terms keep the layout of the input, which saves transposing it.
+    terms = bk.scratch(shape, "terms") if basis.crossed else bk.scratch_like(x, shape, "terms")
     terms = bk.put(terms, (0, ...), 1.0 if root is None else root)
     if not basis.n_features:
         return terms
     features = (slice(1, 1 + basis.n_features), ...)
-    if root is None and scaling.shape.is_plain:
-        if scaling.scale is None and (basis.crossed or not is_row_major(x)):
-            terms = bk.compute_into(terms, features, "subtract", x, scaling.center[..., None])
-        else:
-            # A large block is quicker to read in its own order, and then turn in cache.
-            terms = bk.put(terms, features, scaled_features(tile, scaling, bk))
+    if root is None and scaling.shape.is_plain and scaling.scale is None:
+        terms = bk.compute_into(terms, features, "subtract", x, scaling.center[..., None])
         return fill_products(terms, basis, bk)
-
     first = scaled_features(tile, scaling, bk)
     if basis.crossed:
         mixed = mixed_features(first, scaling.shape, basis, bk)
@@ -117,24 +103,12 @@ def _expanded(tile: Tile, root: Array | None, scaling: Scaling, basis: Basis, bk
     return fill_products(terms, basis, bk, lambda k: scaling.shape.factor(k, mixed))
 
 
-def design_of(
-    tile: Tile, scaling: Scaling, basis: Basis, bk: Backend, *, constant_apart: bool = False
-) -> Design:
-    """Return a tile's design. With `constant_apart`, a linear one may keep its constant apart."""
+def design_of(tile: Tile, scaling: Scaling, basis: Basis, bk: Backend) -> Design:
+    """Return a tile's design."""
     root = root_weights(tile, scaling, bk)
     y = None if tile.y is None else scaled_target(tile, scaling, bk)
     y = y if root is None or y is None else y * root
-    if not basis.is_linear or (basis.intercept and not constant_apart):
-        return Design(_expanded(tile, root, scaling, basis, bk)[int(not basis.intercept) :, ...], y)
-    if root is None and not basis.intercept and scaling.scale is None:
+    if basis.is_linear and not basis.intercept and root is None and scaling.scale is None:
+        # With no intercept there is no centre either.
         return Design(bk.floats(tile.x), y)
-    columns = scaled_features(tile, scaling, bk)
-    if root is None:
-        return Design(columns, y, bk.ones_row(columns.shape[-1]) if basis.intercept else None)
-    # Autograd keeps both operands of this product.
-    columns = (
-        columns * root
-        if bk.tracks_gradient
-        else bk.compute_into(columns, ..., "multiply", columns, root)
-    )
-    return Design(columns, y, root if basis.intercept else None)
+    return Design(_expanded(tile, root, scaling, basis, bk)[int(not basis.intercept) :, ...], y)

@@ -25,10 +25,8 @@ _WORTH_NESTING = 8
 class _Nesting(NamedTuple):
     lower: Basis
     n_below: int
-    cells: Indices
-    """The place in C of each term of the highest degree."""
     terms: Indices
-    """The reverse. A cell with no term points past the last."""
+    """The term of the highest degree in each cell of C. A cell with none points past the last."""
 
 
 @functools.lru_cache(maxsize=64)
@@ -41,7 +39,7 @@ def _nesting(basis: Basis) -> _Nesting | None:
     cells = top.places * n_below + top.sources
     terms = np.full(len(basis.crossed) * n_below, len(cells))
     terms[cells] = np.arange(len(cells))
-    return _Nesting(replace(basis, degree=basis.degree - 1), n_below, cells, terms)
+    return _Nesting(replace(basis, degree=basis.degree - 1), n_below, terms)
 
 
 class NestedDesign(NamedTuple):
@@ -70,12 +68,6 @@ class NestedDesign(NamedTuple):
         highest = dot_over_terms(self.factors, xp.matmul(matrix, self._below), xp)
         return self.lower.times(coef[:size, :], xp) + highest
 
-    def transposed_times(self, values: Array, xp: Namespace) -> Array:
-        """Return the transposed design times values (1, m): (p, 1)."""
-        matrix = xp.matmul(self.factors * values, self._below.T)
-        top = self.bk.take(xp.reshape(matrix, (-1, 1)), self.nesting.cells)
-        return xp.concat([self.lower.transposed_times(values, xp), top])
-
 
 def terms_held(basis: Basis, n_problems: int) -> int:
     """Return how many values `design_to_multiply` holds for each row."""
@@ -86,11 +78,11 @@ def terms_held(basis: Basis, n_problems: int) -> int:
 def design_to_multiply(
     tile: Tile, scaling: Scaling, coef: Array, basis: Basis, bk: Backend
 ) -> Design | NestedDesign:
-    """Return a tile's design, in the cheapest form that can multiply `coef` and residuals."""
+    """Return a tile's design, in the cheapest form that can multiply `coef`."""
     counts = [array.shape[-2] for array in tile if array is not None]
     nesting = _nesting(basis) if max(coef.shape[-1], *counts) == 1 else None
     if nesting is None:
-        return design_of(tile, scaling, basis, bk, constant_apart=True)
+        return design_of(tile, scaling, basis, bk)
     lower = design_of(tile, scaling, nesting.lower, bk)
     mixed = mixed_features(scaled_features(tile, scaling, bk), scaling.shape, basis, bk)
     return NestedDesign(lower, scaling.shape.factor(basis.degree - 1, mixed)[:, 0, :], nesting, bk)

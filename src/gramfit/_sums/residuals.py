@@ -14,6 +14,7 @@ from gramfit._sums.absorbed import Absorbed
 from gramfit._sums.design import design_of, with_weights
 from gramfit._sums.nested import design_to_multiply, terms_held
 from gramfit._sums.powers_of_two import split_high
+from gramfit._sums.products import sum_times
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array
 from gramfit.kernels._algebra import dot_over_rows, sum_over_terms
@@ -34,9 +35,9 @@ class Residuals(NamedTuple):
 def _tile_residuals(
     tile: Tile, scaling: Scaling, coef: Array, *, with_y: bool, basis: Basis, bk: Backend
 ) -> Residuals:
-    xp, design = bk.xp, design_to_multiply(tile, scaling, coef, basis, bk)
+    xp, design = bk.xp, design_of(tile, scaling, basis, bk)
     residual = (design.y if with_y else 0.0) - design.times(coef, xp)
-    return Residuals(design.transposed_times(residual, xp), xp.vecdot(residual, residual))
+    return Residuals(sum_times(design.columns, residual, bk), xp.vecdot(residual, residual))
 
 
 @compiled
@@ -90,15 +91,21 @@ def _summed(
 
 
 @fusable
+def _residual_sums(
+    rows: Rows, scaling: Scaling, coef: Array, basis: Basis, *, with_y: bool
+) -> Residuals:
+    function = partial(_tile_residuals, with_y=with_y, basis=basis)
+    sums: Residuals = _summed(rows, scaling, coef, basis.size + 2, function)
+    return sums
+
+
 def sum_residuals(
     rows: Rows, scaling: Scaling, coef: Array, basis: Basis, *, with_y: bool = True
 ) -> Residuals:
     """Read the rows once. Without `with_y` the target is zero, which gives -gram @ coef."""
     if split := Absorbed.of(rows, basis):
         return Residuals(*split.residuals(scaling, coef, partial(sum_residuals, with_y=with_y)))
-    function = partial(_tile_residuals, with_y=with_y, basis=basis)
-    sums: Residuals = _summed(rows, scaling, coef, terms_held(basis, rows.n_problems) + 2, function)
-    return sums
+    return _residual_sums(rows, scaling, coef, basis, with_y=with_y)
 
 
 @compiled
@@ -109,12 +116,16 @@ def _tile_squares(tile: Tile, scaling: Scaling, coef: Array, *, basis: Basis, bk
 
 
 @fusable
+def _squares(rows: Rows, scaling: Scaling, coef: Array, basis: Basis) -> Array:
+    width = terms_held(basis, rows.n_problems) + 2
+    return _summed(rows, scaling, coef, width, partial(_tile_squares, basis=basis))
+
+
 def residual_squares(rows: Rows, scaling: Scaling, coef: Array, basis: Basis) -> Array:
     """Read the rows once, for the residual sum of squares alone: (B,)."""
     if Absorbed.of(rows, basis):
         return sum_residuals(rows, scaling, coef, basis).rss
-    width = terms_held(basis, rows.n_problems) + 2
-    return _summed(rows, scaling, coef, width, partial(_tile_squares, basis=basis))
+    return _squares(rows, scaling, coef, basis)
 
 
 def sum_extended_residuals(rows: Rows, scaling: Scaling, coef: Array, basis: Basis) -> Residuals:

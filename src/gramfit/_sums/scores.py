@@ -16,6 +16,7 @@ from gramfit._passes.rows import Rows, Subsets, Tile, count_rows
 from gramfit._passes.slabs import map_slabs
 from gramfit._passes.tiling import add_records, fold_pairwise, reduce_tiles, tile_grid
 from gramfit._sums.design import design_of, with_weights
+from gramfit._sums.products import sum_products, sum_times
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array, Indices, Selection
 from gramfit.kernels._algebra import apply_to_rows, outer_over_rows, sum_squares
@@ -67,7 +68,7 @@ def independent_products(rows: Rows, fit: ScoredFit, *, power: int, basis: Basis
 
     def products(tile: Tile, ids: range) -> Array:
         scores = _scores(tile, pick(fit, ids, bk), power=power, basis=basis, bk=bk)
-        return outer_over_rows(scores, scores, bk.xp)
+        return sum_products(scores, scores, bk)
 
     return reduce_tiles(rows, tile_grid(rows, 6 * basis.size, min_rows=basis.size), products)
 
@@ -104,9 +105,9 @@ def _summed_scores(rows: Rows, scaling: Scaling, coef: Array, basis: Basis) -> t
 
     def sums(tile: Tile, ids: range) -> tuple[Array, Array]:
         own = pick(scaling, ids, bk)
-        design = design_of(with_weights(tile, own, bk), own, basis, bk, constant_apart=True)
+        design = design_of(with_weights(tile, own, bk), own, basis, bk)
         residuals = design.y - design.times(pick(coef, ids, bk), xp)
-        return design.transposed_times(residuals, xp), count_rows(tile, bk)
+        return sum_times(design.columns, residuals, bk), count_rows(tile, bk)
 
     return reduce_tiles(rows, tile_grid(rows, 4 * basis.size), sums)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gramfit._basis.gram_plan import MomentPairs, moment_pairs
+from gramfit._basis.gram_plan import ProductPlan, gram_plan
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
 from gramfit._passes.records import map_fields, padded
@@ -32,8 +32,8 @@ class Sums(NamedTuple):
     """Each term times y, then y times y."""
 
 
-def _pairs(basis: Basis) -> MomentPairs:
-    return moment_pairs(basis, repeats=basis.intercept and not (basis.flags or basis.chosen))
+def _plan(basis: Basis) -> ProductPlan:
+    return gram_plan(basis, monomials=basis.intercept and not basis.flags)[1]
 
 
 def running_error(length: int) -> SummationError:
@@ -104,7 +104,7 @@ def _totals(
     tile: Tile, center: Array, y_center: Array, basis: Basis, bk: Backend, *, logs: bool
 ) -> list[Array]:
     """Return running totals within blocks, of `Sums.products` and `Sums.targets`."""
-    xp, length, (left, right, _) = bk.xp, tile.y.shape[-1], _pairs(basis)
+    xp, length, (left, right) = bk.xp, tile.y.shape[-1], _plan(basis).distinct_pairs
     # Padding to whole runs costs less here than once the values have multiplied.
     tile = map_fields(
         lambda a: padded(a, length + -length % RUN * (length > 2 * RUN), -1, bk), tile
@@ -142,7 +142,8 @@ def window_sums(rows: Rows, problems: range, blocks: Blocks, basis: Basis) -> Su
 
 def as_moments(sums: Sums, basis: Basis, bk: Backend) -> tuple[Moments, Scaling, Array | None]:
     """Unpack sums. Also returns the weights' logarithms."""
-    xp, (left, _, layout) = bk.xp, _pairs(basis)
+    xp, plan = bk.xp, _plan(basis)
+    left, layout = plan.distinct, plan.among_distinct
     gram = xp.reshape(bk.take(sums.products, layout), (basis.size, basis.size, -1))
     n_obs = xp.astype(sums.products[len(left), :], bk.int_dtype)
     logs = sums.products[-1, :] if sums.products.shape[0] > len(left) + 1 else None

@@ -1,4 +1,4 @@
-"""`RawKernel`: CUDA source, built by the host's compiler and run one thread after another."""
+"""`RawKernel`: CUDA source, built by the host's compiler. Each thread is a coroutine."""
 
 import ctypes
 import hashlib
@@ -18,23 +18,52 @@ launched = set()
 """The source of each kernel that has run."""
 
 _CUDA_IN_C = """
+#define _XOPEN_SOURCE 600
 #include <stdbool.h>
+#include <stdlib.h>
+#include <ucontext.h>
+#define __launch_bounds__(n)
+#define __shared__ static _Thread_local
 #define __global__ static
 #define __device__
 #define sqrt __builtin_sqrt
+#define trunc __builtin_trunc
 #define log __builtin_log
 #define fabs __builtin_fabs
 #define min(a, b) ((a) < (b) ? (a) : (b))
 #define __longlong_as_double(bits) ((union { long long i; double d; }){bits}.d)
 static _Thread_local struct { unsigned x; } blockIdx, blockDim, threadIdx;
+static _Thread_local ucontext_t scheduler, *running;
+static _Thread_local bool is_waiting;
+static void __syncthreads(void) { is_waiting = true; swapcontext(running, &scheduler); }
 """
 _C_TYPES = {ndarray: "void *", np.float64: "double", np.int64: "long long"}
-# Threads run backwards, as a card promises no order.
+# Threads run backwards, as a card promises no order. Each runs until its next barrier.
 _LAUNCHER = """
-void launch(unsigned n_blocks, unsigned n_threads, long long *given) {
-    blockDim.x = n_threads;
-    for (blockIdx.x = n_blocks; blockIdx.x--;)
-        for (threadIdx.x = n_threads; threadIdx.x--;) %s(%s);
+static _Thread_local long long *given;
+static void one_thread(void) { %s(%s); }
+void launch(unsigned n_blocks, unsigned n_threads, long long *parameters) {
+    enum { STACK = 1 << 16, HAS_BARRIERS = %d };
+    ucontext_t *threads = calloc(n_threads, sizeof(ucontext_t));
+    char *stacks = malloc((size_t)n_threads * STACK);
+    given = parameters, blockDim.x = n_threads;
+    for (blockIdx.x = n_blocks; blockIdx.x--;) {
+        for (threadIdx.x = n_threads; threadIdx.x--;) {
+            if (!HAS_BARRIERS) { one_thread(); continue; }
+            getcontext(running = threads + threadIdx.x);
+            running->uc_stack = (stack_t){.ss_sp = stacks + threadIdx.x * STACK, .ss_size = STACK};
+            running->uc_link = &scheduler;
+            makecontext(running, one_thread, 0);
+        }
+        for (unsigned n_waiting = HAS_BARRIERS; n_waiting;) {
+            n_waiting = 0;
+            for (threadIdx.x = n_threads; threadIdx.x--; n_waiting += is_waiting)
+                is_waiting = false, swapcontext(&scheduler, running = threads + threadIdx.x);
+            // On a card, a barrier that only some threads reach is undefined.
+            if (n_waiting && n_waiting < n_threads) abort();
+        }
+    }
+    free(threads), free(stacks);
 }
 """
 
@@ -55,14 +84,16 @@ def _built(text):
 class RawKernel:
     def __init__(self, code, name):
         self._code = code
-        parameters = re.search(rf"void {name}\((.*)\) {{", code)[1].split(", ")
+        parameters = re.search(rf" {name}\((.*)\) {{", code)[1].split(", ")
         self._types = [
             ndarray if "*" in text else np.float64 if text.startswith("double") else np.int64
             for text in parameters
         ]
         given = ", ".join(f"(({_C_TYPES[t]} *)given)[{k}]" for k, t in enumerate(self._types))
         body = code.replace('extern "C" ', "")
-        self._launch = _built(_CUDA_IN_C + body + _LAUNCHER % (name, given)).launch
+        self._launch = _built(
+            _CUDA_IN_C + body + _LAUNCHER % (name, given, "__syncthreads" in code)
+        ).launch
 
     def __call__(self, grid, block, args):
         # CuPy checks nothing here, and passes the bytes of each argument as they are.

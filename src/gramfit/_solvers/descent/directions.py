@@ -47,7 +47,7 @@ def _largest_row(objective: Objective) -> Array:
 def _for_a_kernel(linear: Callable[[Array], Array], objective: Objective) -> Any:
     """Return a linear map's matrices (p, p, B), where a kernel could use them. Else the map."""
     bk, size = objective.bk, objective.basis.size
-    if not bk.fusing or size > SMALL_MATRIX:
+    if not bk.compiles(objective.rows.n_values * (size + 1)) or size > SMALL_MATRIX:
         return linear
     units = bk.eye(size)[..., None] + bk.full((objective.rows.n_problems,), 0.0)
     return bk.xp.stack([linear(units[k, ...]) for k in range(size)], axis=1)

@@ -58,7 +58,7 @@ def _one_batch(
     def sums(tile: Tile, _: range) -> tuple[Array, Array]:
         design = design_of(tile, scaling or no_scaling(basis, bk), basis, bk)
         gradient = _batch_gradient(design.columns, design.y if with_y else None, coef, xp)
-        return gradient, bk.full((1,), float(rows.n_rows))
+        return gradient, bk.full((1,), float(tile.x.shape[-1]))
 
     return advance(coef, *reduce_tiles(rows, tile_grid(rows, basis.size), sums), given, xp)
 
@@ -80,7 +80,7 @@ class Epoch(NamedTuple):
         """
         bk, size = self.rows.bk, self.batch_size
         rows = self.rows._replace(shuffle=self.rng.permutation(self.rows.n_rows), progress=None)
-        if bk.fusing and not any(map(callable, given)):
+        if not any(map(callable, given)):
             settings: Any = {"advance": advance, "with_y": with_y, "basis": self.basis}
             steps = {"n_steps": -(-rows.n_rows // size), "batch_size": size}
             last = fused_steps(_one_batch, rows, self.scaling, given, coef, **steps, **settings)

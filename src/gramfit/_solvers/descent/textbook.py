@@ -107,7 +107,7 @@ def _on_the_gram_matrix(
         # Descent runs on the move from here, whose rounding shrinks as the steps do.
         cross, count = apply_transposed(upper, residual, xp).T, min(_STEPS_AT_ONCE, n_steps - done)
         given = batch_last(gram, xp), cross.T, rate, start.T
-        if bk.fusing and (path := fused_steps(_one_step, *given, n_steps=count, bk=bk)) is not None:
+        if (path := fused_steps(_one_step, *given, n_steps=count, bk=bk)) is not None:
             moves = xp.permute_dims(path, (0, 2, 1))
         else:
             moves = _some_steps(gram, cross, rate[:, None], start, n_steps=count, bk=bk)

@@ -1,0 +1,1 @@
+"""Programs as CUDA C. Only numbers and our own names enter the source."""
