@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gramfit._devices import Backend, compiled, run_within_memory
+from gramfit._fusing.launch import fusable
 from gramfit._inputs.arrays import choose_backend, is_labelled
 from gramfit._inputs.coordinates import check_coordinates, coords_of, with_labels
 from gramfit._inputs.frames import as_frame, check_indexes, column_names
@@ -57,8 +58,7 @@ def _pair_rows(y: Data, pred: Data, axis: int | None) -> tuple[Rows, tuple[int, 
 
 
 def _gaps(tile: Tile, bk: Backend) -> Array:
-    out = bk.scratch_like(tile.y, tile.y.shape, "target")
-    gaps = bk.compute_into(out, ..., "subtract", bk.floats(tile.y), tile.x[0, ...])
+    gaps = bk.floats(tile.y) - tile.x[0, ...]
     return gaps if tile.w is None else bk.keep_where(tile.w != 0, gaps)
 
 
@@ -69,17 +69,23 @@ def _tile_sums(tile: Tile, unit: Array, *, squared: bool, bk: Backend) -> tuple[
     return total, count_rows(tile, bk)
 
 
+@fusable
+def _total_error(rows: Rows, unit: Array, *, squared: bool) -> tuple[Array, Array]:
+    bk = rows.bk
+    return reduce_tiles(
+        rows,
+        tile_grid(rows, 4, shared=True),
+        lambda tile, ids: _tile_sums(tile, pick(unit, ids, bk), squared=squared, bk=bk),
+    )
+
+
 def _mean_error(rows: Rows, *, squared: bool) -> tuple[Array, Array, Array]:
     """Return the mean absolute or squared error, the unit that it is in, and the count of rows."""
     bk = rows.bk
     grid = tile_grid(rows, 4, shared=True)
 
     def mean(unit: Array) -> tuple[Array, Array]:
-        total, count = reduce_tiles(
-            rows,
-            grid,
-            lambda tile, ids: _tile_sums(tile, pick(unit, ids, bk), squared=squared, bk=bk),
-        )
+        total, count = _total_error(rows, unit, squared=squared)
         return total / bk.floats(count), bk.floats(count)
 
     error, count = mean(None)

@@ -47,7 +47,7 @@ class ProductPlan:
         return np.searchsorted(self.distinct, self.layout.ravel())
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=16)
 def all_products(*shape: int, symmetric: bool = False) -> ProductPlan:
     """Plan every product. If both sides are the same columns, a triangle of them is enough.
 
@@ -104,14 +104,13 @@ def distinct_moments(basis: Basis) -> ProductPlan:
     return ProductPlan(tuple(rectangles), layout)
 
 
-def gram_plan(basis: Basis, *, monomials: bool = True) -> tuple[Basis, ProductPlan]:
+def repeats_moments(basis: Basis) -> bool:
+    """Tell whether `distinct_moments` pays. It does unless booleans, with no powers, are many."""
+    return bool(basis.crossed) and not basis.chosen and basis.complete[0].size <= 1.5 * basis.size
+
+
+def gram_plan(basis: Basis, *, monomials: bool) -> tuple[Basis, ProductPlan]:
     """Return the terms to multiply for a basis's Gram matrix, and the plan of their products."""
-    # Products repeat among all the powers. That pays unless booleans, which have none, are many.
-    if (
-        monomials
-        and basis.crossed
-        and not basis.chosen
-        and basis.complete[0].size <= 1.5 * basis.size
-    ):
+    if monomials and repeats_moments(basis):
         return basis.complete[0], distinct_moments(basis)
     return basis, all_products(basis.size, basis.size, symmetric=True)

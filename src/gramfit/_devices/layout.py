@@ -8,7 +8,7 @@ import numpy as np
 from gramfit._types import Array
 
 # With fewer columns than this, turning a block costs less than working it as it lies.
-_ROW_MAJOR_COLUMNS = 4
+_ROW_MAJOR_COLUMNS = 24
 # An upload goes through this many pinned buffers, each of this size.
 PINNED_BUFFERS, PINNED_BYTES = 4, 2**25
 

@@ -32,8 +32,8 @@ class NumpyBackend(IndexedBackend):
     """NumPy on the host."""
 
     on_host = True
-    # The first call with a signature takes 0.1 s to compile. Smaller jobs take under 1 ms.
-    fusing = Fusing(least_values=2**18, lane_rows=2048)
+    # The first call with a signature takes 0.1 s to compile. Smaller jobs take about 0.5 ms.
+    fusing = Fusing(least_values=2**17, lane_rows=2048)
 
     def __init__(self, name: str = "numpy") -> None:
         super().__init__(name, _NAMESPACE, "cpu", tile_elements=2**20)

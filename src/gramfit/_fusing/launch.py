@@ -24,6 +24,8 @@ Parameters = ParamSpec("Parameters")
 
 # What a problem with no rows counts for, when deciding whether a job is worth a kernel.
 _ROWS_PER_SOLVE = 16
+# With up to this many terms, reading the targets costs more than making the terms for each.
+_FEW_TERMS = 5
 _REDUCTIONS = {"add": "sum", "minimum": "min", "maximum": "max"}
 _FEWEST_LANES_AT_ONCE, _ROOM_PER_LANE = 16, 64
 
@@ -55,8 +57,8 @@ def _backend_of(args: tuple[Any, ...], settings: dict[str, Any]) -> Backend:
     return bk
 
 
-def _count_values(args: tuple[Any, ...], settings: dict[str, Any]) -> int:
-    """Estimate the work of a call, as the number of terms in all its rows."""
+def _measure(args: tuple[Any, ...], settings: dict[str, Any]) -> tuple[int, int]:
+    """Return the number of rows in all the problems of a call, and of terms in each."""
     n_values, width = 0, 0
     for arg in (*args, *settings.values()):
         if isinstance(arg, Rows):
@@ -64,7 +66,7 @@ def _count_values(args: tuple[Any, ...], settings: dict[str, Any]) -> int:
             width = max(width, arg.x.operand.n_features)
         elif isinstance(arg, Basis):
             width = max(width, arg.n_terms)
-    return (n_values or batch_length(args[0]) * _ROWS_PER_SOLVE) * (width + 2)
+    return n_values or batch_length(args[0]) * _ROWS_PER_SOLVE, width
 
 
 def _joined_lanes(array: Array, op: str, bk: Backend) -> Array:
@@ -87,19 +89,18 @@ class _Call:
         function: Callable[..., Any],
         args: tuple[Any, ...],
         settings: dict[str, Any],
-        n_steps: int = 0,
+        takes_steps: bool = False,
     ) -> None:
         self.bk = bk = _backend_of(args, settings)
-        if not bk.compiles(_count_values(args, settings) * max(1, n_steps)):
-            raise UntraceableError("it is too small to gain from that")
+        width = _measure(args, settings)[1]
         try:
             target = bk.compilation_target()
         except RuntimeError as error:
             raise UntraceableError(str(error)) from None
-        if any(isinstance(arg, Rows) and _is_a_matrix_product(arg) for arg in args):
+        if any(isinstance(arg, Rows) and _is_a_matrix_product(arg, width) for arg in args):
             raise UntraceableError("its targets share a design, which makes it a matrix product")
         self.arguments = arguments = Arguments(args, bk)
-        state = list(arguments.fields)[-1] if n_steps else None
+        state = list(arguments.fields)[-1] if takes_steps else None
         kernel = _kernel_for(function, arguments.signature, tuple(settings.items()), state, target)
         if isinstance(kernel, str):
             raise UntraceableError(kernel)
@@ -187,9 +188,14 @@ class _Call:
         return bk.from_numpy(part.copy())
 
 
-def _is_a_matrix_product(rows: Rows) -> bool:
+def _is_a_matrix_product(rows: Rows, width: int) -> bool:
     """Tell whether many targets share a design, whose terms a kernel would make for each."""
-    return rows.n_problems > 1 and rows.shares_design and rows.x.operand.n_features > 0
+    return (
+        rows.n_problems > 1
+        and rows.shares_design
+        and rows.x.operand.n_features > 0
+        and width > _FEW_TERMS
+    )
 
 
 def fused(function: Callable[..., Result], *args: Any, **settings: Any) -> Result | None:
@@ -198,7 +204,7 @@ def fused(function: Callable[..., Result], *args: Any, **settings: Any) -> Resul
     Its arguments are `Rows`, records with the batch last, and hashable settings. It has `Rows`
     first, or the keyword `bk`. Each problem's result must follow from that problem alone.
     """
-    if _backend_of(args, settings).fusing is None:
+    if not _is_worth_compiling(function, args, settings):
         return None
     try:
         result: Result = _Call(function, args, settings).run()
@@ -208,7 +214,18 @@ def fused(function: Callable[..., Result], *args: Any, **settings: Any) -> Resul
     return result
 
 
-def _explain(function: Callable[..., Any], reason: UntraceableError) -> None:
+def _is_worth_compiling(
+    function: Callable[..., Any], args: tuple[Any, ...], settings: dict[str, Any], n_passes: int = 1
+) -> bool:
+    if (bk := _backend_of(args, settings)).fusing is None:
+        return False
+    n_rows, width = _measure(args, settings)
+    if not (is_large := bk.compiles(n_passes * n_rows * (width + 2))):
+        _explain(function, "it is too small to gain from that")
+    return is_large
+
+
+def _explain(function: Callable[..., Any], reason: object) -> None:
     if os.environ.get("GRAMFIT_STRICT_JIT") == "1":
         message = f"The step `{function.__name__.strip('_')}` was not compiled: {reason}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -251,10 +268,11 @@ def fused_steps(
     result is the last state (p, B, 1). Otherwise it is every state: (p, B, steps).
     """
     bk, state = _backend_of(args, settings), args[-1]
-    if bk.fusing is None or batch_size > bk.fusing.lane_rows:
+    n_passes = 1 if batch_size else n_steps
+    if not _is_worth_compiling(step, args, settings, n_passes) or batch_size > bk.fusing.lane_rows:
         return None
     try:
-        call = _Call(step, args, settings, 1 if batch_size else n_steps)
+        call = _Call(step, args, settings, takes_steps=True)
         if state.shape[-1] < call.arguments.n_problems or call.program.products:
             raise UntraceableError("its problems share a state, or have too many terms")
     except UntraceableError as reason:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._basis.gram_plan import ProductPlan
+from gramfit._basis.gram_plan import ProductPlan, all_products
 from gramfit._devices import Backend
 from gramfit._fusing.arguments import Field, OperandSignature, RowsSignature, Source
 from gramfit._fusing.graph import NEUTRAL, Graph, Node, Scalar, UntraceableError, check_size
@@ -20,6 +20,7 @@ MOST_SUMS = 120
 """A kernel keeps up to this many sums as separate variables, and can go on to compute with them."""
 # Once the terms lie in a tile, longer lists of sums than this are quicker to take from there.
 _MOST_SUMS_BESIDE_A_TILE = 16
+_MOST_PRODUCTS = 600_000
 
 
 class _RowCount:
@@ -113,8 +114,12 @@ class Tracer(Backend):
         self.loops.append(self._signatures[rows.x.operand])
         return rows.read(range(1), range(1))
 
-    def sum_products(self, left: Symbols, right: Symbols, plan: ProductPlan) -> Any:
+    def sum_products(self, left: Symbols, right: Symbols, plan: ProductPlan | None) -> Any:
         """Record the products that a plan lists. `_sums/products.py` defines them."""
+        sizes = left.shape[0], right.shape[0]
+        if (len(plan.distinct) if plan else math.prod(sizes) // 2) > _MOST_PRODUCTS:
+            raise UntraceableError("it has so many sums that BLAS is faster")
+        plan = plan or all_products(*sizes, symmetric=left is right)
         if len(plan.distinct) > self._room_for_sums:
             self._room_for_sums = _MOST_SUMS_BESIDE_A_TILE
             return ProductSums(self.floats(left), self.floats(right), plan, len(self.loops) - 1)

@@ -18,7 +18,7 @@ from gramfit._types import Data
 
 LIBRARIES = ("pandas", "polars", "pyarrow")
 # With fewer rows, copying the columns together costs less than reading them one by one.
-WORTH_KEEPING_APART = 2**14
+WORTH_KEEPING_APART = 2**16
 
 
 class Categories(NamedTuple):

@@ -244,7 +244,11 @@ def values_at(points: Points, curves: Curves, basis: Basis) -> Array:
         values = values_at(others, Curves(split.scaling_of(curves.scaling), coef), split.basis)
         effects = pick(effects * curves.scaling.units(bk).y, points.fits, bk)
         return bk.xp.astype(values + split.at_rows(effects), points.dtype)
-    if bk.fusing and points.groups is None:
+    if (
+        bk.fusing
+        and points.groups is None
+        and bk.compiles(points.rows.n_values * (basis.n_terms + 2))
+    ):
         own = pick(curves, points.fits, bk)
         values = fused(_own_values, points.rows, own, basis=basis, dtype=points.dtype)
         if values is not None:

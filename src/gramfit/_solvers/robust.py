@@ -5,27 +5,31 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
+from gramfit._fusing.launch import fusable, fused_on_tile
 from gramfit._passes.finite import check_finite
 from gramfit._passes.hashing import row_keys
 from gramfit._passes.operand import Operand, View
 from gramfit._passes.records import copied, map_fields, patch, pick
 from gramfit._passes.rows import Rows, Subsets, Tile
 from gramfit._passes.slabs import map_slabs
-from gramfit._passes.tiling import tile_grid, write_tiles
+from gramfit._passes.tiling import reduce_tiles, tile_grid, write_tiles
 from gramfit._solvers.losses import Clip, Huber, Loss, clip_bounds, huber_scale, median_size
 from gramfit._solvers.solution import Solution, recode
 from gramfit._solvers.task import Task
 from gramfit._status import Status
 from gramfit._sums.columns import sum_log_weights
 from gramfit._sums.design import design_of
+from gramfit._sums.scaling import Scaling
 from gramfit._types import Array, Indices, Selection
 from gramfit.kernels._algebra import finite_or_zero, nonzero, safe_norm
 
 _MOST_FITS = 200
 # Huber's fit has settled once no residual moves by more than this share of the scale.
 _SETTLED = 1e-7
-_COPIES_OF_ROWS = 2
+# The last rounds of a slab fit few problems, so their fixed cost calls for large slabs.
+_LARGER_SLABS = 2
 
 Solve = Callable[[Task], Solution]
 
@@ -34,6 +38,49 @@ def _with_weights(rows: Rows, w: Array) -> Rows:
     """Replace the weights by some (problems, rows) that are 0 in every absent row."""
     return rows._replace(
         w=View(Operand("weights", w, rows.bk), range(rows.n_problems)), masks=(), gaps=()
+    )
+
+
+def _for_each_row(rows: Rows, basis: Basis, function: Callable[[Tile, range], Array]) -> Array:
+    """Collect a value for each row: (1, problems, rows)."""
+    bk, grid = rows.bk, tile_grid(rows, basis.size + 3, shared=rows.shares_design)
+
+    def spread(tile: Tile, ids: range, _: range) -> Array:
+        values = function(tile, ids)
+        return bk.xp.broadcast_to(values, (1, len(ids), values.shape[-1]))
+
+    return write_tiles(rows, grid, spread, 1, bk.dtype)
+
+
+@fusable
+def _weighted_residuals(rows: Rows, scaling: Scaling, coef: Array, basis: Basis) -> Array:
+    bk = rows.bk
+
+    def of_tile(tile: Tile, run: range) -> Array:
+        own, own_coef = pick((scaling, coef), run, bk)
+        design = design_of(tile._replace(w=None), own, basis, bk)
+        missed = design.y - design.times(own_coef, bk.xp)
+        missed = missed if own.y_scale is None else missed * own.y_scale[:, None]
+        return missed if tile.w is None else bk.keep_where(tile.w != 0, missed) * bk.xp.sqrt(tile.w)
+
+    return _for_each_row(rows, basis, of_tile)
+
+
+def _huber_weights(tile: Tile, limit: Array, *, bk: Backend) -> Array:
+    """Return the weights (1, B, m) for a tile whose one feature is the residuals."""
+    xp, limit = bk.xp, limit[:, None]
+    return finite_or_zero(limit / xp.maximum(xp.abs(tile.x), limit), xp)
+
+
+@fusable
+def _largest_move(rows: Rows) -> Array:
+    """Return the largest weighted difference (B,) between the one feature and y."""
+    xp = rows.bk.xp
+    return reduce_tiles(
+        rows,
+        tile_grid(rows, 3),
+        lambda tile, _: xp.max(xp.abs(tile.x[0, ...] - tile.y) * tile.w, axis=-1),
+        xp.maximum,
     )
 
 
@@ -46,42 +93,23 @@ class _Slab:
             rows = Rows.of_tile(rows.read(range(rows.n_problems), range(rows.n_rows)), bk)
         self.task, self.bk, self._solver = task._replace(given_rows=rows), bk, solver
         self._sets_aside = sets_aside
-        self.w = None if not rows.weighted else self.for_each_row(rows, lambda tile, _: tile.w)
+        self.w = None if not rows.weighted else self.for_each_row(lambda tile, _: tile.w)
         self.present = None if self.w is None else self.w != 0
-        y = self.for_each_row(rows, lambda tile, _: bk.floats(tile.y))
+        y = self.for_each_row(lambda tile, _: bk.floats(tile.y))
         self.root = bk.full((1, 1), 1.0) if self.w is None else xp.sqrt(self.w)
         sizable = y != 0 if self.present is None else (y != 0) & self.present
         size = finite_or_zero(median_size(y * self.root, sizable, bk), xp)
         self.floor = xp.maximum(64 * bk.eps * size, bk.constant(bk.limits.tiny))
         """(B, 1): residuals within this are rounding."""
 
-    def for_each_row(self, rows: Rows, function: Callable[[Tile, range], Array]) -> Array:
+    def for_each_row(self, function: Callable[[Tile, range], Array]) -> Array:
         """Collect a value for each row: (problems, rows)."""
-        grid = tile_grid(rows, self.task.basis.size + 3, shared=rows.shares_design)
-
-        def spread(values: Array, count: int) -> Array:
-            return self.bk.xp.broadcast_to(values, (1, count, values.shape[-1]))
-
-        return write_tiles(
-            rows, grid, lambda t, ids, _: spread(function(t, ids), len(ids)), 1, self.bk.dtype
-        )[0, ...]
+        return _for_each_row(self.task.rows, self.task.basis, function)[0, ...]
 
     def residuals(self, ids: Indices, solution: Solution) -> Array:
         """Return weighted residuals (problems, rows) in the user's units, with 0 in absent rows."""
-        bk, basis, rows = self.bk, self.task.basis, self.task.select(ids).rows
-
-        def of_tile(tile: Tile, run: range) -> Array:
-            scaling, coef = pick((solution.scaling, solution.coef), run, bk)
-            design = design_of(tile._replace(w=None), scaling, basis, bk)
-            missed = design.y - design.times(coef, bk.xp)
-            missed = missed if scaling.y_scale is None else missed * scaling.y_scale[:, None]
-            return (
-                missed
-                if tile.w is None
-                else bk.keep_where(tile.w != 0, missed) * bk.xp.sqrt(tile.w)
-            )
-
-        return self.for_each_row(rows, of_tile)
+        rows = self.task.select(ids).rows
+        return _weighted_residuals(rows, solution.scaling, solution.coef, self.task.basis)[0, ...]
 
     def own(self, values: Array | None, ids: Indices) -> Array:
         """Return some problems' part of an array (problems or 1, ...)."""
@@ -118,11 +146,12 @@ def _huber(slab: _Slab, loss: Huber) -> Solution:
         floor = slab.own(slab.floor, ids)
         scale = xp.maximum(huber_scale(residuals, slab.own(slab.present, ids), bk), floor)
         limit = finite_or_zero(loss.threshold * scale, xp)
-        factors = finite_or_zero(limit / xp.maximum(xp.abs(residuals), limit), xp)
+        before = Tile(residuals[None, ...], None, None)
+        factors = fused_on_tile(_huber_weights, before, limit[:, 0], bk=bk)[0, ...]
         solution = slab.fit(ids, factors)
-        before, residuals = residuals, slab.residuals(ids, solution)
+        residuals = slab.residuals(ids, solution)
         # A wild row's own residual rounds coarsely, and matters only as far as its weight does.
-        moved = xp.max(xp.abs(residuals - before) * factors, axis=-1)
+        moved = _largest_move(Rows.of_tile(Tile(before.x, residuals, factors), bk))
         if len(ids) == len(everyone):
             final, last = residuals, solution
         else:
@@ -131,7 +160,7 @@ def _huber(slab: _Slab, loss: Huber) -> Solution:
         still = _still_open(moved > (_SETTLED * scale + floor)[:, 0], solution, bk)
         if not len(ids := ids[still]):
             break
-        residuals = bk.take(residuals, still)
+        residuals = slab.own(residuals, still)
     solution = _with_huber_errors(slab, plain, last, final, loss)
     return _unconverged(solution, ids, slab)
 
@@ -155,7 +184,7 @@ def _with_huber_errors(
         values = design_of(Tile(tile.x, None, None), scaling, task.basis, bk).times(coef, xp)
         return values * scaling.units(bk).y[:, None] + scaling.y_center[:, None]
 
-    pseudo = slab.for_each_row(task.rows, fitted) + clipped / slab.root
+    pseudo = slab.for_each_row(fitted) + clipped / slab.root
     factors = None if slab.w is None else xp.ones_like(residuals)
     solution = slab.fit(np.arange(task.n_problems), factors, pseudo)
     ours, theirs = solution.scaling.units(bk), plain.scaling.units(bk)
@@ -239,7 +268,7 @@ def solve_robustly(
         return solution, measure(_with_weights(own.task.rows, kept))
 
     def each(ids: Selection) -> int:
-        return max(_COPIES_OF_ROWS * task.rows.select(ids).n_rows, task.basis.size**2)
+        return max(task.rows.select(ids).n_rows // _LARGER_SLABS, task.basis.size**2)
 
     check_finite(task.rows)
     solution, measured = map_slabs(slab, task.rows.classes(roughly=False), each, task.bk)

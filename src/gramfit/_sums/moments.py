@@ -3,7 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
-from gramfit._basis.gram_plan import ProductPlan, gram_plan
+from gramfit._basis.gram_plan import ProductPlan, gram_plan, repeats_moments
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
 from gramfit._fusing.launch import fused
@@ -39,9 +39,9 @@ def _own_terms(terms: Array, basis: Basis, bk: Backend) -> Array:
 
 @compiled
 def _tile_moments(
-    tile: Tile, scaling: Scaling, *, basis: Basis, monomials: bool, bk: Backend
+    tile: Tile, scaling: Scaling, *, basis: Basis, planned: bool, bk: Backend
 ) -> Moments:
-    expanded, plan = gram_plan(basis) if monomials else (basis, None)
+    expanded, plan = gram_plan(basis, monomials=True) if planned else (basis, None)
     terms, y = design_of(tile, scaling, expanded, bk)
     gram, cross = (
         sum_products(terms, terms, bk, plan),
@@ -51,11 +51,11 @@ def _tile_moments(
 
 
 def _moments(rows: Rows, scaling: Scaling, basis: Basis) -> Moments:
-    bk, monomials = rows.bk, scaling.shape.nodes is None
+    bk, planned = rows.bk, scaling.shape.nodes is None and repeats_moments(basis)
     if not bk.tracer:
         # XLA is slow on the plan's thin slices.
-        monomials = monomials and bk.mutable and rows.n_values > _WORTH_A_PLAN + basis.size
-    of_tile = partial(_tile_moments, basis=basis, monomials=monomials, bk=bk)
+        planned = planned and bk.mutable and rows.n_values > _WORTH_A_PLAN + basis.size
+    of_tile = partial(_tile_moments, basis=basis, planned=planned, bk=bk)
     # Each tile writes a Gram matrix, which must cost little beside its products.
     grid = tile_grid(
         rows, basis.size + 2, shared=rows.shares_design, min_rows=min(8 * basis.size, 8192)
@@ -97,6 +97,5 @@ def sum_moments(rows: Rows, scaling: Scaling, basis: Basis, *, pooled: bool = Fa
     """Read the rows once. Targets on one X can be `pooled` if they share its scaling too."""
     if split := Absorbed.of(rows, basis):
         return Moments(*split.moments(scaling, sum_moments))
-    if pooled:
-        return _pooled_moments(rows, scaling, basis)
-    return fused(_moments, rows, scaling, basis) or _moments(rows, scaling, basis)
+    portable = _pooled_moments if pooled else _moments
+    return fused(_moments, rows, scaling, basis) or portable(rows, scaling, basis)

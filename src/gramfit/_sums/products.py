@@ -14,9 +14,8 @@ def sum_products(left: Array, right: Array, bk: Backend, plan: ProductPlan | Non
     """
     xp = bk.xp
     if bk.tracer:
-        whole = plan or all_products(left.shape[0], right.shape[0], symmetric=left is right)
-        return bk.tracer.sum_products(left, right, whole)
-    if plan is None or len(plan.rectangles) == 1:
+        return bk.tracer.sum_products(left, right, plan)
+    if plan is None:
         return outer_over_rows(left, right, xp)
     parts = [
         outer_over_rows(bk.take(left, as_slice(a)), bk.take(right, as_slice(b)), xp)

@@ -20,8 +20,8 @@ _MOST_VECTOR_SLOTS = 256
 # A lane with a table of sums must be long enough to pay for writing that table.
 _PRODUCT_LANE_ROWS, _FEWEST_PRODUCT_LANES = (2**9, 2**14), 16
 _SHARES_PER_THREAD = 8
-# Starting a thread costs about as much as reading this many values.
-_VALUES_PER_THREAD = 2**17
+# Starting threads costs about as much as this many scalar operations, a load counting as four.
+_WORTH_THREADS = 2**22
 
 
 def _as_integer(value: Any) -> int:
@@ -101,8 +101,9 @@ class CpuKernel:
             function(_as_integer(parameters), *items, aligned)
 
         n_items, n_shares = n_blocks * len(lanes), 1
-        work = count * len(self.program.nodes) * max(1, arguments.n_rows) * values["n_steps"] // 4
-        if max(work, count * row_values) >= 2 * _VALUES_PER_THREAD and bk.thread_count() > 1:
+        n_operations = len(self.program.nodes) + sum(table.n_sums for table in self.tables)
+        each = (n_operations + 4 * width) * max(arguments.n_rows, 8, values["n_steps"])
+        if count * each >= _WORTH_THREADS and bk.thread_count() > 1:
             n_shares = min(n_items, _SHARES_PER_THREAD * bk.thread_count())
         ends = [n_items * share // n_shares for share in range(n_shares + 1)]
         bk.map(run_share, list(itertools.pairwise(ends)))

@@ -292,7 +292,8 @@ class Printer:
 
         def to_tile(value: Scalar, number: int) -> str:
             place = code.offset("double", column, (number, self._column_stride))
-            vectors.store(values(value), place)
+            # Keeping these stores in order spares LLVM a slow search for a better one.
+            code.do(f"store volatile {vectors.kind} {values(value)}, ptr {place}, align 1")
             return place
 
         totals = list(totals)
