@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 Signature = ParamSpec("Signature")
 
 # An array of up to this many values crosses to or from a device as fast as one value does.
-_SMALL_TRANSFER = 8192
+_SMALL_TRANSFER = 4096
 
 
 def no_gradient(what: str) -> TypeError:

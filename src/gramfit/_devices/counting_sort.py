@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._devices.llvm import Processor, compile_kernel
+from gramfit._devices import llvm
 from gramfit._types import Indices
 
 # For each row, this adds 1 to the counter of its code. The second pass also writes the row's
@@ -40,7 +40,11 @@ _PADDING = 16
 
 
 def order_by_code(
-    codes: Indices, n_codes: int, processor: Processor, n_threads: int, each: Callable[..., Any]
+    codes: Indices,
+    n_codes: int,
+    processor: llvm.Processor,
+    n_threads: int,
+    each: Callable[..., Any],
 ) -> tuple[Indices, Indices]:
     """Sort rows by codes from -1 up, and count the rows of each. `each` maps in threads."""
     codes, order = np.ascontiguousarray(codes, np.int64), np.empty(len(codes), np.int64)
@@ -49,7 +53,7 @@ def order_by_code(
     parameters = np.array([codes.ctypes.data, order.ctypes.data], np.int64)
 
     def run(source: str, counters: Indices) -> None:
-        kernel = compile_kernel(source, processor)
+        kernel = llvm.compile_kernel(source, processor)
         each(
             lambda k: kernel(parameters.ctypes.data, *ends[k : k + 2], counters[k, 1:].ctypes.data),
             range(n_shares),

@@ -99,7 +99,7 @@ def _astype(array: Any, dtype: Any, copy: bool = False) -> Symbols:
 
 def _common_type(*args: Any) -> Any:
     """Promote as NumPy does, under which a Python number takes the type of an array."""
-    return np.result_type(*(arg.dtype if isinstance(arg, Symbols) else arg for arg in args))
+    return np.result_type(*(getattr(arg, "dtype", arg) for arg in args))
 
 
 def _each(op: str, *args: Any) -> Symbols:

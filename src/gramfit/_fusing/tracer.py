@@ -29,6 +29,7 @@ class _RowCount:
     __index__ = __float__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = refusing("the row count")
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = __index__
     __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __array__ = __index__
+    dtype = property(__index__)
 
 
 class ProductSums:

@@ -17,8 +17,7 @@ from gramfit._sums.scaling import Scaling
 from gramfit._types import Array
 from gramfit.kernels._algebra import dot_over_rows
 
-# Planning costs about as much as this many rows do.
-_WORTH_A_PLAN = 1000
+_FEWEST_PLANNED_ROWS, _FEWEST_PLANNED_TERMS = 1500, 16
 
 
 class Moments(NamedTuple):
@@ -53,8 +52,9 @@ def _tile_moments(
 def _moments(rows: Rows, scaling: Scaling, basis: Basis) -> Moments:
     bk, planned = rows.bk, scaling.shape.nodes is None and repeats_moments(basis)
     if not bk.tracer:
-        # XLA is slow on the plan's thin slices.
-        planned = planned and bk.mutable and rows.n_values > _WORTH_A_PLAN + basis.size
+        # Several small products pay only on many rows and terms, and XLA is slow on them.
+        is_large = rows.n_values > _FEWEST_PLANNED_ROWS and basis.size >= _FEWEST_PLANNED_TERMS
+        planned = planned and is_large and bk.mutable
     of_tile = partial(_tile_moments, basis=basis, planned=planned, bk=bk)
     # Each tile writes a Gram matrix, which must cost little beside its products.
     grid = tile_grid(

@@ -43,7 +43,7 @@ _LAUNCHER = """
 static _Thread_local long long *given;
 static void one_thread(void) { %s(%s); }
 void launch(unsigned n_blocks, unsigned n_threads, long long *parameters) {
-    enum { STACK = 1 << 16, HAS_BARRIERS = %d };
+    enum { STACK = 1 << 18, HAS_BARRIERS = %d };
     ucontext_t *threads = calloc(n_threads, sizeof(ucontext_t));
     char *stacks = malloc((size_t)n_threads * STACK);
     given = parameters, blockDim.x = n_threads;
@@ -76,6 +76,8 @@ def _built(text):
         handle, draft = tempfile.mkstemp(dir=folder)
         os.close(handle)
         command = [COMPILER, "-x", "c", "-", "-pipe", "-shared", "-fPIC", "-o", draft, "-lm"]
+        # Kernels with barriers do the most arithmetic, and repay a little optimization.
+        command += ["-O1"] * ("__syncthreads();" in text)
         subprocess.run(command, input=text, text=True, check=True)
         Path(draft).replace(path)
     return ctypes.CDLL(str(path))

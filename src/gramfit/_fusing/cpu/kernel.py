@@ -96,7 +96,7 @@ class CpuKernel:
         parameters = np.array([_as_integer(values[name]) for name in names], np.int64)
 
         def run_share(items: tuple[int, int]) -> None:
-            workspace = np.zeros(workspace_size + 8)
+            workspace = bk.put(bk.empty((workspace_size + 8,)), ..., 0.0)
             aligned = _as_integer(workspace) + -_as_integer(workspace) % 64
             function(_as_integer(parameters), *items, aligned)
 

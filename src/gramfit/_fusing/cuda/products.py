@@ -29,6 +29,10 @@ _FEWEST_THREADS, _MOST_THREADS = 256, 512
 # Every card from compute capability 7.5 on gives a block this much without being asked.
 _SHARED_VALUES = 48 * 1024 // 8
 _FEWEST_TILE_ROWS = 4
+# Warps that share out the columns each repeat what their own columns need.
+_MOST_REPEATS = 3
+# A longer kernel spills registers and is slow to compile.
+_MOST_OPERATIONS = 4000
 
 
 class Geometry(NamedTuple):
@@ -57,6 +61,8 @@ def geometry_for(program: Program, tables: list[BlockTable]) -> Geometry:
     n_threads = max(_FEWEST_THREADS, group_size + -group_size % _WARP)
     if (tile_rows := min(n_threads, _SHARED_VALUES // stride)) < _FEWEST_TILE_ROWS:
         raise UntraceableError("its terms do not fit in shared memory")
+    if len(program.nodes) > _MOST_OPERATIONS:
+        raise UntraceableError("its terms take too many operations for a GPU's threads")
     return Geometry(n_threads, n_groups, group_size, tile_rows, stride)
 
 
@@ -64,6 +70,9 @@ def _filling(program: Program, geometry: Geometry) -> list[str]:
     """Compute a tile. If it has few rows, each warp takes only some of the columns."""
     per_part = geometry.tile_rows + -geometry.tile_rows % _WARP
     parts = np.array_split(np.arange(len(program.columns)), geometry.n_threads // per_part)
+    needs = (in_order_of_use(program.columns[k] for k in numbers) for numbers in parts)
+    if sum(map(len, needs)) > _MOST_REPEATS * len(program.nodes):
+        parts = [np.concatenate(parts)]
     lines = []
     for part, numbers in enumerate(parts):
         body, sums = [locate_rows(program.loops[0])[1]], program.sums(0) if part == 0 else []
