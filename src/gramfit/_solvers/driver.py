@@ -18,7 +18,7 @@ from gramfit._passes.rows import Rows
 from gramfit._solvers.noise import rounding_floor
 from gramfit._solvers.normal import solve_normal
 from gramfit._solvers.refinement import extend, recount, refine
-from gramfit._solvers.screening import screen
+from gramfit._solvers.reorthogonalized import solve_by_span
 from gramfit._solvers.solution import (
     Solution,
     Stage,
@@ -103,18 +103,19 @@ def _normal(task: Task, choice: Choice, *, guessed: bool) -> Solution:
         goal=task.goal,
         bk=bk,
     )
-    failed = (
-        guessed
-        and is_one_large_design(rows, basis)
-        and bk.any_true(solution.pending == int(Stage.MEASURED))
-    )
-    if failed and (screened := screen(task, choice, moments, error)):
-        if (bk.to_numpy(screened.pending) == Stage.REFINE).any() and not task.goal.for_factor:
-            # Near an exact fit, the factor's sum of squares must come from the rows.
-            screened = recount(task, refine(task._replace(ridge=None), screened))
-        factor = factor_of(screened, bk=bk)
-        solution = screened if task.goal.for_factor else _by_factor(task, factor, Method.NORMAL)
+    unsound = int(Stage.MEASURED if guessed else Stage.QR)
+    if is_one_large_design(rows, basis) and bk.any_true(solution.pending == unsound):
+        solution = _by_span(task, choice.scaling, moments, error.bound, guessed=guessed) or solution
     return mark_empty(solution, bk) if rows.weighted else solution
+
+
+def _by_span(task: Task, *sums: Any, guessed: bool) -> Solution | None:
+    """Solve one large design without QR, or return None if that leaves the fit in doubt."""
+    solution = solve_by_span(task, *sums, guessed=guessed)
+    if solution is None or solution.factor is None or task.goal.for_factor:
+        return solution
+    solution = _by_factor(task, factor_of(solution, bk=task.bk), Method.REFINED)
+    return None if task.bk.any_true(solution.status == int(Status.INACCURATE)) else solution
 
 
 def _guess(task: Task) -> Choice:

@@ -20,6 +20,7 @@ from gramfit.kernels._algebra import (
     apply,
     apply_transposed,
     finite_or_zero,
+    nonzero,
     product,
     safe_norm,
     sum_squares,
@@ -106,6 +107,61 @@ def eliminate(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> Elimin
         # Later monomials still hold a dropped one, and its rounding then hides their own part.
         lost = lost | (by_noise & fits_rounding)
     return Elimination(polynomials, apply(units, factor.projected, xp), xp.stack(dropped), lost)
+
+
+def _likely_dependent(columns: Array, blur: Array, bk: Backend) -> np.ndarray:
+    """Guess which columns (p, r) are sums of earlier ones, to within their `blur` (p,)."""
+    # Each column is extended by its blur. What remains of a dependent one is then mostly blur.
+    extended = bk.xp.concat([columns.T, bk.eye(blur.shape[0]) * blur])
+    remains = bk.xp.linalg.qr(extended)[0][columns.shape[1] :, :]
+    shares: np.ndarray = bk.to_numpy(sum_squares(remains, bk.xp))
+    return shares > 0.5
+
+
+def _has_marked_divisor(marked: np.ndarray, basis: Basis) -> np.ndarray:
+    """Tell which terms (p,) are a marked term times a feature."""
+    by_number = np.pad(marked, (int(not basis.intercept), 0))
+    found = np.zeros_like(by_number)
+    for _, terms, _, lowered in basis.occurrences:
+        found[terms] |= by_number[lowered]
+    return found[-len(marked) :]
+
+
+def eliminate_at_once(
+    factor: Factor, noise: Noise, error: float, basis: Basis, bk: Backend
+) -> Elimination | None:
+    """Give the result of `eliminate` by matrix products, for one factor whose rows are independent.
+
+    The dependent terms are guessed, and then the guess is checked. `error` is what the columns may
+    err by beyond `noise`, relative to their norms. Returns None unless every term is a clear case.
+    """
+    xp, (rank, size, _) = bk.xp, factor.upper.shape
+    columns, unit = factor.upper[..., 0].T, bk.eye(size)
+    own, given, norms = noise.own[:, 0], noise.given[:, 0], nonzero(noise.norms[:, 0], xp)
+    blur = own + given + error * norms
+    is_dropped = _likely_dependent(columns, blur, bk)
+    if len(kept := np.flatnonzero(~is_dropped)) != rank:
+        return None
+
+    units, upper = xp.linalg.qr(bk.take(columns, kept).T)
+    places = bk.take(unit, kept)
+    whitener = whitener_of(upper[..., None], xp)[..., 0] @ places
+    relations, is_earlier = unit, bk.from_numpy(kept < np.arange(size)[:, None])
+    for _ in range(2):
+        relations = relations - xp.where(is_earlier, (relations @ columns) @ units, 0.0) @ whitener
+    dropped = bk.from_numpy(is_dropped)
+    polynomials = xp.where(dropped[:, None], relations, places.T @ whitener)
+
+    pivots = xp.sqrt(sum_squares((polynomials @ columns).T, xp))
+    own, given, blur = (xp.sqrt(xp.matvec(polynomials**2, part**2)) for part in (own, given, blur))
+    # A multiple of a dependent term is dependent. Any other's noise must be well below a real term.
+    margin = CLEAR_OF_LOSS ** (1 if basis.intercept else 2)
+    is_noise = (own * margin + given * CLEAR_OF_NOISE) ** 2 < noise.expected[:, 0] ** 2
+    is_noise = is_noise | bk.from_numpy(_has_marked_divisor(is_dropped, basis))
+    if bk.any_true(~xp.where(dropped, is_noise & (pivots <= blur), pivots > CLEAR_OF_LOSS * blur)):
+        return None
+    projected, lost = places.T @ (units.T @ factor.projected), bk.full((1,), False, xp.bool)
+    return Elimination(polynomials[..., None], projected, dropped[:, None], lost)
 
 
 def folding(relations: Array, dropped: Array, scaling: Scaling, basis: Basis, bk: Backend) -> Array:

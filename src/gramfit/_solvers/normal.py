@@ -52,7 +52,7 @@ def _rss_is_accurate(error: _Estimate, rss: Array, tolerance: float) -> Array:
     return error.entry * error.size <= tolerance * rss
 
 
-def _y_is_centred(yy: Array, tss: Array) -> Array:
+def y_is_centred(yy: Array, tss: Array) -> Array:
     """|y|^2 <= 1000 |y - mean|^2."""
     return yy <= OFF_CENTRE * tss
 
@@ -63,7 +63,7 @@ def _columns_are_centred(gram: Array, squares: Array, xp: Namespace) -> Array:
     return xp.all(along_ones <= (1 - 1 / OFF_CENTRE) * squares[1:, :], axis=0)
 
 
-def _sums_are_in_range(yy: Array, squares: Array, scaling: Scaling, bk: Backend) -> Array:
+def sums_are_in_range(yy: Array, squares: Array, scaling: Scaling, bk: Backend) -> Array:
     """Tell where unscaled sums kept clear of overflow and underflow."""
     large = float(bk.limits.max) ** IN_RANGE
     terms_fit = bk.xp.all((squares < large) & (squares > 1 / large), axis=0)
@@ -129,9 +129,9 @@ def solve_normal(
     # A Newton basis costs little more than a refinement, and mends the inverse too.
     has_better_basis = guessed and len(basis.crossed) == 1 and scaling.shape.is_plain
     sound = error.inverse <= (goal.coef if has_better_basis else goal.inverse)
-    sound = sound & ~doubtful & _y_is_centred(yy, tss)
+    sound = sound & ~doubtful & y_is_centred(yy, tss)
     if guessed:
-        sound = sound & _sums_are_in_range(yy, squares, scaling, bk)
+        sound = sound & sums_are_in_range(yy, squares, scaling, bk)
     if guessed and ridge is not None and basis.intercept:
         sound = sound & _columns_are_centred(gram, own, xp)
 
@@ -183,5 +183,5 @@ def solve_more_targets(
     xp, large = bk.xp, float(bk.limits.max) ** IN_RANGE
     coef = dot_over_terms(whitener[:, :, None, :], whitened[:, None, ...], xp)
     rss, tss = yy - sum_squares(whitened, xp), yy - whitened[0, ...] ** 2 if basis.intercept else yy
-    trusted = (rss >= least_share * yy) & _y_is_centred(yy, tss) & (yy < large) & (yy > 1 / large)
+    trusted = (rss >= least_share * yy) & y_is_centred(yy, tss) & (yy < large) & (yy > 1 / large)
     return coef, rss, tss, trusted

@@ -23,8 +23,6 @@ HARMLESS_FOLD = 1e-11
 """Where a fold's own rounding is this small, predictions use the user's terms off the rows too."""
 WORTH_A_TRIAL = 1e-8
 """An estimate from bounds is this much above one from a trial, so the trial settles it."""
-SUSPECT = 1e-9
-"""A term that adds less than this share of its square to the earlier ones may be dependent."""
 
 OFF_CENTRE = 1e3
 """Past this ratio of a sum of squares to its centred one, the centre was a poor guess."""

@@ -231,9 +231,11 @@ def _fit_of(
     return coef, fitted_error(factor, polynomials, shift, basis, bk)
 
 
-def _in_order(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> tuple[Solution, Array]:
-    """Drop dependent terms, and fit the rest. Also returns the error."""
-    xp, found = bk.xp, eliminate(factor, noise, basis, bk)
+def _in_order(
+    factor: Factor, found: Elimination, noise: Noise, basis: Basis, bk: Backend
+) -> tuple[Solution, Array]:
+    """Fit the terms that an elimination kept. Also returns the error."""
+    xp = bk.xp
     whitener = xp.where(found.dropped[:, None, :], 0.0, found.polynomials)
     coef, error = _fit_of(whitener, factor, noise, basis, bk)
 
@@ -265,6 +267,13 @@ def _in_order(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> tuple[
     return with_dropped(solution, found.dropped, factor.lengths(xp) ** 2, gram_times, bk), error
 
 
+def solve_eliminated(
+    factor: Factor, found: Elimination, noise: Noise, *, basis: Basis, bk: Backend
+) -> Solution:
+    """Solve a factor whose dependent terms are known, with no ridge and with the rows at hand."""
+    return _judged(*_in_order(factor, found, noise, basis, bk), noise, None, True, basis, bk)
+
+
 @compiled
 def solve_by_elimination(
     factor: Factor,
@@ -278,7 +287,7 @@ def solve_by_elimination(
 ) -> Solution:
     """Solve a factor of any rank."""
     noise = noise_of(factor, rounding, floor, basis, bk)
-    solution, error = _in_order(factor, noise, basis, bk)
+    solution, error = _in_order(factor, eliminate(factor, noise, basis, bk), noise, basis, bk)
     if ridge is not None:
         coef, whitener, ridge_error = _with_ridge(factor, noise, ridge, basis, bk)
         ridged = solution_for(factor, coef, whitener, basis, bk)

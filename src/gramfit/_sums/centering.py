@@ -15,7 +15,7 @@ from gramfit._passes.slabs import map_slabs
 from gramfit._passes.tiling import reduce_tiles, tile_grid
 from gramfit._sums.columns import Range
 from gramfit._sums.design import root_weights, scaled_features, scaled_target
-from gramfit._sums.nodes import leja_points, newton_scaling, surplus_powers
+from gramfit._sums.nodes import count_few_values, leja_points, newton_scaling, surplus_powers
 from gramfit._sums.powers_of_two import power_of_two_above
 from gramfit._sums.scaling import Scaling, no_scaling
 from gramfit._sums.whitening import mixing_for
@@ -169,7 +169,7 @@ def _whitened(
 
 def _surveyed(rows: Rows, guess: Scaling, rounding: Array, basis: Basis) -> Choice:
     """Look at a sample of one large design, for correlated features and those of few values."""
-    bk, xp, crossed = rows.bk, rows.bk.xp, np.array(basis.crossed, dtype=np.intp)
+    bk, crossed = rows.bk, basis.crossed
     sample = rows.sample(max(_SAMPLE, 8 * len(crossed)))
     # Skewed features need many rows for their covariance, and high powers magnify its error.
     means = _means_about(
@@ -182,11 +182,8 @@ def _surveyed(rows: Rows, guess: Scaling, rounding: Array, basis: Basis) -> Choi
     scaling = _recentred(guess, means, bk=bk) if basis.centred else guess
     if not basis.crossed:
         return Choice(scaling)
-    n_distinct, dependent = bk.full((basis.n_features, 1), xp.inf), None
-    seen = bk.to_numpy(leja_points(sample, crossed, rounding, basis).n_distinct(basis, bk))
-    if len(few := np.setdiff1d(crossed[seen[:, 0] <= basis.degree], basis.flags)):
-        counts = leja_points(rows, few, rounding, basis).n_distinct(basis, bk)
-        n_distinct = bk.put_along(n_distinct, few, counts, 0)
+    n_distinct, dependent = count_few_values(rows, sample, rounding, basis), None
+    if bk.any_true(n_distinct <= basis.degree):
         dependent = surplus_powers(n_distinct, basis, bk)
     if len(crossed) > 1 and not basis.chosen:
         whitened, shares = _whitened(scaling, means, n_distinct, rounding, basis, bk)

@@ -6,7 +6,7 @@ own points, and the winners of two tiles play again, which takes one pass whatev
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from gramfit._basis.fitted import Shape
 from gramfit._basis.polynomials import with_crossed
 from gramfit._basis.terms import Basis, as_slice
 from gramfit._devices import Backend, compiled
+from gramfit._fusing.launch import fusable
 from gramfit._passes.records import copied
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import reduce_tiles, tile_grid
@@ -81,6 +82,47 @@ def leja_points(
 
     rows = rows.select(range(1)) if pooled or rows.shares_design else rows
     return reduce_tiles(rows, tile_grid(rows, 6 * len(features)), of_tile, of_both)
+
+
+@compiled
+def _count_strangers(
+    tile: Tile, nodes: Array, rounding: Array, *, index: Any, bk: Backend
+) -> Array:
+    xp, x = bk.xp, bk.floats(bk.take(tile.x, np.array(index)))
+    is_new = True if tile.w is None else tile.w != 0
+    for k in range(nodes.shape[0]):
+        node = nodes[k, :, :, None]
+        is_new = is_new & ~(xp.abs(x - node) <= rounding[..., None] * xp.abs(node))
+    return xp.sum(bk.floats(is_new), axis=-1)
+
+
+@fusable
+def _strangers(rows: Rows, nodes: Array, rounding: Array, features: tuple[int, ...]) -> Array:
+    count = partial(_count_strangers, index=features, bk=rows.bk)
+    grid = tile_grid(rows, 3 * len(features))
+    return reduce_tiles(rows, grid, lambda tile, _: count(tile, nodes, rounding))
+
+
+def count_few_values(rows: Rows, sample: Rows, rounding: Array, basis: Basis) -> Array:
+    """Count the values (features, 1) of one design's crossed features, where they are few.
+
+    With more than `degree` values a feature has infinity, and so does a boolean.
+    """
+    bk, xp, crossed = rows.bk, rows.bk.xp, np.setdiff1d(basis.crossed, basis.flags).astype(np.intp)
+    counts = bk.full((basis.n_features, 1), xp.inf)
+    if not len(crossed):
+        return counts
+    points = leja_points(sample, crossed, rounding, basis)
+    seen = points.n_distinct(basis, bk)
+    if not len(places := np.flatnonzero(bk.to_numpy(seen) <= basis.degree)):
+        return counts
+    # Checking all the rows against the sample's values costs far less than finding their own.
+    few, seen = crossed[places], bk.take(seen, places)
+    nodes = bk.take(xp.where(points.roots > 0, points.nodes, points.nodes[0, ...]), places, 1)
+    one = rows.select(range(1))
+    if bk.any_true(_strangers(one, nodes, bk.take(rounding, few), tuple(few.tolist())) > 0):
+        seen = leja_points(rows, few, rounding, basis).n_distinct(basis, bk)
+    return bk.put_along(counts, few, seen, 0)
 
 
 def newton_scaling(scaling: Scaling, points: Leja, basis: Basis, bk: Backend) -> Scaling:

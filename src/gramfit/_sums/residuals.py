@@ -33,10 +33,10 @@ class Residuals(NamedTuple):
 
 @compiled
 def _tile_residuals(
-    tile: Tile, scaling: Scaling, coef: Array, *, with_y: bool, basis: Basis, bk: Backend
+    tile: Tile, scaling: Scaling, coef: Array, *, y_share: Array, basis: Basis, bk: Backend
 ) -> Residuals:
     xp, design = bk.xp, design_of(tile, scaling, basis, bk)
-    residual = (design.y if with_y else 0.0) - design.times(coef, xp)
+    residual = design.y * y_share[:, None] - design.times(coef, xp)
     return Residuals(sum_times(design.columns, residual, bk), xp.vecdot(residual, residual))
 
 
@@ -92,9 +92,9 @@ def _summed(
 
 @fusable
 def _residual_sums(
-    rows: Rows, scaling: Scaling, coef: Array, basis: Basis, *, with_y: bool
+    rows: Rows, scaling: Scaling, coef: Array, y_share: Array, basis: Basis
 ) -> Residuals:
-    function = partial(_tile_residuals, with_y=with_y, basis=basis)
+    function = partial(_tile_residuals, y_share=y_share, basis=basis)
     sums: Residuals = _summed(rows, scaling, coef, basis.size + 2, function)
     return sums
 
@@ -105,7 +105,8 @@ def sum_residuals(
     """Read the rows once. Without `with_y` the target is zero, which gives -gram @ coef."""
     if split := Absorbed.of(rows, basis):
         return Residuals(*split.residuals(scaling, coef, partial(sum_residuals, with_y=with_y)))
-    return _residual_sums(rows, scaling, coef, basis, with_y=with_y)
+    # As a number, the choice needs no second kernel.
+    return _residual_sums(rows, scaling, coef, rows.bk.full((1,), float(with_y)), basis)
 
 
 @compiled

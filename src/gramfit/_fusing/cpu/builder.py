@@ -9,6 +9,7 @@ from dataclasses import dataclass
 Integer = int | str
 """A constant, or the name of a 64-bit value."""
 _FOLDED = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+_LONG_BLOCK = 600
 _ATTRIBUTES = 'nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512"'
 
 
@@ -28,7 +29,7 @@ class Function:
         self.entry: list[str] = []
         """Instructions that run before all others."""
         self._lines: list[str] = []
-        self._numbers, self._block = itertools.count(), "entry"
+        self._numbers, self._block, self._block_start = itertools.count(), "entry", 0
 
     @property
     def text(self) -> str:
@@ -47,7 +48,18 @@ class Function:
 
     def _enter(self, label: str) -> None:
         self._lines.append(f"{label}:")
-        self._block = label
+        self._block, self._block_start = label, len(self._lines)
+
+    def end_block_if_long(self) -> None:
+        """Start a new basic block, as LLVM's time on one grows faster than its length."""
+        if len(self._lines) - self._block_start < _LONG_BLOCK:
+            return
+        # LLVM joins blocks again unless it believes that they may be left. `%first` is never -1.
+        label, never = f"part{next(self._numbers)}", self.let("icmp eq i64 %first, -1")
+        self.do(f"br i1 {never}, label %{label}_exit, label %{label}")
+        self._enter(f"{label}_exit")
+        self.do("ret void")
+        self._enter(label)
 
     def integer(self, op: str, a: Integer, b: Integer) -> Integer:
         """Apply an instruction such as "add" or "sdiv", or the intrinsic "smin" or "smax"."""

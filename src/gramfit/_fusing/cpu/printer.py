@@ -199,6 +199,7 @@ class Printer:
                 values(node)
                 for slot in wanted.get(node, ()):
                     vectors.store(values.number(node), place(slot))
+                self._code.end_block_if_long()
 
     def _before_loop(self, loop: int) -> None:
         program, nodes = self._program, self._program.before(loop)
@@ -304,6 +305,7 @@ class Printer:
             if node in numbers:
                 in_tile[node] = to_tile(node, numbers[node])
                 values.forget(node)
+            code.end_block_if_long()
         for value in list(uses):
             finish(value)
         for number, value in enumerate(program.columns):
