@@ -1,15 +1,13 @@
 """Inputs. A large one is a sample repeated, so the sample, weighted, has the same exact answer."""
 
-import csv
-import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
+from benchmarks import tables
 from benchmarks.devices import free_host_bytes
 from benchmarks.reference import monomials
-from benchmarks.work import Setting, Shape, Skipped
+from benchmarks.work import Setting, Shape
 
 _SAMPLE_VALUES = 2**24
 # A prime, so that no tile of problems is a whole number of samples.
@@ -34,7 +32,6 @@ def _with_levels(n_levels):
     return draw
 
 
-HOUSING = "California housing"
 FEATURES = {
     "independent": _independent,
     "correlated": _correlated,
@@ -42,18 +39,6 @@ FEATURES = {
     "one 0/1 column": _with_levels(2),
     "one column of 3 values": _with_levels(3),
 }
-
-
-def _housing(rng):
-    folder = os.environ.get("GRAMFIT_REFERENCE_DATA")
-    if not folder:
-        raise Skipped("GRAMFIT_REFERENCE_DATA is not set")
-    path = Path(folder) / "tables" / "california_housing.csv"
-    if not path.is_file():
-        raise Skipped(f"{path} is not there")
-    _, *lines = csv.reader(path.read_text("utf-8").splitlines())
-    table = rng.permutation(np.array([line[:9] for line in lines if all(line)], dtype=float))
-    return table[:, :8], table[:, 8]
 
 
 @dataclass
@@ -92,10 +77,12 @@ class Sample:
 
 
 def draw(shape, setting):
-    """Return features of the setting's kind, and a noisy polynomial of them."""
+    """Return a real table, or features of the setting's kind and a noisy polynomial of them."""
     rng = np.random.default_rng(shape.rows + shape.features)
-    if setting.data == HOUSING:
-        return Sample(*(a[: shape.rows] for a in _housing(rng)), shape, setting)
+    if setting.data in tables.TABLES:
+        X, y = tables.load(setting.data)
+        rows = rng.permutation(len(y))[: shape.rows]
+        return Sample(X[rows], y[rows], shape, setting)
     n_rows = min(shape.rows, max(4 * shape.terms, _SAMPLE_VALUES // (shape.terms + 8)))
     most_problems = min(_SAMPLE_PROBLEMS, max(1, _SAMPLE_VALUES // (n_rows * shape.terms)))
     batch = (min(shape.batch, most_problems),) if shape.batch else ()

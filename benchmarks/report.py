@@ -1,7 +1,10 @@
 """Results as Markdown tables and as CSV."""
 
 import csv
+import statistics
 from pathlib import Path
+
+from benchmarks.tables import TABLES
 
 RESULTS = Path(__file__).parent / "results"
 _LEGEND = """\
@@ -105,6 +108,24 @@ def table(rows):
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
 
 
+def _real_table_rows(results):
+    for label, halves in (("Tuned on", [False]), ("Held back", [True]), ("All", [False, True])):
+        speedups = [
+            result.ratio(result.fastest_peer)
+            for result in results
+            if result.job.setting.data in TABLES
+            and TABLES[result.job.setting.data].is_held_back in halves
+        ]
+        if speedups := [*filter(None, speedups)]:
+            yield {
+                "Real tables": label,
+                "Fits": str(len(speedups)),
+                "Median speedup": _figure(statistics.median(speedups), "x"),
+                "Worst": _figure(min(speedups), "x"),
+                "Under 2x": str(sum(speedup < 2 for speedup in speedups)),
+            }
+
+
 def markdown(title, results, rates):
     """Return a table of every contestant, then one with a row for each job that has a peer."""
     parts = [
@@ -114,6 +135,8 @@ def markdown(title, results, rates):
     ]
     if raced := [result for result in results if result.fastest_peer]:
         parts.append(table([_summary_row(result, rates) for result in raced]))
+    if len(halves := list(_real_table_rows(raced))) == 3:
+        parts.append(table(halves))
     return "\n\n".join(parts)
 
 

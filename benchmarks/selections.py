@@ -3,10 +3,10 @@
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.data import HOUSING
 from benchmarks.devices import cpu, installed
 from benchmarks.race import Job
 from benchmarks.sweep import sweep
+from benchmarks.tables import TABLES
 from benchmarks.work import Setting, Shape
 from benchmarks.workloads import descent, fits, kernels, statistics, transforms
 from benchmarks.workloads import series as series_jobs
@@ -14,6 +14,7 @@ from benchmarks.workloads.fits import fit
 
 SELECTIONS = {
     "targets": "the jobs that have a target, beside their peers",
+    "tables": "polynomials of ten real tables, with the median and the worst speedup",
     "sweep": "every job through every way in, on shapes drawn afresh",
     "kernels": "the three public kernels on explicit polynomial features, for any --backends",
     "growth": "time and memory at one and ten times the size",
@@ -65,8 +66,8 @@ def targets():
         Job("poly-binary", fit, table, 10, Setting(data="one 0/1 column")),
         Job("poly-three-values", fit, table, 10, Setting(data="one column of 3 values")),
         Job("poly-skewed", fit, table, 10, Setting(data="skewed")),
-        Job("poly-housing-3", fit, Shape(150_000, 8, 3), 3, Setting(data=HOUSING)),
-        Job("poly-housing-4", fit, Shape(150_000, 8, 4), 3, Setting(data=HOUSING)),
+        Job("poly-housing-3", fit, Shape(150_000, 8, 3), 7, Setting(data="california")),
+        Job("poly-housing-4", fit, Shape(150_000, 8, 4), 10, Setting(data="california")),
         Job("linear-c", fit, linear, 2),
         Job("linear-f", fit, linear, 2, Setting(order="F")),
         Job("linear-narrow", fit, narrow, 2),
@@ -128,6 +129,16 @@ def targets():
             Job(f"metric-{short}", partial(transforms.metric, name=name), Shape(20_000_000), 2)
             for short, name in metrics.items()
         ),
+    ]
+
+
+def real_tables():
+    return [
+        Job(
+            f"{name}-{degree}", fit, Shape(150_000, table.n_features, degree), 1, Setting(data=name)
+        )
+        for name, table in TABLES.items()
+        for degree in (2, 3, 4)
     ]
 
 
@@ -209,6 +220,7 @@ def selected(name, seed=0, card=None, backends=("numpy",)):
     """Return a selection's jobs. With no card, the GPU's are a rehearsal on the CPU."""
     makers = {
         "targets": targets,
+        "tables": real_tables,
         "sweep": lambda: list(sweep(seed)),
         "kernels": lambda: public_kernels(backends),
         "growth": growth,

@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.data import HOUSING
 from benchmarks.devices import installed
 from benchmarks.race import Job
 from benchmarks.work import Setting, Shape
@@ -38,7 +37,10 @@ def _jobs(rng, size):
     if os.environ.get("GRAMFIT_REFERENCE_DATA") and not tiny:
         for way in ("numpy", "frame", "stream", "estimator"):
             yield job(
-                "fit", fits.fit, Shape(rows(200, 3000), 8, between(1, 3)), Setting((way,), HOUSING)
+                "fit",
+                fits.fit,
+                Shape(rows(200, 3000), 8, between(1, 3)),
+                Setting((way,), "california"),
             )
     settings = [Setting(), Setting(order="F"), Setting(dtype="float32")]
     settings += [Setting((backend,)) for backend in filter(installed, ("numba", "torch", "jax"))]

@@ -4,7 +4,9 @@ Wide tables keep about ten columns, so that other libraries can hold their terms
 """
 
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -83,22 +85,26 @@ def _digits():
     return pixels[:, 24:32], digit
 
 
-TUNED = {
-    "diabetes": lambda: _bundled("diabetes", scaled=False),
-    "california": _california,
-    "cars": _cars,
-    "breast-cancer": _breast_cancer,
-    "iris": _iris,
+class Table(NamedTuple):
+    n_features: int
+    read: Callable
+    is_held_back: bool = False
+    """Whether it was left unseen while the solver was tuned."""
+
+
+TABLES = {
+    "diabetes": Table(10, lambda: _bundled("diabetes", scaled=False)),
+    "california": Table(8, _california),
+    "cars": Table(9, _cars),
+    "breast-cancer": Table(10, _breast_cancer),
+    "iris": Table(6, _iris),
+    "california-by-coast": Table(10, _california_by_coast, is_held_back=True),
+    "flats": Table(9, _flats, is_held_back=True),
+    "wine": Table(9, _wine, is_held_back=True),
+    "digits": Table(8, _digits, is_held_back=True),
+    "boston": Table(3, _boston, is_held_back=True),
 }
-HELD_BACK = {
-    "california-by-coast": _california_by_coast,
-    "flats": _flats,
-    "wine": _wine,
-    "digits": _digits,
-    "boston": _boston,
-}
-"""These were not looked at while the solver was tuned."""
 
 
 def load(name):
-    return tuple(np.asarray(part, float) for part in (TUNED | HELD_BACK)[name]())
+    return tuple(np.asarray(part, float) for part in TABLES[name].read())

@@ -2,7 +2,7 @@
 
 import decimal
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -78,6 +78,18 @@ def draw(seed):
         ROUTES[seed % len(ROUTES)],
         kinds,
     )
+
+
+def draw_ridge(seed):
+    """Draw a ridge on features in very small and very large units, some of them repeated."""
+    problem, rng = draw(seed), np.random.default_rng([seed, 1])
+    X, kinds = problem.X.astype(np.float64), ["scaled"] * len(problem.kinds)
+    X = X * 10.0 ** (rng.uniform(-9, 9, len(kinds)) * (rng.random(len(kinds)) < 0.6))
+    if len(kinds) < 3 and rng.random() < 0.25:
+        X, kinds = np.c_[X, X[:, -1]], [*kinds, "repeated"]
+    degree = min(problem.degree, {1: 6, 2: 4, 3: 3}[len(kinds)])
+    ridge = 10 ** rng.uniform(-4, 4)
+    return replace(problem, X=X, w=None, kinds=kinds, degree=degree, ridge=ridge)
 
 
 def exact_values(X, problem, train, allowed):
@@ -209,6 +221,13 @@ def judge(problem):
         compare(
             np.r_[model.intercept[at], model.coef[at]][first:] * norms,
             lambda X: exact_values(X, problem, rows, every)[1] * norms,
+            lambda exact: np.abs(exact).max(),
+        )
+    if problem.ridge:
+        # The penalty treats all coefficients alike, so a wrong one shows however small its term is.
+        compare(
+            model.coef[at],
+            lambda X: exact_values(X, problem, rows, every)[1][1 - first :],
             lambda exact: np.abs(exact).max(),
         )
     if fold_mse is not None:

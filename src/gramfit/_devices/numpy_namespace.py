@@ -17,6 +17,8 @@ _FEW_ROWS = 4
 # `@` and `vecdot` hold the GIL unless they have more outputs than this, however long the sums are.
 _OUTPUTS_THAT_FREE_THE_GIL = 500
 _SHORTEST_BLAS_DOT = 8
+# With more columns than this, BLAS keeps its own threads busy.
+_MOST_BLOCKED_COLUMNS = 256
 _BLOCK_VALUES = 2**20
 _MOST_COLUMNS_BY_BATCH = 16
 
@@ -98,7 +100,11 @@ class NumpyNamespace(Namespace):
         n_blocks = min(len(A), A.size // max(_BLOCK_VALUES, 24 * A.shape[-1] ** 2))
         if n_blocks > 1:
             n_blocks -= n_blocks % threads.thread_count()
-        if n_blocks < 2 or any(vector.shape[:-1] != A.shape[:-2] for vector in (y, *rest)):
+        if (
+            n_blocks < 2
+            or A.shape[-1] > _MOST_BLOCKED_COLUMNS
+            or any(vector.shape[:-1] != A.shape[:-2] for vector in (y, *rest))
+        ):
             return sums(A, y, *rest)
         is_batch = A.ndim > 2
         blocks = [np.array_split(a, n_blocks) for a in (A, y)]

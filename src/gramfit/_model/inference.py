@@ -135,7 +135,8 @@ def reported_coefficients(fitted: Fitted) -> Array:
 def slopes_as_solved(fitted: Fitted) -> Array | None:
     """Return the coefficients (terms, B) if they need no work. Centring leaves a plane's slopes."""
     solution = fitted.solution
-    changes = solution.scaling.scale, solution.dropped, fitted.lacking, fitted.places
+    changes = [solution.scaling.scale, solution.dropped, solution.user_coef]
+    changes += [fitted.lacking, fitted.places]
     if fitted.basis.crossed or not fitted.bk.mutable or any(part is not None for part in changes):
         return None
     return solution.coef[int(fitted.basis.intercept) :, :]

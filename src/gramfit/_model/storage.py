@@ -33,7 +33,7 @@ VERSION = 2
 _SCALING = ("center", "y_center", "scale", "y_scale", "w_scale")
 _SHAPE = ("mixing", "nodes", "stretch")
 _SOLUTION: tuple[str, ...] = ("coef", "whitener", "rss", "tss", "n_obs", "rank", "status", "method")
-_SOLUTION += ("dropped", "fold", "aliased", "blind", "centred")
+_SOLUTION += ("dropped", "fold", "aliased", "blind", "centred", "user_coef")
 _SOLUTION += ("log_weights", "sandwich", "n_clusters", "robust_scale", "bounds", "tags")
 _EXTRAS = ("ridge", "groups", "costs", "lacking", "places", "previous", "strays")
 # A file that was compressed afterwards may hold this many times its size.

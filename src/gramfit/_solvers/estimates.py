@@ -6,9 +6,9 @@ from gramfit._basis.polynomials import per_term, with_crossed
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, Namespace
 from gramfit._passes.records import copied, pick
-from gramfit._solvers.tolerances import COEFFICIENTS, DIGITS
+from gramfit._solvers.tolerances import COEFFICIENTS, DIGITS, Goal
 from gramfit._sums.rounding import RANDOM_ROUNDING, SummationError
-from gramfit._sums.scaling import Scaling, about_user_origin
+from gramfit._sums.scaling import Scaling, about_user_origin, penalty_weights
 from gramfit._sums.whitening import unmixing
 from gramfit._types import Array, Selection
 from gramfit.kernels._algebra import apply, finite_or_zero, safe_norm, sum_squares
@@ -76,15 +76,7 @@ def lacks_digits(
     `errors` (p, B) are those of the scaled coefficients. The move to the user's origin adds them
     up, while the coefficients themselves may cancel.
     """
-    xp, shape = bk.xp, scaling.shape
-    # With every node and centre on the far side of the origin, all contributions add.
-    opposed = scaling._replace(
-        center=-xp.abs(scaling.center),
-        shape=shape._replace(
-            mixing=None if shape.mixing is None else xp.abs(shape.mixing),
-            nodes=None if shape.nodes is None else -xp.abs(shape.nodes),
-        ),
-    )
+    xp, opposed = bk.xp, scaling.without_cancellation(bk.xp)
     user = about_user_origin(coef, scaling, basis, bk)
     constant = scaling.y_center if scaling.y_scale is None else scaling.y_center / scaling.y_scale
     user = xp.concat([user[:1, :] + constant, user[1:, :]])
@@ -127,6 +119,19 @@ def gains_by_refining(
     costly = copied(xp.broadcast_to(costly, coef.shape[-1:]), bk)
     ids = np.flatnonzero(bk.to_numpy(costly))
     return bk.put_along(costly, ids, lacking(ids), -1)
+
+
+def ridge_coefficients_cancel(coef: Array, scaling: Scaling, basis: Basis, bk: Backend) -> Array:
+    """Tell where rounding the scaled coefficients spoils the user's, in a ridge's own norm."""
+    xp = bk.xp
+    if not basis.crossed:
+        return bk.full((1,), False, xp.bool)
+    weights = penalty_weights(scaling, bk.full((1,), 1.0), basis, bk)
+    user, reach = (
+        sum_squares(weights * about_user_origin(values, units, basis, bk), xp)
+        for values, units in ((coef, scaling), (xp.abs(coef), scaling.without_cancellation(xp)))
+    )
+    return bk.eps**2 * reach > Goal.usual(bk).coef ** 2 * user
 
 
 def relative_change(

@@ -5,7 +5,13 @@ from typing import NamedTuple
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, Namespace, compiled
 from gramfit._fusing.launch import fusable
-from gramfit._solvers.estimates import feature_noise, gains_by_refining, inflation, may_be_dependent
+from gramfit._solvers.estimates import (
+    feature_noise,
+    gains_by_refining,
+    inflation,
+    may_be_dependent,
+    ridge_coefficients_cancel,
+)
 from gramfit._solvers.solution import Solution, Stage, all_ok, code, recode, with_dropped
 from gramfit._solvers.tolerances import IN_RANGE, OFF_CENTRE, Goal
 from gramfit._status import Method
@@ -125,7 +131,9 @@ def solve_normal(
         first = int(basis.intercept)
         noise = xp.where(dropped[first : first + basis.n_features, :], 0.0, noise)
     doubtful = may_be_dependent(trace, noise, basis, xp)
-    doubtful = doubtful if ridge is None else doubtful & (ridge == 0)
+    if ridge is not None:
+        cancels = ridge_coefficients_cancel(coef, scaling, basis, bk)
+        doubtful = xp.where(ridge == 0, doubtful, cancels)
     # A Newton basis costs little more than a refinement, and mends the inverse too.
     has_better_basis = guessed and len(basis.crossed) == 1 and scaling.shape.is_plain
     sound = error.inverse <= (goal.coef if has_better_basis else goal.inverse)

@@ -120,13 +120,15 @@ def _solve_chosen(task: Task, whole: Factor, given: Array, restriction: Restrict
     picked, scaling = picked[kept, kept, :], whole.scaling._replace(scale=whole.scaling.units(bk).x)
     back = columns if basis.intercept else picked
     center = scaling.center if basis.intercept else xp.zeros_like(scaling.center)
-    dropped = found.dropped
+    dropped, user_coef = found.dropped, found.user_coef
+    slopes = picked[int(basis.intercept) :, int(basis.intercept) :, :]
     return found._replace(
         scaling=found.scaling._replace(center=center, scale=scaling.scale),
         coef=apply(back, found.coef, xp),
         whitener=padded(product(found.whitener, transposed(back, xp), xp), basis.size, 0, bk),
         dropped=None if dropped is None else apply(picked, bk.floats(dropped), xp) > 0,
         blind=None if found.blind is None else apply(back, found.blind, xp),
+        user_coef=None if user_coef is None else apply(slopes, user_coef, xp),
     )
 
 
@@ -161,7 +163,9 @@ def _solve_restricted(task: Task, whole: Factor, restriction: Restriction) -> So
             found = _solve_chosen(task, moved, given, restriction)
         center = scaling.center if basis.intercept else found.scaling.center
         units = found.scaling._replace(center=center, scale=scaling.units(bk).x)
-        return found._replace(scaling=units)
+        # A standardized ridge's own coefficients are not the user's.
+        user_coef = None if restriction.standardized else found.user_coef
+        return found._replace(scaling=units, user_coef=user_coef)
 
     solution = about(origin)
     if solution.dropped is not None and bk.any_true(lacks := xp.any(solution.dropped, axis=0)):

@@ -23,6 +23,7 @@ from gramfit.kernels._algebra import (
     finite_or_zero,
     nonzero,
     product,
+    stack_rows,
     sum_squares,
 )
 from gramfit.kernels.normal_equations import solve_whitened
@@ -93,6 +94,9 @@ class Solution(NamedTuple):
     """(2, B): the least and greatest weighted residuals that are no outliers."""
     tags: Array | None = None
     """Each problem's place in the fit, by which the rows that it clipped are known."""
+
+    user_coef: Array | None = None
+    """(terms, B): a ridge's coefficients in the user's units, or 0 where `coef` gives them well."""
 
     @property
     def undetermined(self) -> Array | None:
@@ -173,7 +177,12 @@ def user_coefficients(solution: Solution, *, basis: Basis, bk: Backend) -> Array
     if solution.dropped is not None:
         coef = bk.xp.where(with_constant(solution.dropped, basis, bk), 0.0, coef)
     first = coef[:1, :] + scaling.y_center if basis.intercept else bk.xp.zeros_like(coef[:1, :])
-    return bk.xp.concat([first, coef[1:, :]])
+    slopes = coef[1:, :]
+    if solution.user_coef is not None:
+        known = (solution.user_coef != 0) & bk.xp.isfinite(slopes)
+        change = bk.only_derivative(slopes) if bk.tracks_gradient else 0.0
+        slopes = bk.xp.where(known, solution.user_coef + change, slopes)
+    return stack_rows([first, slopes], bk.xp)
 
 
 @compiled

@@ -1,15 +1,12 @@
 """Solving a factor: as it is, or by elimination where terms may be dependent."""
 
-import math
-
-import numpy as np
-
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, Namespace, compiled
 from gramfit._passes.records import map_fields
 from gramfit._solvers.elimination import Elimination, eliminate, folding
-from gramfit._solvers.estimates import inflation, lacks_digits, relative_change
+from gramfit._solvers.estimates import inflation, lacks_digits, ridge_coefficients_cancel
 from gramfit._solvers.noise import TYPICAL, Noise, fitted_error, noise_of
+from gramfit._solvers.ridge import solve_ridge
 from gramfit._solvers.solution import (
     Solution,
     Stage,
@@ -30,7 +27,7 @@ from gramfit._solvers.tolerances import (
 )
 from gramfit._status import Method, Status
 from gramfit._sums.factor import Factor, with_columns
-from gramfit._sums.qr import orthonormalize, upper_factor
+from gramfit._sums.qr import upper_factor
 from gramfit._sums.scaling import penalty_root
 from gramfit._types import Array
 from gramfit.kernels._algebra import (
@@ -152,6 +149,7 @@ def solve_as_given(
         spoilt = shift * xp.sqrt(closeness) / floor > WORTH_A_TRIAL * xp.sqrt(
             factor.total(basis, xp)
         )
+        spoilt = spoilt | ridge_coefficients_cancel(coef, factor.scaling, basis, bk)
         doubtful = doubtful | ((ridge > 0) & (spoilt | (error > WORTH_A_TRIAL)))
     solution = _judged(
         solution_for(factor, coef, whitener, basis, bk), error, noise, ridge, at_hand, basis, bk
@@ -160,59 +158,6 @@ def solve_as_given(
     return mark_empty(
         solution._replace(pending=recode(solution.pending, doubtful, Stage.ELIMINATE, bk)), bk
     )
-
-
-def _ridge_answer(found: Elimination, root: Array, bk: Backend) -> tuple[Array, Array, Array]:
-    """Solve in the polynomials of an elimination, where dependent terms are exactly so.
-
-    A weak ridge would otherwise fit the residual with the rounding that tells them apart. Returns
-    the coefficients, their part that does not vanish on the rows, and the whitener.
-    """
-    xp, columns = bk.xp, transposed(found.polynomials, bk.xp)
-    identity = bk.eye(columns.shape[0])[..., None]
-    upper = xp.where(found.dropped, 0.0, identity)
-    size = columns.shape[0]
-    # Far from the origin, the penalty's rows differ in size by many orders.
-    system = stack_rows([product(root, columns, xp), upper, identity], xp)
-    units, _ = orthonormalize(system, 2 * size, 0.0, size, bk)
-    whitener = units[:, 2 * size :, :]
-    amounts = apply_transposed(
-        whitener, apply(units[:, size : 2 * size, :], found.projected, xp), xp
-    )
-    coef, seen = (apply(columns, a, xp) for a in (amounts, xp.where(found.dropped, 0.0, amounts)))
-    return coef, seen, product(whitener, found.polynomials, xp)
-
-
-def _with_ridge(
-    factor: Factor, noise: Noise, ridge: Array, basis: Basis, bk: Backend
-) -> tuple[Array, Array, Array]:
-    """Return the coefficients, the whitener, and the error that a second, jostled solve shows."""
-    xp, root = bk.xp, penalty_root(factor.scaling, ridge, basis, bk)
-    # A ridge has one answer on the input as it is, so only our own rounding counts as noise.
-    noise = noise._replace(given=xp.zeros_like(noise.given))
-    found = eliminate(factor, noise, basis, bk)
-    coef, seen, whitener = _ridge_answer(found, root, bk)
-
-    random = np.random.default_rng(0).uniform(-1, 1, (*factor.upper.shape[:2], 1))
-    nudge = bk.constant(random / math.sqrt(len(random))) * noise.own * TYPICAL
-    jostled = factor._replace(upper=factor.upper + nudge)
-    other, _, _ = _ridge_answer(
-        eliminate(jostled._replace(dependent=found.dropped), noise, basis, bk), root, bk
-    )
-    shift = (
-        safe_norm(apply(factor.upper, other - coef, xp), xp)
-        + xp.sqrt(sum_squares(coef * noise.own, xp)) * TYPICAL
-    )
-    error = fitted_error(factor, whitener, shift, basis, bk)
-
-    # A ridge can add huge polynomials that vanish on the rows, but whose rounding does not.
-    predicting = xp.where(error > flagged_past(bk), seen, coef)
-
-    error = xp.maximum(error, relative_change(coef, other, factor.scaling, basis, bk))
-    # What was dropped as noise may have been real, and then this is its share of the fit.
-    leeway = xp.sum(inflation(whitener, noise.own**2, xp), axis=0)
-    error = xp.where(xp.any(found.dropped, axis=0), xp.maximum(error, 10 * leeway), error)
-    return predicting, whitener, error
 
 
 def _fit_of(
@@ -289,8 +234,8 @@ def solve_by_elimination(
     noise = noise_of(factor, rounding, floor, basis, bk)
     solution, error = _in_order(factor, eliminate(factor, noise, basis, bk), noise, basis, bk)
     if ridge is not None:
-        coef, whitener, ridge_error = _with_ridge(factor, noise, ridge, basis, bk)
-        ridged = solution_for(factor, coef, whitener, basis, bk)
+        coef, whitener, user_coef, ridge_error = solve_ridge(factor, noise, ridge, basis, bk)
+        ridged = solution_for(factor, coef, whitener, basis, bk)._replace(user_coef=user_coef)
         solution = map_fields(lambda a, b: bk.xp.where(ridge > 0, a, b), ridged, solution)._replace(
             scaling=factor.scaling
         )

@@ -78,7 +78,8 @@ def _on_rows(task: Task, scaling: Scaling, directions: Array) -> tuple[Array, Ar
 def _remeasured(task: Task, scaling: Scaling, span: Span, n_weak: int, least: float) -> Span | None:
     """Take the last `n_weak` directions from the rows, and make the basis orthonormal again.
 
-    A direction whose square shrinks below `least` is left out. Returns None if that never settles.
+    A direction whose square shrinks below `least` is left out. Returns None if some direction is
+    too weak to measure.
     """
     bk, xp, (whitener, coordinates, _) = task.bk, task.bk.xp, span
     for _ in range(_MOST_ROUNDS):
@@ -93,13 +94,16 @@ def _remeasured(task: Task, scaling: Scaling, span: Span, n_weak: int, least: fl
         gram = measured @ weak.T
         if not bk.to_numpy(xp.all(xp.isfinite(gram))):
             return None
-        squares, vectors = _eigenvectors((gram + gram.T) / 2, bk)
-        squares = squares[squares > least]
-        rotation = vectors[: len(squares), :] / bk.constant(np.sqrt(squares))[:, None]
+        values, vectors = _eigenvectors((gram + gram.T) / 2, bk)
+        values = values[values > least]
+        rotation = vectors[: len(values), :] / bk.constant(np.sqrt(values))[:, None]
         whitener = xp.concat([whitener[:n_strong, :], rotation @ weak])
         coordinates = xp.concat([coordinates[:n_strong, :], rotation @ measured])
-        n_weak = int(np.count_nonzero(squares < _SHRUNK))
-    return None if n_weak else Span(whitener, coordinates)
+        n_weak = int(np.count_nonzero(values < _SHRUNK))
+    # The rows' own rounding blurs a direction by eps times the size of its polynomial.
+    squares = xp.sum(whitener * whitener * xp.sum(coordinates * coordinates, axis=0))
+    is_sharp = bk.to_numpy(squares) * bk.eps**2 <= task.goal.inverse**2
+    return Span(whitener, coordinates) if is_sharp and not n_weak else None
 
 
 def _probed(task: Task, scaling: Scaling, span: Span, lengths: Array, noise: Array) -> Span | None:

@@ -11,12 +11,14 @@ from gramfit.kernels._algebra import (
     batch_first,
     batch_last,
     dot_over_rows,
+    dot_over_terms,
     nonzero,
+    product,
     safe_norm,
     sum_squares,
     transposed,
 )
-from gramfit.kernels._cholesky import invert_upper
+from gramfit.kernels._cholesky import invert_upper, whitener_of
 
 _SWEPT_COLUMNS = 8
 # On longer columns the host's library outruns whole-array steps, even though it loops.
@@ -159,3 +161,41 @@ def orthonormalize(
             bk.from_numpy(np.arange(columns.shape[1]))[:, None] == at[0, ...], 0.0, columns
         )
     return units, xp.stack(lengths)
+
+
+def solve_graded(system: Array, target: Array, bk: Backend) -> tuple[Array, Array, Array]:
+    """Solve least squares whose rows and columns differ in size by many orders.
+
+    Householder QR with row and column pivoting keeps the error of each row small beside that row
+    (Powell and Reid, 1969). system (r, c, B), target (r, B) -> the solution (c, B), its whitener
+    (c, c, B), and the residual (r, B).
+    """
+    xp, (height, size, count) = bk.xp, system.shape
+    rows, columns = (bk.from_numpy(np.arange(n))[:, None] for n in (height, size))
+    mirrors, pivot_rows, uppers, pivot_columns = [], [], [], []
+    for _ in range(size):
+        longest = xp.argmax(safe_norm(system, xp), axis=0)
+        column = xp.take_along_axis(system, xp.broadcast_to(longest, (height, 1, count)), axis=1)
+        column, is_pivot = column[:, 0, :], columns == longest
+        at = rows == xp.argmax(xp.abs(column), axis=0)
+        unit = column / nonzero(safe_norm(column, xp), xp)
+        mirror = xp.where(at, unit + xp.sign(unit), unit)
+        mirror = mirror / xp.sqrt(nonzero(sum_squares(mirror, xp), xp) / 2)
+        system = system - mirror[:, None, :] * apply_transposed(system, mirror, xp)
+        uppers.append(apply_transposed(system, bk.floats(at), xp))
+        system = xp.where(at[:, None, :] | is_pivot, 0.0, system)
+        mirrors.append(mirror)
+        pivot_rows.append(at)
+        pivot_columns.append(is_pivot)
+
+    projected = []
+    for mirror, at in zip(mirrors, pivot_rows, strict=True):
+        target = target - mirror * dot_over_terms(mirror, target, xp)
+        projected.append(xp.sum(xp.where(at, target, 0.0), axis=0))
+        target = xp.where(at, 0.0, target)
+    for mirror in reversed(mirrors):
+        target = target - mirror * dot_over_terms(mirror, target, xp)
+    order = bk.floats(xp.stack(pivot_columns))
+    upper = product(xp.stack(uppers), transposed(order, xp), xp)
+    whitener = product(whitener_of(upper, xp), order, xp)
+    return apply_transposed(whitener, xp.stack(projected), xp), whitener, target

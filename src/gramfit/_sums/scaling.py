@@ -12,7 +12,7 @@ from gramfit._basis.fitted import Shape, by_horner, in_monomials
 from gramfit._basis.origin import shift_coefficients
 from gramfit._basis.polynomials import per_term, with_constant
 from gramfit._basis.terms import Basis
-from gramfit._devices import Backend
+from gramfit._devices import Backend, Namespace
 from gramfit._sums.powers_of_two import power_of_two, power_of_two_above
 from gramfit._types import Array
 from gramfit.kernels._algebra import apply, product
@@ -40,6 +40,15 @@ class Scaling(NamedTuple):
     def offset(self) -> Array:
         """What the scaled features lack of the user's origin: (features, B)."""
         return self.center if self.scale is None else self.center / self.scale
+
+    def without_cancellation(self, xp: Namespace) -> "Scaling":
+        """Put every centre and node on the far side of the origin, where all contributions add."""
+        mixing, nodes = self.shape.mixing, self.shape.nodes
+        shape = self.shape._replace(
+            mixing=None if mixing is None else xp.abs(mixing),
+            nodes=None if nodes is None else -xp.abs(nodes),
+        )
+        return self._replace(center=-xp.abs(self.center), shape=shape)
 
     def units(self, bk: Backend) -> "Units":
         """Return the scales, with those that are absent spelled out."""

@@ -151,9 +151,10 @@ class FactorObjective(Objective):
         if self.ridge is not None:
             # A weak ridge lets descent fit the rounding that tells dependent terms apart.
             change = relative_change(direct.coef, coef, self.scaling, self.basis, bk)
-            status = recode(
-                status, change > max(flagged_past(bk), 100 * tol), Status.INACCURATE, bk
-            )
+            differs = change > max(flagged_past(bk), 100 * tol)
+            status = recode(status, differs, Status.INACCURATE, bk)
+            if direct.user_coef is not None:
+                direct = direct._replace(user_coef=xp.where(differs, 0.0, direct.user_coef))
         return direct._replace(coef=coef, rss=self._factor.error_of(coef, xp), status=status)
 
 
