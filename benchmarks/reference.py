@@ -64,9 +64,11 @@ def fitted_values(X, y, degree, counts):
     norms = np.linalg.norm(design, axis=-1, keepdims=True)
     design /= np.where(norms > 0, norms, 1)
     r = triangle(design.mT, y, counts)
-    u, values, vt = np.linalg.svd(r[..., :-1], full_matrices=False)
-    kept = np.where(values > 1e-13 * values[..., :1], values, np.inf)
-    return np.vecmat(np.vecmat(np.vecmat(r[..., -1], u) / kept, vt), design)
+    each = r.reshape(-1, *r.shape[-2:])
+    # LAPACK's SVD may not converge on the rounding that dependent columns leave in R.
+    each = np.where(np.abs(each) < 1e-16, 0, each)
+    coef = [np.linalg.lstsq(one[:, :-1], one[:, -1], rcond=1e-13)[0] for one in each]
+    return np.vecmat(np.reshape(coef, design.shape[:-1]), design)
 
 
 def normalized(X, method, counts):

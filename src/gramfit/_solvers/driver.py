@@ -190,7 +190,9 @@ def _by_factor(task: Task, factor: Factor, method: Method) -> Solution:
 def _by_qr(task: Task, _: Solution) -> Solution:
     if task.ridge is not None:
         # The ridge may be all that spoilt the normal equations, and then they still give a factor.
-        return _by_factor(task, reduce_to_factor(task), Method.QR)
+        # A large design has tried that already, in `_by_span`.
+        reduced = _qr_factor if is_one_large_design(task.rows, task.basis) else reduce_to_factor
+        return _by_factor(task, reduced(task), Method.QR)
     solution = _by_factor(task, _qr_factor(task), Method.QR)
     obscured = (solution.status == int(Status.INACCURATE)) & (task.rows.w is not None)
     return solution._replace(pending=recode(solution.pending, obscured, Stage.UNWEIGHTED, task.bk))

@@ -13,6 +13,7 @@ from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
 from gramfit._solvers.noise import TYPICAL, Noise
 from gramfit._solvers.tolerances import CLEAR_OF_LOSS, CLEAR_OF_NOISE
+from gramfit._solvers.weak_directions import Span
 from gramfit._sums.factor import Factor
 from gramfit._sums.scaling import Scaling, about_user_origin
 from gramfit._types import Array
@@ -128,17 +129,17 @@ def _has_marked_divisor(marked: np.ndarray, basis: Basis) -> np.ndarray:
 
 
 def eliminate_at_once(
-    factor: Factor, noise: Noise, error: float, basis: Basis, bk: Backend
+    factor: Factor, noise: Noise, span: Span, basis: Basis, bk: Backend
 ) -> Elimination | None:
-    """Give the result of `eliminate` by matrix products, for one factor whose rows are independent.
+    """Give the result of `eliminate` by matrix products, for the factor of one design's `span`.
 
-    The dependent terms are guessed, and then the guess is checked. `error` is what the columns may
-    err by beyond `noise`, relative to their norms. Returns None unless every term is a clear case.
+    The dependent terms are guessed, and then the guess is checked. Returns None unless every term
+    is a clear case.
     """
     xp, (rank, size, _) = bk.xp, factor.upper.shape
     columns, unit = factor.upper[..., 0].T, bk.eye(size)
     own, given, norms = noise.own[:, 0], noise.given[:, 0], nonzero(noise.norms[:, 0], xp)
-    blur = own + given + error * norms
+    blur = own + span.error_bound(bk) * norms
     is_dropped = _likely_dependent(columns, blur, bk)
     if len(kept := np.flatnonzero(~is_dropped)) != rank:
         return None
@@ -156,9 +157,12 @@ def eliminate_at_once(
     own, given, blur = (xp.sqrt(xp.matvec(polynomials**2, part**2)) for part in (own, given, blur))
     # A multiple of a dependent term is dependent. Any other's noise must be well below a real term.
     margin = CLEAR_OF_LOSS ** (1 if basis.intercept else 2)
-    is_noise = (own * margin + given * CLEAR_OF_NOISE) ** 2 < noise.expected[:, 0] ** 2
+    is_noise = (own * margin + given * CLEAR_OF_NOISE * (not span.is_exact)) ** 2 < noise.expected[
+        :, 0
+    ] ** 2
     is_noise = is_noise | bk.from_numpy(_has_marked_divisor(is_dropped, basis))
-    if bk.any_true(~xp.where(dropped, is_noise & (pivots <= blur), pivots > CLEAR_OF_LOSS * blur)):
+    is_real = pivots > CLEAR_OF_LOSS * blur + given
+    if bk.any_true(~xp.where(dropped, is_noise & (pivots <= blur), is_real)):
         return None
     projected, lost = places.T @ (units.T @ factor.projected), bk.full((1,), False, xp.bool)
     return Elimination(polynomials[..., None], projected, dropped[:, None], lost)

@@ -9,7 +9,7 @@ import numpy as np
 from gramfit._devices import Backend
 from gramfit._passes.records import padded
 from gramfit._solvers.elimination import eliminate_at_once
-from gramfit._solvers.noise import TYPICAL, Noise, noise_of, rounding_floor
+from gramfit._solvers.noise import Noise, noise_of, rounding_floor
 from gramfit._solvers.normal import sums_are_in_range, y_is_centred
 from gramfit._solvers.refinement import recount, refine
 from gramfit._solvers.solution import Solution, Stage, code
@@ -55,7 +55,7 @@ def _refined(task: Task, solution: Solution) -> Solution | None:
 def _in_order(task: Task, factor: Factor, span: Span, noise: Noise) -> Solution | None:
     """Fit the terms that elimination keeps, or return None if its ruling is not clear."""
     bk, xp, basis = task.bk, task.bk.xp, task.basis
-    found = eliminate_at_once(factor, noise, span.error_bound(bk), basis, bk)
+    found = eliminate_at_once(factor, noise, span, basis, bk)
     if found is None:
         return None
     solution = solve_eliminated(factor, found, noise, basis=basis, bk=bk)
@@ -76,8 +76,7 @@ def _with_factor(
     """Return a fit with no ridge, together with the square factor that it stands for."""
     bk, xp, basis, dropped = task.bk, task.bk.xp, task.basis, None
     if whitener.shape[0] < basis.size:
-        exact = noise._replace(given=xp.zeros_like(noise.given))
-        if not (found := eliminate_at_once(factor, exact, span.error_bound(bk), basis, bk)):
+        if not (found := eliminate_at_once(factor, noise, span, basis, bk)):
             return None
         # How a dropped column depends on the others is known only as well as the span is.
         dropped, lengths = found.dropped, apply(found.polynomials**2, noise.norms**2, xp) ** 0.5
@@ -112,11 +111,11 @@ def solve_by_span(
     noise = noise_of(factor, task.rounding, floor, basis, bk)
     # A ridge, now or later, has one answer on the input as it is.
     as_given = task.ridge is not None or task.goal.for_factor
-    vanishing = TYPICAL * noise.own + (0.0 if as_given else noise.given)
+    noise = noise._replace(given=xp.zeros_like(noise.given)) if as_given else noise
     # One feature has a Newton basis to turn to, which also keeps its coefficients' digits.
     lazily = guessed and len(basis.crossed) == 1
     entry = float(np.max(bk.to_numpy(bk.constant(0.0) + entry_error)))
-    span = span_of(task, scaling, gram[..., 0], entry, vanishing[:, 0], lazily=lazily)
+    span = span_of(task, scaling, gram[..., 0], entry, noise, lazily=lazily)
     if span is None or (lazily and span.whitener.shape[0] == basis.size):
         return None
 

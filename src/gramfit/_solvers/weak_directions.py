@@ -18,6 +18,7 @@ import numpy as np
 
 from gramfit._devices import Backend
 from gramfit._passes.records import pick
+from gramfit._solvers.noise import TYPICAL, Noise
 from gramfit._solvers.task import Task
 from gramfit._sums.residuals import sum_residuals
 from gramfit._sums.scaling import Scaling
@@ -27,7 +28,7 @@ from gramfit.kernels._algebra import nonzero
 # An eigenvalue this many times its own error belongs to a real direction.
 _SURELY_REAL = 4
 # Up to this many directions take a compiled pass each. More share one pass of matrix products.
-_MOST_SINGLE_PASSES = 4
+_MOST_SINGLE_PASSES = 10
 # A direction that shrinks below this share of its expected square is measured once more.
 _SHRUNK = 1e-2
 _MOST_ROUNDS = 3
@@ -44,6 +45,8 @@ class Span(NamedTuple):
     """(r, p): W A'A, which is each column of the design in the orthonormal basis."""
     error: float = 0.0
     """The measured error of a column of `coordinates`, relative to its norm."""
+    is_exact: bool = True
+    """Whether the design vanishes outside the span with no help from its input's rounding."""
 
     def error_bound(self, bk: Backend) -> float:
         """Return a relative error that exceeds those of all the dependent columns together."""
@@ -61,7 +64,8 @@ def _on_rows(task: Task, scaling: Scaling, directions: Array) -> tuple[Array, Ar
     """For polynomials D (k, p), return D A'A (k, p) and their squared norms on the rows (k,)."""
     bk, count = task.bk, directions.shape[0]
     scaling = pick(scaling, range(1), bk)
-    parts = [directions[k : k + 1, :] for k in range(count)]
+    singly = count <= _MOST_SINGLE_PASSES and bk.compiles(task.rows.n_values * task.basis.size)
+    parts = [directions[k : k + 1, :] for k in range(count)] if singly else [directions]
     sums = [
         sum_residuals(
             task.rows.select(range(1) if part.shape[0] == 1 else np.zeros(count, np.intp)),
@@ -70,7 +74,7 @@ def _on_rows(task: Task, scaling: Scaling, directions: Array) -> tuple[Array, Ar
             task.basis,
             with_y=False,
         )
-        for part in (parts if count <= _MOST_SINGLE_PASSES else [directions])
+        for part in parts
     ]
     return bk.xp.concat([s.projected.T for s in sums]), bk.xp.concat([s.rss for s in sums])
 
@@ -81,7 +85,7 @@ def _remeasured(task: Task, scaling: Scaling, span: Span, n_weak: int, least: fl
     A direction whose square shrinks below `least` is left out. Returns None if some direction is
     too weak to measure.
     """
-    bk, xp, (whitener, coordinates, _) = task.bk, task.bk.xp, span
+    bk, xp, (whitener, coordinates, *_) = task.bk, task.bk.xp, span
     for _ in range(_MOST_ROUNDS):
         if not n_weak:
             break
@@ -106,9 +110,9 @@ def _remeasured(task: Task, scaling: Scaling, span: Span, n_weak: int, least: fl
     return Span(whitener, coordinates) if is_sharp and not n_weak else None
 
 
-def _probed(task: Task, scaling: Scaling, span: Span, lengths: Array, noise: Array) -> Span | None:
+def _probed(task: Task, scaling: Scaling, span: Span, lengths: Array, noise: Noise) -> Span | None:
     """Measure the error of a span, or return None if the design does not vanish outside it."""
-    bk, xp, (whitener, coordinates, _) = task.bk, task.bk.xp, span
+    bk, xp, (whitener, coordinates, *_) = task.bk, task.bk.xp, span
     if whitener.shape[0] == whitener.shape[1]:
         return span
     probe = bk.constant(np.random.default_rng(0).normal(size=(1, lengths.shape[0]))) / lengths
@@ -117,18 +121,20 @@ def _probed(task: Task, scaling: Scaling, span: Span, lengths: Array, noise: Arr
     products, square = _on_rows(task, scaling, probe)
     inside = products @ whitener.T
     outside = xp.abs(square[0] - xp.sum(inside * inside))
-    if not bk.to_numpy(outside <= xp.sum((probe * noise) ** 2)):
+    own, given = (xp.sum((probe * part.T) ** 2) for part in (TYPICAL * noise.own, noise.given))
+    if not bk.to_numpy(outside <= own + given):
         return None
     missed = xp.sum((inside - probe @ coordinates.T) ** 2) / xp.sum((probe * lengths) ** 2)
-    return span._replace(error=float(bk.to_numpy(xp.sqrt(missed))))
+    error, is_exact = float(bk.to_numpy(xp.sqrt(missed))), bool(bk.to_numpy(outside <= own))
+    return span._replace(error=error, is_exact=is_exact)
 
 
 def span_of(
-    task: Task, scaling: Scaling, gram: Array, entry_error: float, noise: Array, *, lazily: bool
+    task: Task, scaling: Scaling, gram: Array, entry_error: float, noise: Noise, *, lazily: bool
 ) -> Span | None:
     """Find the span of a design from its Gram matrix (p, p), whose entries err by `entry_error`.
 
-    A polynomial vanishes if it is within the columns' `noise` (p,). Returns None if only QR can
+    A polynomial vanishes if it is within the columns' `noise`. Returns None if only QR can
     tell, or, `lazily`, if any direction is weak.
     """
     bk, xp = task.bk, task.bk.xp

@@ -174,7 +174,7 @@ def solve_graded(system: Array, target: Array, bk: Backend) -> tuple[Array, Arra
     rows, columns = (bk.from_numpy(np.arange(n))[:, None] for n in (height, size))
     mirrors, pivot_rows, uppers, pivot_columns = [], [], [], []
     for _ in range(size):
-        longest = xp.argmax(safe_norm(system, xp), axis=0)
+        longest = xp.argmax(sum_squares(system, xp), axis=0)
         column = xp.take_along_axis(system, xp.broadcast_to(longest, (height, 1, count)), axis=1)
         column, is_pivot = column[:, 0, :], columns == longest
         at = rows == xp.argmax(xp.abs(column), axis=0)

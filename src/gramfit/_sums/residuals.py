@@ -33,7 +33,7 @@ class Residuals(NamedTuple):
 
 @compiled
 def _tile_residuals(
-    tile: Tile, scaling: Scaling, coef: Array, *, y_share: Array, basis: Basis, bk: Backend
+    tile: Tile, scaling: Scaling, coef: Array, y_share: Array, *, basis: Basis, bk: Backend
 ) -> Residuals:
     xp, design = bk.xp, design_of(tile, scaling, basis, bk)
     residual = design.y * y_share[:, None] - design.times(coef, xp)
@@ -94,7 +94,9 @@ def _summed(
 def _residual_sums(
     rows: Rows, scaling: Scaling, coef: Array, y_share: Array, basis: Basis
 ) -> Residuals:
-    function = partial(_tile_residuals, y_share=y_share, basis=basis)
+    def function(*given: Any, bk: Backend) -> Residuals:
+        return _tile_residuals(*given, y_share, basis=basis, bk=bk)
+
     sums: Residuals = _summed(rows, scaling, coef, basis.size + 2, function)
     return sums
 
