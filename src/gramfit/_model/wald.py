@@ -112,7 +112,7 @@ def wald_test(fitted: Fitted, tested: Indices) -> tuple[Any, Any, Any, Any]:
     tested = tested[np.argsort(-fitted.reported(np.arange(1 + fitted.basis.n_terms))[tested])]
     xp, solution, (root, noise) = HOST.xp, fitted.solution, inference.covariance_root(fitted)
     live = ~np.isnan(inference.standard_errors(fitted)[tested].T)
-    n_live, identity = live.sum(axis=-1), np.eye(len(tested))
+    n_live, identity = live.sum(axis=-1), np.eye(len(tested))[~live.all(axis=0)]
     constraints = _constraints(fitted, tested, live)
     coef = stack_rows([solution.folded(solution.coef, xp), solution.scaling.y_center[None, :]], xp)
 

@@ -94,8 +94,8 @@ def _summed(
 def _residual_sums(
     rows: Rows, scaling: Scaling, coef: Array, y_share: Array, basis: Basis
 ) -> Residuals:
-    def function(*given: Any, bk: Backend) -> Residuals:
-        return _tile_residuals(*given, y_share, basis=basis, bk=bk)
+    def function(tile: Tile, own: Scaling, own_coef: Array, bk: Backend) -> Residuals:
+        return _tile_residuals(tile, own, own_coef, y_share, basis=basis, bk=bk)
 
     sums: Residuals = _summed(rows, scaling, coef, basis.size + 2, function)
     return sums
