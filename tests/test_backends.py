@@ -260,6 +260,14 @@ def test_nothing_heavy_is_imported_until_it_is_used():
     assert not heavy & set(output.stdout.split())
 
 
+def test_a_large_result_reaches_jax_whole():
+    jnp = pytest.importorskip("jax.numpy")
+    values = np.random.default_rng(0).integers(-9, 9, (70_001, 5)).astype(np.float32)
+    terms = gf.polynomial_features(jnp.asarray(values), 2)
+    assert isinstance(terms, jnp.ndarray)
+    assert np.array_equal(terms, gf.polynomial_features(values, 2))
+
+
 def test_sharded_jax_arrays():
     pytest.importorskip("jax")
     program = """

@@ -9,11 +9,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gramfit._devices import threads
 from gramfit._devices.base import IndexedBackend, no_gradient
 from gramfit._devices.namespace import Namespace
 from gramfit._types import Array, Indices
 
 Result = TypeVar("Result")
+_ALIGNMENT, _BYTES_PER_COPY = 64, 2**21
+
+
+def _shareable(array: Any) -> Any:
+    """Return a large host array in C order and aligned, which JAX takes over with no copy.
+
+    JAX's own copy runs in one thread, and takes several times as long as this one.
+    """
+    is_shareable = array.flags.c_contiguous and array.ctypes.data % _ALIGNMENT == 0
+    if is_shareable or array.nbytes < _BYTES_PER_COPY:
+        return array
+    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    out = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    n_parts = min(len(array), array.nbytes // _BYTES_PER_COPY)
+    parts = list(zip(np.array_split(out, n_parts), np.array_split(array, n_parts), strict=True))
+    threads.map_in_threads(lambda part: np.copyto(*part), parts, threads.thread_count())
+    return out
 
 
 @functools.cache
@@ -105,7 +124,7 @@ class JaxBackend(IndexedBackend):
     def given_back(self, array: Any) -> Array:
         # A model keeps its results, so one that is first read under `jit` must not be a tracer.
         with np.errstate(over="ignore"), jax.ensure_compile_time_eval():
-            return jax.device_put(array, self.device)
+            return jax.device_put(_shareable(array), self.device)
 
     def gathered(self, array: Array) -> Array:
         is_here = self.is_tracked(array) or array.device == self.device
