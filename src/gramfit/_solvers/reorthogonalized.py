@@ -14,6 +14,7 @@ from gramfit._solvers.normal import sums_are_in_range, y_is_centred
 from gramfit._solvers.refinement import recount, refine
 from gramfit._solvers.solution import Solution, Stage, code
 from gramfit._solvers.task import Task
+from gramfit._solvers.tolerances import HARMLESS_FOLD
 from gramfit._solvers.triangular import solution_for, solve_eliminated
 from gramfit._solvers.weak_directions import Span, span_of, with_accurate_inverse
 from gramfit._status import Status
@@ -56,7 +57,8 @@ def _in_order(task: Task, factor: Factor, span: Span, noise: Noise) -> Solution 
     """Fit the terms that elimination keeps, or return None if its ruling is not clear."""
     bk, xp, basis = task.bk, task.bk.xp, task.basis
     found = eliminate_at_once(factor, noise, span, basis, bk)
-    if found is None:
+    if found is None or bk.any_true(~found.dropped & (noise.own > HARMLESS_FOLD * noise.norms)):
+        # Features that nearly cancel would magnify the relations' errors in the user's terms.
         return None
     solution = solve_eliminated(factor, found, noise, basis=basis, bk=bk)
     if not _all_are(solution.status, (Status.OK, Status.RANK_DEFICIENT), bk):

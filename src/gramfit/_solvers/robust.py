@@ -29,7 +29,7 @@ _MOST_FITS = 200
 # Huber's fit has settled once no residual moves by more than this share of the scale.
 _SETTLED = 1e-7
 # The last rounds of a slab fit few problems, so their fixed cost calls for large slabs.
-_LARGER_SLABS = 2
+_LARGER_SLABS = 3
 
 Solve = Callable[[Task], Solution]
 
