@@ -107,7 +107,8 @@ def test_the_manual_names_every_job(module):
     manual, selections = (ROOT / "docs" / "benchmarks.md").read_text("utf-8"), module("selections")
     for selection in selections.SELECTIONS:
         for job in selections.selected(selection):
-            name = job.name.split("-")[0] if selection == "sweep" else job.name
+            name = job.name.rsplit("-", 1)[0] if selection == "tables" else job.name
+            name = name.split("-")[0] if selection == "sweep" else name
             assert f"`{name}`" in manual
 
 

@@ -152,6 +152,7 @@ def _huber(slab: _Slab, loss: Huber) -> Solution:
         residuals = slab.residuals(ids, solution)
         # A wild row's own residual rounds coarsely, and matters only as far as its weight does.
         moved = _largest_move(Rows.of_tile(Tile(before.x, residuals, factors), bk))
+        del before, factors
         if len(ids) == len(everyone):
             final, last = residuals, solution
         else:
@@ -184,20 +185,18 @@ def _with_huber_errors(
         values = design_of(Tile(tile.x, None, None), scaling, task.basis, bk).times(coef, xp)
         return values * scaling.units(bk).y[:, None] + scaling.y_center[:, None]
 
-    pseudo = slab.for_each_row(fitted) + clipped / slab.root
+    spread, size = safe_norm(clipped.T, xp), safe_norm(residuals.T, xp)
+    pseudo = clipped / slab.root
+    del clipped
+    pseudo = pseudo + slab.for_each_row(fitted)
     factors = None if slab.w is None else xp.ones_like(residuals)
     solution = slab.fit(np.arange(task.n_problems), factors, pseudo)
     ours, theirs = solution.scaling.units(bk), plain.scaling.units(bk)
     unit, freedom = ours.y * ours.w, n_obs - bk.floats(solution.rank)
-    noise = (
-        gain
-        * safe_norm(clipped.T, xp)
-        / unit
-        / xp.sqrt(xp.where(freedom > 0, freedom, float("nan")))
-    )
+    noise = gain * spread / unit / xp.sqrt(xp.where(freedom > 0, freedom, float("nan")))
     wrong = last.status == int(Status.INACCURATE)
     return solution._replace(
-        rss=xp.where(n_obs > 0, (safe_norm(residuals.T, xp) / unit) ** 2, float("nan")),
+        rss=xp.where(n_obs > 0, (size / unit) ** 2, float("nan")),
         tss=plain.tss * (theirs.y * theirs.w / unit) ** 2,
         status=recode(solution.status, wrong, Status.INACCURATE, bk),
         centred=plain.centred,
