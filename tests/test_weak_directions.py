@@ -85,6 +85,13 @@ def test_dependence_costs_at_most_one_extra_pass(kind, monkeypatch):
     assert len(passes) <= 2
 
 
+def test_with_fewer_rows_that_count_than_terms_the_answer_has_the_least_norm():
+    X = np.random.default_rng(3).normal(size=(500, 8))
+    y, counts = np.sin(X).sum(axis=1), np.arange(500) < 20
+    model = gf.fit(X, y, 2, weights=counts.astype(float))
+    assert_close(model.coef, gf.fit(X[counts], y[counts], 2).coef, 1e-8)
+
+
 def test_many_targets_share_the_span():
     X, y = discrete("one-hot")
     targets = np.stack([y, y**2, X[:, 0]])

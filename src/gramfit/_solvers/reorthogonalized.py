@@ -6,7 +6,6 @@ the same rules decide which terms are dropped. Whatever is in doubt is left to Q
 
 import numpy as np
 
-from gramfit._devices import Backend
 from gramfit._passes.records import padded
 from gramfit._solvers.elimination import eliminate_at_once
 from gramfit._solvers.noise import Noise, noise_of, rounding_floor
@@ -36,10 +35,6 @@ def _is_usable(task: Task, scaling: Scaling, moments: Moments, *, guessed: bool)
     return not bk.any_true(~usable)
 
 
-def _all_are(codes: Array, allowed: tuple[int, ...], bk: Backend) -> bool:
-    return bool(np.isin(bk.to_numpy(codes), allowed).all())
-
-
 def _refined(task: Task, solution: Solution) -> Solution | None:
     """Correct the coefficients and the sum of squares from the rows, with no ridge."""
     bk, task = task.bk, task._replace(ridge=None)
@@ -61,7 +56,8 @@ def _in_order(task: Task, factor: Factor, span: Span, noise: Noise) -> Solution 
         # Features that nearly cancel would magnify the relations' errors in the user's terms.
         return None
     solution = solve_eliminated(factor, found, noise, basis=basis, bk=bk)
-    if not _all_are(solution.status, (Status.OK, Status.RANK_DEFICIENT), bk):
+    is_wide = solution.pending == int(Stage.LEAST_NORM)
+    if bk.any_true(is_wide | (solution.status == int(Status.INACCURATE))):
         return None
     whitener = bk.take(solution.whitener[..., 0], np.flatnonzero(~bk.to_numpy(found.dropped)))
     whitener = with_accurate_inverse(task, factor.scaling, whitener, span, factor.lengths(xp)[:, 0])
