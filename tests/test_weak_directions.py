@@ -52,7 +52,7 @@ def by_qr(monkeypatch, *data, **options):
 
 
 def assert_equals_qr(model, reference, X):
-    assert model.method != gf.Method.QR
+    assert int(model.method) != gf.Method.QR
     assert np.array_equal(gf.to_numpy(model.dropped), reference.dropped)
     assert_close(model.predict(X), reference.predict(X), 1e-9)
     np.testing.assert_allclose(gf.to_numpy(model.stderr), reference.stderr, rtol=1e-7)

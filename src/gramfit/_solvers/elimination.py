@@ -157,9 +157,9 @@ def eliminate_at_once(
     own, given, blur = (xp.sqrt(xp.matvec(polynomials**2, part**2)) for part in (own, given, blur))
     # A multiple of a dependent term is dependent. Any other's noise must be well below a real term.
     margin = CLEAR_OF_LOSS ** (1 if basis.intercept else 2)
-    is_noise = (own * margin + given * CLEAR_OF_NOISE * (not span.is_exact)) ** 2 < noise.expected[
-        :, 0
-    ] ** 2
+    is_noise = (
+        own * margin + given * (0 if span.is_exact else CLEAR_OF_NOISE)
+    ) ** 2 < noise.expected[:, 0] ** 2
     is_noise = is_noise | bk.from_numpy(_has_marked_divisor(is_dropped, basis))
     is_real = pivots > CLEAR_OF_LOSS * blur + given
     if bk.any_true(~xp.where(dropped, is_noise & (pivots <= blur), is_real)):
