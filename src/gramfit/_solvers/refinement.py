@@ -14,7 +14,7 @@ from gramfit._sums.residuals import (
     sum_extended_residuals,
     sum_residuals,
 )
-from gramfit._sums.rounding import holds_short_numbers
+from gramfit._sums.rounding import holds_short_numbers, repeats_whole_rows
 from gramfit._sums.scaling import penalty_root
 from gramfit._types import Array
 from gramfit.kernels._algebra import apply, apply_transposed, dot_over_terms, sum_squares
@@ -46,7 +46,10 @@ def _corrected(
 def refine(task: Task, solution: Solution) -> Solution:
     """Correct a slab's coefficients by one step, and take its sums of squares from the rows."""
     bk, xp, basis, scaling = task.bk, task.bk.xp, task.basis, solution.scaling
-    sums = sum_residuals(task.rows, scaling, solution.coef, basis)
+    # Mixed features have rounded already, so more bits in their residuals would gain nothing.
+    rounds_alike = scaling.shape.mixing is None and repeats_whole_rows(task.rows)
+    summed = sum_extended_residuals if rounds_alike else sum_residuals
+    sums = summed(task.rows, scaling, solution.coef, basis)
     coef, rss, moved = _corrected(solution, sums, task.ridge, basis=basis, bk=bk)
     # The step's own error is that of the inverse, which must not swamp what is left.
     pending = recode(code(Stage.DONE, bk), ~(rss >= task.goal.inverse * moved), Stage.RECOUNT, bk)

@@ -4,6 +4,7 @@ On varied values the roundings cancel. On a few values repeated, each addition r
 way, and the error grows in line with the length of the sum.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -64,6 +65,21 @@ def holds_short_numbers(rows: Rows) -> Array:
         return bk.xp.all(_are_short(x, _SHORT_X, bk), axis=0) & _are_short(y, _SHORT_Y, bk)
 
     return _over_sample(rows, is_short)
+
+
+def repeats_whole_rows(rows: Rows) -> bool:
+    """Tell whether one problem has few distinct rows, so that its residuals round alike too."""
+    bk, xp = rows.bk, rows.bk.xp
+    if rows.n_problems > 1 or rows.n_rows <= _SHORT_SUM:
+        return False
+
+    def share(tile: Tile, _: range) -> Array:
+        ordered = xp.sort(
+            xp.sum(bk.floats(tile.x), axis=0) + math.pi * bk.floats(tile.y), axis=-1, stable=False
+        )
+        return xp.mean(bk.floats(ordered[:, 1:] == ordered[:, :-1]), axis=-1)
+
+    return bool(bk.to_numpy(_over_sample(rows, share))[0] > 0.5)
 
 
 @compiled
