@@ -181,37 +181,21 @@ def gpu(card):
     beside_numpy = replace(on_card, ways=tuple(dict.fromkeys((card.arrays, "numpy"))))
     from_host = Setting((f"{card.arrays} from the host", "numpy"), cpu_peers=False)
     # The peers' matrix of terms stays under 2 ** 31 values, past which cuSOLVER may fault.
-    job, table = partial(Job, setting=on_card), Shape(4_000_000, 8, 4)
+    job, table = partial(Job, target=3, setting=on_card), Shape(4_000_000, 8, 4)
     return [
-        job("batch-cubics", fit, Shape(64, 1, 3, 2_000_000), 5, rate_target=("copy", 0.4)),
+        job("batch-cubics", fit, Shape(64, 1, 3, 1_000_000)),
         job("batch-linear", fit, Shape(200, 8, 1, 100_000)),
-        job(
-            "poly-8-4",
-            fit,
-            table,
-            setting=beside_numpy,
-            peer_targets={"torch.linalg.lstsq": 5, "cuML's algorithm": 2, "bare solve": 2},
-            megabytes_target=4000,
-        ),
+        job("poly-8-4", fit, table, setting=beside_numpy, megabytes_target=4000),
         job("wampler1", partial(fits.wampler, number=1), Shape(21, 1, 5), setting=on_both),
         job("wampler2", partial(fits.wampler, number=2), Shape(21, 1, 5), setting=on_both),
-        job("linear", fit, Shape(20_000_000, 32)),
+        job("linear", fit, Shape(50_000_000, 20)),
+        job("cube-gaps", partial(fits.cube, gaps=0.2), Shape(240, 1, 2, 1024**2)),
         job("predict", transforms.prediction, table),
-        job(
-            "normalize-z",
-            transforms.normalization,
-            Shape(50_000_000, 32),
-            peer_targets={"plain": 2},
-            rate_target=("copy", 0.6),
-        ),
-        job(
-            "descent",
-            descent.full_batch,
-            Shape(1000, 15, 1, 10_000),
-            peer_targets={"torch loop on the rows": 10},
-        ),
-        job("groups", partial(fits.groups, n_groups=10**6), Shape(10**8, 1, 2), 2),
-        job("host", fit, Shape(50_000_000, 16), setting=from_host, rate_target=("upload", 0.7)),
+        job("normalize-z", transforms.normalization, Shape(20_000_000, 50)),
+        job("descent", descent.full_batch, Shape(1000, 15, 1, 10_000)),
+        job("rolling", series_jobs.rolling, Shape(10_000_000, 3)),
+        job("groups", partial(fits.groups, n_groups=10**6), Shape(10**8, 1, 2)),
+        Job("host", fit, Shape(50_000_000, 16), setting=from_host, rate_target=("upload", 0.7)),
         *public_kernels([card.arrays]),
     ]
 

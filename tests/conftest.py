@@ -88,6 +88,8 @@ def pytest_generate_tests(metafunc):
             libraries = [library for library in libraries if not library.compiles]
         if metafunc.definition.get_closest_marker("many_rows"):
             libraries = [library for library in libraries if "small-tiles" not in library.name]
+        if metafunc.definition.get_closest_marker("cuda_kernels"):
+            libraries = [library for library in libraries if library.name in ("cupy", "stand-in")]
         metafunc.parametrize("xp", libraries, ids=lambda library: library.name, indirect=True)
 
 
@@ -119,6 +121,7 @@ def xp(request, monkeypatch):
             # This is also how the portable path is tested on a device.
             monkeypatch.setattr(backend_named(library.backend), "tile_elements", 2**13)
             monkeypatch.setattr(backend_named(library.backend), "fusing", None)
+            monkeypatch.setattr(backend_named(library.backend), "most_hosted", 0)
         yield library
 
 
@@ -127,6 +130,8 @@ def cupy(pytestconfig):
     """The stand-in, for tests that count what a device would do."""
     if pytestconfig.has_real_cupy:
         pytest.skip("CuPy itself is installed")
+    if not (stand_in.kernels.COMPILER or os.environ.get("GRAMFIT_REQUIRE_COMPILERS")):
+        pytest.skip("there is no C compiler")
     with stand_in.installed() as module:
         yield module
 

@@ -21,22 +21,15 @@ def lacking(reason):
     (pytest.fail if os.environ.get("GRAMFIT_REQUIRE_COMPILERS") else pytest.skip)(reason)
 
 
-@pytest.fixture
-def device(cupy):
-    if not kernels.COMPILER:
-        lacking("there is no C compiler")
-    return cupy
-
-
 @pytest.mark.parametrize("job", JOBS)
-def test_cuda_source_gives_what_the_portable_path_gives(device, monkeypatch, job):
+def test_cuda_source_gives_what_the_portable_path_gives(cupy, monkeypatch, job):
     monkeypatch.setenv("GRAMFIT_DISABLE_JIT", "1")
     stand_in.counts.clear()
-    assert_same_results(results_of(job(device.asarray)), results_of(job(np.asarray)))
+    assert_same_results(results_of(job(cupy.asarray)), results_of(job(np.asarray)))
     assert stand_in.counts["fused"]
 
 
-def test_nvrtc_compiles_every_kind_of_kernel(device):
+def test_nvrtc_compiles_every_kind_of_kernel(cupy):
     try:
         files = importlib.metadata.files("nvidia-cuda-nvrtc")
     except importlib.metadata.PackageNotFoundError:
@@ -54,7 +47,7 @@ def test_nvrtc_compiles_every_kind_of_kernel(device):
 
     kernels.launched.clear()
     for job in JOBS:
-        job(device.asarray)
+        job(cupy.asarray)
     assert len(kernels.launched) > 15
     assert not any(map(complaints, kernels.launched))
     assert "error" in complaints(min(kernels.launched).replace("item", "0item"))
@@ -74,8 +67,8 @@ def test_nvrtc_compiles_every_kind_of_kernel(device):
     ],
     ids=["cubics", "predict", "normalize_z", "degree 4"],
 )
-def test_bytes_moved_in_multiples_of_the_input(device, request, shape, prepare, most):
-    X, y = map(device.asarray, draw(*shape))
+def test_bytes_moved_in_multiples_of_the_input(cupy, request, shape, prepare, most):
+    X, y = map(cupy.asarray, draw(*shape))
     job = prepare(X - 3, y)
     stand_in.counts.clear()
     job()
@@ -84,12 +77,13 @@ def test_bytes_moved_in_multiples_of_the_input(device, request, shape, prepare, 
 
 
 @pytest.mark.parametrize("is_fused", [True, False])
-def test_group_labels_stay_on_the_device(device, monkeypatch, is_fused):
+def test_group_labels_stay_on_the_device(cupy, monkeypatch, is_fused):
     if not is_fused:
         monkeypatch.setattr(backend_named("cupy"), "fusing", None)
+        monkeypatch.setattr(backend_named("cupy"), "most_hosted", 0)
     X, y = draw(60_000, 1)
     labels = np.random.default_rng(0).integers(40, size=len(y)) * 2.5
-    on_X, on_y, on_labels = map(device.asarray, (X, y, labels))
+    on_X, on_y, on_labels = map(cupy.asarray, (X, y, labels))
     stand_in.counts.clear()
     model = gf.fit(on_X, on_y, 2, groups=on_labels)
     values, scores = (
@@ -102,18 +96,18 @@ def test_group_labels_stay_on_the_device(device, monkeypatch, is_fused):
     assert_close(scores, expected.r2)
 
 
-def test_a_repeated_fit_uploads_no_small_table_again(device, monkeypatch):
+def test_a_repeated_fit_uploads_no_small_table_again(cupy, monkeypatch):
     monkeypatch.setattr(backend_named("cupy"), "tile_elements", 2**14)
     uploads = []
     for n_rows in (3000, 3000, 12_000):
-        X, y = map(device.asarray, draw(n_rows, 4))
+        X, y = map(cupy.asarray, draw(n_rows, 4))
         stand_in.counts.clear()
         gf.fit(X, y, 3)
         uploads.append(stand_in.counts["uploads"])
     assert uploads[2] == uploads[1]
 
 
-def test_no_name_reaches_the_source(device):
+def test_no_name_reaches_the_source(cupy):
     pandas = pytest.importorskip("pandas")
     X, y = draw(50, 2)
     kernels.launched.clear()

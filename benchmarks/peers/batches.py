@@ -1,9 +1,12 @@
 """Peers for many fits at once: stacks, series with gaps, and groups."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 
 from benchmarks.devices import installed, jax_in_float64
-from benchmarks.peers import if_room, lazily
+from benchmarks.peers import if_room, lazily, on_each_library
 from benchmarks.peers.fits import normal_equations, split
 from benchmarks.reference import monomials
 
@@ -82,12 +85,13 @@ def polyfit_with_gaps(x, y, degree):
     return split(coef[:, ::-1])
 
 
-def masked_solve(x, y, degree):
+def masked_solve(x, y, degree, xp=np):
     """Fit each column of `y`. One product with the mask makes every Gram matrix."""
-    powers, seen = np.vander(x, 2 * degree + 1, increasing=True), ~np.isnan(y)
-    gram = (seen.T.astype(float) @ powers)[:, np.add.outer(*[np.arange(degree + 1)] * 2)]
-    moments = np.where(seen, y, 0).T @ powers[:, : degree + 1]
-    return split(np.linalg.solve(gram, moments[..., None])[..., 0])
+    powers, seen = xp.stack([x**k for k in range(2 * degree + 1)], -1), ~xp.isnan(y)
+    sums = xp.asarray(seen.T, dtype=x.dtype) @ powers
+    gram = xp.stack([sums[:, k : k + degree + 1] for k in range(degree + 1)], -1)
+    moments = xp.asarray(xp.where(seen, y, 0).T, dtype=x.dtype) @ powers[:, : degree + 1]
+    return split(xp.linalg.solve(gram, moments[..., None])[..., 0])
 
 
 def masked_legendre(x, y, degree):
@@ -145,12 +149,26 @@ def _torch_index_add(x, y, labels, degree, n_groups, card):
     return {card.named("torch index_add_"): fit}
 
 
+def _by_bincount(x, y, labels, *, degree, xp):
+    sums, moments, power = [], [], xp.ones_like(x)
+    for exponent in range(2 * degree + 1):
+        sums.append(xp.bincount(labels, power))
+        if exponent <= degree:
+            moments.append(xp.bincount(labels, power * y))
+        power *= x
+    gram = xp.stack([xp.stack(sums[k : k + degree + 1], -1) for k in range(degree + 1)], -1)
+    return split(xp.linalg.solve(gram, xp.stack(moments, -1)[..., None])[..., 0])
+
+
 def grouped(x, y, labels, degree, n_groups, setting):
     peers = {}
     if setting.cpu_peers:
         peers["sort and np.polyfit loop"] = lambda: polyfit_by_group(x, y, labels, degree)
         if installed("polars_ds"):
             peers |= _polars_ds(x, y, labels, degree)
+    if setting.card:
+        by_bincount, card = partial(_by_bincount, degree=degree), replace(setting.card, torch=None)
+        peers |= on_each_library("bincount", by_bincount, card, x, y, labels)
     if setting.card and setting.card.torch:
         peers |= _torch_index_add(x, y, labels, degree, n_groups, setting.card)
     return peers

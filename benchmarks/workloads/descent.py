@@ -36,7 +36,7 @@ def full_batch(shape, setting, *, n_steps=1500):
         descent.full_batch(X, y, start, alpha, n_steps, setting),
         lambda answer: np.concatenate([gf.to_numpy(part) for part in answer], axis=-1),
         setting.tolerance(1e-9, 1e-6),
-        flops=X.size * n_columns,
+        flops=X.size * n_columns + 2 * n_steps * start.size * n_columns,
         bytes=X.nbytes,
     )
 

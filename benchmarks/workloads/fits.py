@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 import gramfit as gf
 from benchmarks import data, reference
 from benchmarks.devices import asking_for, installed, place
-from benchmarks.peers import batches, fits
+from benchmarks.peers import batches, fits, on_each_library
 from benchmarks.work import Work, require
 
 
@@ -165,20 +166,28 @@ def cube(shape, setting, *, gaps):
     """A trend in time at each pixel."""
     side, degree = math.isqrt(shape.batch), shape.degree
     rng, t = np.random.default_rng(side), np.linspace(0, 20, shape.rows)
-    images = (rng.normal(size=(len(t), side, side)) + 15 + t[:, None, None] / 5).astype(np.float32)
+    images = rng.standard_normal((len(t), side, side), np.float32)
+    images += 15 + t[:, None, None] / 5
     name, peer, missing = "np.polyfit", batches.polyfit, "raise"
     exact = batches.polyfit_with_gaps
     if gaps:
-        images[rng.random(images.shape) < gaps] = np.nan
+        images[rng.random(images.shape, np.float32) < gaps] = np.nan
         name, peer, missing = "NumPy masked normal equations", batches.masked_solve, "omit"
     series, some = images.reshape(len(t), -1), slice(None, None, 1 + side**2 // 2000)
+    peers = {name: lambda: peer(t, series, degree)} if setting.cpu_peers else {}
+    if setting.card:
+        masked = partial(batches.masked_solve, degree=degree)
+        peers |= on_each_library("masked normal equations", masked, setting.card, t, series)
+
+    def prepare(way):
+        inputs, options = [place(a, way) for a in (t, images)], asking_for(way)
+        return lambda: _finished(gf.fit(*inputs, degree, axis=0, missing=missing, **options))
+
     return Work(
         f"cube {len(t)} × {side} × {side}, degree {degree}, {gaps:.0%} NaN",
         _coefficients_of(exact(t, series[:, some].astype(float), degree)),
-        setting.ours(
-            lambda _: lambda: _finished(gf.fit(t, images, degree, axis=0, missing=missing))
-        ),
-        {name: lambda: peer(t, series, degree)},
+        setting.ours(prepare),
+        peers,
         lambda answer: _coefficients_of(answer).reshape(side**2, -1)[some],
         bytes=images.nbytes,
     )

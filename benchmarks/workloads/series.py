@@ -3,7 +3,8 @@
 import numpy as np
 
 import gramfit as gf
-from benchmarks.devices import installed
+from benchmarks.devices import asking_for, installed, place
+from benchmarks.peers import on_each_library
 from benchmarks.work import Extrapolated, Work, require
 
 _WINDOW = 250
@@ -36,8 +37,19 @@ def _polars(X, y):
     return peers
 
 
+def _by_differences(X, y, *, xp):
+    """Subtract cumulative sums, each along a contiguous axis. A spike spoils every later window."""
+    columns = xp.stack([xp.ones_like(y), *X.T, y])
+    totals = xp.stack([(a * b).cumsum(0) for a in columns[:-1] for b in columns])
+    sums = (totals[:, _WINDOW:] - totals[:, :-_WINDOW]).T.reshape(
+        -1, len(columns) - 1, len(columns)
+    )
+    return xp.linalg.solve(sums[..., :-1], sums[..., -1:])[:, 1:, 0]
+
+
 def rolling(shape, setting):
-    require("polars")
+    if setting.cpu_peers:
+        require("polars")
     rng = np.random.default_rng(0)
     X = rng.normal(size=(shape.rows, shape.features))
     y, ends = (
@@ -46,15 +58,25 @@ def rolling(shape, setting):
     )
 
     def read(answer):
-        rows = answer[ends]
-        return np.array(rows.to_list() if hasattr(rows, "to_list") else rows)[:, : shape.features]
+        rows = answer[(ends - len(X) + len(answer)).tolist()]
+        rows = np.array(rows.to_list()) if hasattr(rows, "to_list") else gf.to_numpy(rows)
+        return rows[:, : shape.features]
+
+    def prepare(way):
+        inputs = [place(array, way) for array in (X, y)]
+        return lambda: gf.rolling(*inputs, _WINDOW, **asking_for(way)).coef
+
+    peers = _polars(X, y) if setting.cpu_peers else {}
+    if setting.card:
+        peers |= on_each_library("cumulative sums", _by_differences, setting.card, X, y)
 
     return Work(
         f"rolling {shape}, window {_WINDOW}",
         _last_windows(X, y, ends),
-        setting.ours(lambda way: lambda: gf.rolling(X, y, _WINDOW, backend=way).coef),
-        _polars(X, y),
+        setting.ours(prepare),
+        peers,
         read,
+        bytes=2 * X.nbytes + y.nbytes,
     )
 
 

@@ -81,6 +81,8 @@ def load_library(name):
         backend = f"array_api_strict:{device or ''}"
         return Library(name, lambda array: strict.asarray(array, device=device), backend)
     if name.startswith("stand-in"):
+        if not stand_in.kernels.COMPILER:
+            raise RuntimeError("The stand-in needs a C compiler for its kernels.")
         return Library(name, partial(gf.asarray, backend="cupy"), "cupy", active=stand_in.installed)
     if name.startswith("jax"):
         import jax

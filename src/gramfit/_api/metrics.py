@@ -13,12 +13,12 @@ from gramfit._inputs.options import check_integer
 from gramfit._inputs.problem import make_rows, read_numbers
 from gramfit._model.inference import explained_share
 from gramfit._model.publishing import per_problem
-from gramfit._passes.finite import check_finite
 from gramfit._passes.operand import Operand
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile, count_rows
 from gramfit._passes.tiling import reduce_tiles, tile_grid
 from gramfit._sums.columns import column_spread
+from gramfit._sums.finite import check_finite
 from gramfit._sums.powers_of_two import power_of_two_above
 from gramfit._types import Array, Data
 

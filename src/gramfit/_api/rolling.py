@@ -32,7 +32,7 @@ def _in_groups(problem: Problem, groups: Data, *, omit: bool) -> tuple[Rows, Sub
     """Return the rows, and their groups. Those with no label are a group of absent rows."""
     rows, n_rows = problem.rows, problem.rows.n_rows
     if groups is None:
-        return rows, Subsets(np.arange(n_rows), np.zeros(1, np.intp), np.array([n_rows]))
+        return rows, Subsets(None, np.zeros(1, np.intp), np.array([n_rows]))
     frame = as_frame("groups", groups)
     check_indexes({**(problem.frames or {}), "groups": frame})
     coded = code_groups(groups, frame, (n_rows,))

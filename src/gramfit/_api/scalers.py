@@ -17,12 +17,12 @@ from gramfit._inputs.problem import make_rows
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import broadcast_batches
 from gramfit._model.publishing import per_problem
-from gramfit._passes.finite import NotFiniteError, check_finite
 from gramfit._passes.operand import Operand, View, broadcast_ids
 from gramfit._passes.records import moved, pick
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import fill_tiles, tile_grid
-from gramfit._sums.columns import column_range, column_spread
+from gramfit._sums.columns import Spread, column_range, column_spread
+from gramfit._sums.finite import NotFiniteError, check_finite
 from gramfit._types import Array, Data
 from gramfit.kernels._algebra import nonzero
 from gramfit.kernels.normalize import deviation
@@ -39,18 +39,21 @@ def _columns_as_targets(features: Features, bk: Backend) -> Rows:
     return rows._replace(y=View.broadcast(columns, columns.batch)).without_features()
 
 
+@fusable
+def _deviation_of(spread: Spread, *, ddof: int, bk: Backend) -> Array:
+    xp, freedom = bk.xp, bk.floats(spread.n_obs) - ddof
+    unit = xp.where(spread.squares == 0, 1.0, spread.scaling.units(bk).y)
+    return deviation(spread.squares, xp.where(freedom > 0, freedom, float("nan")), xp) * unit
+
+
 def _mean_and_deviation(rows: Rows, ddof: int) -> tuple[Array, Array]:
-    bk, xp = rows.bk, rows.bk.xp
     try:
         spread = column_spread(rows)
     except NotFiniteError as error:
         if not error.is_gap:
             raise
         spread = column_spread(rows._replace(gaps=("y",)))
-    freedom = bk.floats(spread.n_obs) - ddof
-    unit = xp.where(spread.squares == 0, 1.0, spread.scaling.units(bk).y)
-    scale = deviation(spread.squares, xp.where(freedom > 0, freedom, float("nan")), xp)
-    return spread.mean, scale * unit
+    return spread.mean, _deviation_of(spread, ddof=ddof, bk=rows.bk)
 
 
 def _least_and_range(rows: Rows) -> tuple[Array, Array]:

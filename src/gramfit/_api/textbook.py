@@ -19,12 +19,12 @@ from gramfit._model.fitted import flat_over
 from gramfit._model.model import announced, plain_coefficients
 from gramfit._model.outcomes import warn
 from gramfit._model.publishing import per_problem
-from gramfit._passes.finite import check_if_spoilt
 from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.records import pick
 from gramfit._passes.tiling import count_present
 from gramfit._solvers.descent.textbook import History, run_textbook
 from gramfit._solvers.task import Task
+from gramfit._sums.finite import check_if_spoilt
 from gramfit._sums.residuals import residual_squares
 from gramfit._sums.scaling import no_scaling
 from gramfit._types import Array, Data

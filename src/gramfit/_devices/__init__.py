@@ -4,7 +4,7 @@ A `Backend` holds a device: its scope, buffers, transfers and threads. Its `Name
 algebra: the standard's functions, a few of them tuned.
 """
 
-from gramfit._devices.base import Backend, compiled, no_gradient
+from gramfit._devices.base import Backend, Card, compiled, no_gradient
 from gramfit._devices.layout import is_row_major, strides_of
 from gramfit._devices.memory import run_within_memory
 from gramfit._devices.namespace import Namespace
@@ -25,6 +25,7 @@ __all__ = [
     "HOST",
     "NAMES",
     "Backend",
+    "Card",
     "Namespace",
     "backend_for_state",
     "backend_named",

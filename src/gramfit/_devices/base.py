@@ -35,7 +35,19 @@ class Fusing(NamedTuple):
     least_values: int
     """A job with fewer terms in all its rows is not worth a kernel."""
     lane_rows: int
-    """The most rows that one thread sums in sequence."""
+    """The most rows that one thread, or one team of threads, sums alone."""
+
+
+HOSTED_FROM_A_GPU = 2**13
+"""NumPy solves a system of this many entries in the time that a GPU takes to launch its steps."""
+
+
+class Card(NamedTuple):
+    """What a GPU offers to a kernel."""
+
+    shared_bytes: int
+    """The most shared memory that one block of threads may have."""
+    n_multiprocessors: int
 
 
 class Backend:
@@ -55,6 +67,10 @@ class Backend:
     """Whether autograd or a JAX transformation is following the arrays."""
     fusing: Any = None
     """A `Fusing`, if there is a compiler."""
+    most_hosted = 0
+    """A step of many small operations runs on the host, if it is given at most this many values."""
+    uploaded_types: tuple[Any, ...] = (np.float32, np.bool_)
+    """Data of other types is widened on the host. Some devices would truncate 64-bit integers."""
     keeps_groups = False
     """Whether group labels are sorted on the device."""
     tracer: Any = None
@@ -115,10 +131,17 @@ class Backend:
         return self.fusing is not None and n_values >= self.fusing.least_values
 
     def compilation_target(self) -> Any:
-        """Return "cuda" or a `Processor`. Raises `RuntimeError` if nothing can be compiled."""
+        """Return a `Card` or a `Processor`. Raises `RuntimeError` if nothing can be compiled."""
         raise NotImplementedError
 
-    def launch(self, source: str, arguments: Sequence[Any], n_blocks: int, n_threads: int) -> None:
+    def launch(
+        self,
+        source: str,
+        arguments: Sequence[Any],
+        n_blocks: int,
+        n_threads: int,
+        shared_bytes: int,
+    ) -> None:
         """Compile CUDA source, once, and run it on blocks of threads."""
         raise NotImplementedError
 
@@ -195,11 +218,15 @@ class Backend:
         is_large = math.prod(array.shape) > _SMALL_TRANSFER and not self.on_host
         return bool(self.to_numpy(self.xp.any(array) if is_large else array).any())
 
-    def read_codes(self, codes: Array) -> Any:
-        """Read codes back to the host. If many are all 0, as is usual, only one 0 is read."""
-        if math.prod(codes.shape) > _SMALL_TRANSFER and not self.any_true(codes):
-            return np.zeros(1, np.int8)
-        return self.to_numpy(codes)
+    def read_nonzero(self, values: Array) -> tuple[Indices, Any]:
+        """Read back the positions and the values of a vector's nonzero entries, which are few."""
+        if values.shape[0] <= _SMALL_TRANSFER or self.on_host or not self.mutable:
+            whole = self.to_numpy(values)
+            return (positions := np.flatnonzero(whole)), whole[positions]
+        if not self.any_true(values):
+            return np.empty(0, np.intp), np.empty(0, np.int8)
+        (positions,) = self.xp.nonzero(values)
+        return self.to_numpy(positions), self.to_numpy(self.take(values, positions))
 
     def receive(self, array: Array, source: "Backend") -> Array:
         """Bring an array over from `source`, if it is not here already."""
@@ -316,6 +343,10 @@ class Backend:
         """Write the elementwise `operation` of `a` and `b` to `out[key]`."""
         return self.put(out, key, getattr(self.xp, operation)(a, b))
 
+    def add_into(self, out: Array, key: Any, values: Array) -> Array:
+        """Add values to `out[key]`."""
+        return self.compute_into(out, key, "add", out[key], values)
+
     def by_column(self, out: Array, operation: str, block: Array, values: Array) -> Array:
         """Write the `operation` of a block (..., rows) and one value per column (...) to `out`."""
         block, values = (self.xp.astype(a, out.dtype, copy=False) for a in (block, values))
@@ -352,6 +383,12 @@ class IndexedBackend(Backend):
             return super().compute_into(out, key, operation, a, b)
         # CuPy copies an operand that overlaps the output, unless it is the very same object.
         getattr(self.xp, operation)(a, b, out=out if key is ... else out[key])
+        return out
+
+    def add_into(self, out: Array, key: Any, values: Array) -> Array:
+        if not self.mutable:
+            return super().add_into(out, key, values)
+        self.compute_into(view := out[key], ..., "add", view, values)
         return out
 
 

@@ -11,7 +11,7 @@ import cupy
 import cupyx
 import numpy as np
 
-from gramfit._devices.base import Fusing, IndexedBackend
+from gramfit._devices.base import HOSTED_FROM_A_GPU, Card, Fusing, IndexedBackend
 from gramfit._devices.cupy_namespace import NAMESPACE
 from gramfit._devices.layout import PINNED_BUFFERS, PINNED_BYTES, in_memory_order, pieces_to_upload
 from gramfit._devices.memory import tile_elements_for
@@ -19,11 +19,17 @@ from gramfit._devices.threads import copy_in_threads
 from gramfit._types import Array
 
 _SMALL_UPLOAD_BYTES = 2**16
+# Every card from compute capability 7.5 on gives a block this much without being asked.
+_USUAL_SHARED_BYTES = 48 * 1024
 
 
 @functools.cache
-def _compiled(source: str) -> Any:
-    return cupy.RawKernel(source, "kernel")
+def _compiled(source: str, shared_bytes: int, device_id: int) -> Any:
+    kernel = cupy.RawKernel(source, "kernel")
+    if shared_bytes > _USUAL_SHARED_BYTES:
+        # This permission holds for the current device only.
+        kernel.max_dynamic_shared_size_bytes = shared_bytes
+    return kernel
 
 
 class _Uploader:
@@ -73,7 +79,9 @@ class _Uploader:
 class CupyBackend(IndexedBackend):
     """CuPy."""
 
-    fusing = Fusing(least_values=0, lane_rows=256)
+    fusing = Fusing(least_values=0, lane_rows=2048)
+    most_hosted = HOSTED_FROM_A_GPU
+    uploaded_types = tuple(map(np.dtype, "?bhiqBHIQf"))
     keeps_groups = True
 
     def __init__(self, device_id: int) -> None:
@@ -82,6 +90,9 @@ class CupyBackend(IndexedBackend):
         with self.device:
             free = self.device.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
         self.tile_elements = tile_elements_for(free)
+        offers = self.device.attributes
+        shared_bytes = max(_USUAL_SHARED_BYTES, offers["MaxSharedMemoryPerBlockOptin"])
+        self._card = Card(shared_bytes, offers["MultiProcessorCount"])
 
     @staticmethod
     def find_device(number: str | None) -> int:
@@ -108,13 +119,21 @@ class CupyBackend(IndexedBackend):
         ):
             yield
 
-    def compilation_target(self) -> str:
-        return "cuda"
+    def compilation_target(self) -> Card:
+        return self._card
 
-    def launch(self, source: str, arguments: Sequence[Any], n_blocks: int, n_threads: int) -> None:
+    def launch(
+        self,
+        source: str,
+        arguments: Sequence[Any],
+        n_blocks: int,
+        n_threads: int,
+        shared_bytes: int,
+    ) -> None:
         # CuPy passes a scalar's bytes as they are, so its type must be the parameter's.
         given = tuple(np.int64(a) if isinstance(a, int) else a for a in arguments)
-        _compiled(source)((n_blocks,), (n_threads,), given)
+        kernel = _compiled(source, shared_bytes, self.device.id)
+        kernel((n_blocks,), (n_threads,), given, shared_mem=shared_bytes)
 
     def is_out_of_memory(self, error: Exception) -> bool:
         # Thrust, which sorts for CuPy, raises a plain MemoryError. NumPy raises a subclass.

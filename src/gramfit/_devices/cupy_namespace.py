@@ -1,17 +1,24 @@
 """CuPy's algebra. It reduces a long axis with one thread block, so that is cut into runs first."""
 
+import functools
 from typing import Any
 
 import cupy
 import numpy as np
 from array_api_compat import cupy as standard
 
-from gramfit._devices.cuda_source import FLOAT32_CONVERSIONS
+from gramfit._devices.cuda_source import (
+    CHOLESKY,
+    FLOAT32_CONVERSIONS,
+    INVERSE_OF_UPPER,
+    RUNNING_TOTALS,
+)
 from gramfit._devices.layout import is_row_major
 from gramfit._devices.namespace import Namespace
 from gramfit._types import Array
 
 _RUN = 256
+_WARP, _THREADS = 32, 128
 _CONVERSIONS = {
     (np.dtype(source), np.dtype(target)): cupy.ElementwiseKernel(
         f"{source} x", f"{target} y", f"y = to_{target}(x)", preamble=FLOAT32_CONVERSIONS
@@ -20,8 +27,28 @@ _CONVERSIONS = {
 }
 
 
+@functools.cache
+def _compiled(template: str, dtype: Any, team: int) -> Any:
+    real = "double" if dtype == np.float64 else "float"
+    return cupy.RawKernel(template.format(real=real, team=team), "kernel")
+
+
+def _of_each(template: str, matrices: Array, n_items: int, team: int, n_threads: int) -> Array:
+    """Run a kernel on a stack (B, p, p), with a team of threads for each of some items."""
+    result = cupy.empty(matrices.shape, matrices.dtype)
+    strides = (np.int64(stride // matrices.itemsize) for stride in matrices.strides)
+    given = matrices, *strides, result, *map(np.int64, matrices.shape[:2])
+    if n_blocks := -(-n_items * team // n_threads):
+        _compiled(template, matrices.dtype, team)((n_blocks,), (n_threads,), given)
+    return result
+
+
 class CupyNamespace(Namespace):
     """CuPy."""
+
+    factors_small_stacks = True
+    largest_inverse = 512
+    longest_running_total = 4096
 
     def astype(self, array: Array, dtype: Any, copy: bool = True) -> Array:
         if convert := _CONVERSIONS.get((array.dtype, np.dtype(dtype))):
@@ -30,6 +57,9 @@ class CupyNamespace(Namespace):
 
     def _reduce(self, operation: str, array: Array, axis: Any, **options: Any) -> Array:
         reduce = getattr(self.library, operation)
+        if axis in (-1, array.ndim - 1) and array.ndim > 1 and array.shape[-1] < _THREADS:
+            # CUB gives a whole block to each contiguous row, however short. It declines this view.
+            array = array[..., ::-1]
         if axis != -1 or options or array.shape[-1] < 4 * _RUN:
             return reduce(array, axis=axis, **options)
         *lead, length = array.shape
@@ -67,7 +97,21 @@ class CupyNamespace(Namespace):
             return (vectors[..., None, :] @ matrices.mT)[..., 0, :]
         return super().matvec(matrices, vectors)
 
+    def running_totals(self, values: Array) -> Array:
+        values = values if values.flags.c_contiguous else values.copy()
+        shape = values.size // values.shape[-1], values.shape[-1]
+        grid, given = (-(-shape[0] * _WARP // _THREADS),), (values, *map(np.int64, shape))
+        _compiled(RUNNING_TOTALS, values.dtype, _WARP)(grid, (_THREADS,), given)
+        return values
+
+    def _inv(self, matrices: Array) -> Array:
+        count, size, _ = matrices.shape
+        team = 1 if size <= _WARP else _WARP
+        return _of_each(INVERSE_OF_UPPER, matrices, count * size, team, _THREADS).mT
+
     def _cholesky(self, matrices: Array) -> Array:
+        if matrices.shape[-1] <= _WARP:
+            return _of_each(CHOLESKY, matrices, matrices.shape[0], _WARP, _WARP)
         factor = self.library.linalg.cholesky
         lower = factor(matrices[0])[None] if matrices.shape[0] == 1 else factor(matrices)
         # cuSOLVER gives up part way, and leaves numbers that do not rebuild the diagonal.

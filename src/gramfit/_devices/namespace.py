@@ -15,6 +15,12 @@ class Namespace:
 
     many_matrices = 48
     """From this many small matrices, whole-array steps outrun a library's loop over them."""
+    factors_small_stacks = False
+    """Whether `cholesky` and `inv` outrun those steps, however many the matrices are."""
+    largest_inverse = 48
+    """A larger triangle is inverted faster by halves, with matrix products."""
+    longest_running_total = 32
+    """Past this length, `running_totals` is too slow or rounds too much."""
 
     def __init__(self, library: ModuleType) -> None:
         self.library = library
@@ -44,6 +50,10 @@ class Namespace:
         """
         return sums(A, y, *rest)
 
+    def running_totals(self, values: Array) -> Array:
+        """Return the cumulative sums along the last axis. `values` may be overwritten."""
+        return self.cumulative_sum(values, axis=-1)
+
     def written(self, array: Array, key: Any, values: Array) -> Array:
         """Write at a basic index and return the array, which may be a new one."""
         array[key] = values
@@ -65,7 +75,7 @@ class Namespace:
         return self._or_nan(self.library.linalg.cholesky, matrices)
 
     def _inv(self, matrices: Array) -> Array:
-        """Invert triangular matrices with no 0 on the diagonal. NaN spreads."""
+        """Invert upper triangular matrices with no 0 on the diagonal. NaN spreads."""
         return self._or_nan(self.library.linalg.inv, matrices)
 
     def _qr_r(self, matrices: Array) -> Array:

@@ -9,7 +9,7 @@ import torch
 from array_api_compat import torch as xp
 from torch.overrides import has_torch_function
 
-from gramfit._devices.base import IndexedBackend, no_gradient
+from gramfit._devices.base import HOSTED_FROM_A_GPU, IndexedBackend, no_gradient
 from gramfit._devices.layout import PINNED_BUFFERS, in_memory_order, pieces_to_upload
 from gramfit._devices.memory import tile_elements_for
 from gramfit._devices.namespace import Namespace
@@ -86,6 +86,7 @@ class TorchBackend(IndexedBackend):
         super().__init__("torch", NAMESPACE, device, tile_elements=2**21)
         if device.type == "cuda":
             self.tile_elements = tile_elements_for(torch.cuda.mem_get_info(device)[0])
+            self.most_hosted = HOSTED_FROM_A_GPU
 
     @staticmethod
     def find_device(name: str | None) -> Any:

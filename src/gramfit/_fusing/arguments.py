@@ -103,10 +103,10 @@ class Arguments:
         self.rows: list[Rows] = []
         self.problems_lie_together = False
         """Whether neighbouring problems are closer in memory than neighbouring rows are."""
-        self.signature = tuple(
-            self._rows(arg) if isinstance(arg, Rows) else map_fields(self._leaf, arg)
-            for arg in args
-        )
+        # Rows that are given twice get one name, so that a kernel can read them once.
+        distinct = {id(arg): arg for arg in args if isinstance(arg, Rows)}
+        named = {key: self._rows(rows) for key, rows in distinct.items()}
+        self.signature = tuple(named.get(id(arg)) or map_fields(self._leaf, arg) for arg in args)
         counts = [field.shape[-1] for field in self.fields.values() if field.ndim]
         self.n_problems = int(max(counts + [rows.n_problems for rows in self.rows]))
         self.n_rows = int(max((rows.n_rows for rows in self.rows), default=0))

@@ -4,17 +4,19 @@ Whether a call is compiled depends only on its shapes and types, never on earlie
 """
 
 import functools
+import itertools
 import os
 import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from gramfit._basis.terms import Basis
-from gramfit._devices import Backend
+from gramfit._devices import Backend, Card
 from gramfit._fusing.arguments import Arguments, Field
 from gramfit._fusing.graph import UntraceableError
 from gramfit._fusing.program import Output, ProductOutput, Program
-from gramfit._passes.records import batch_length, map_fields
+from gramfit._passes.hosted import backend_of_call
+from gramfit._passes.records import batch_length, copied, map_fields
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import fold_pairwise
 from gramfit._types import Array
@@ -41,20 +43,15 @@ def _kernel_for(
     """Return a kernel, or the reason that there can be none."""
     try:
         program = Program(function, signature, dict(settings), state)
-        if target == "cuda":
+        if isinstance(target, Card):
             from gramfit._fusing.cuda.kernel import CudaKernel
 
-            return CudaKernel(program)
+            return CudaKernel(program, target)
         from gramfit._fusing.cpu.kernel import CpuKernel
 
         return CpuKernel(program, target)
     except UntraceableError as error:
         return str(error)
-
-
-def _backend_of(args: tuple[Any, ...], settings: dict[str, Any]) -> Backend:
-    bk: Backend = settings["bk"] if "bk" in settings else args[0].bk
-    return bk
 
 
 def _measure(args: tuple[Any, ...], settings: dict[str, Any]) -> tuple[int, int]:
@@ -72,7 +69,7 @@ def _measure(args: tuple[Any, ...], settings: dict[str, Any]) -> tuple[int, int]
 def _joined_lanes(array: Array, op: str, bk: Backend) -> Array:
     """Combine the results (entries, problems, lanes) of several lanes, as a balanced tree."""
     if not bk.on_host and array.shape[-1] > 1:
-        return getattr(bk.xp, _REDUCTIONS[op])(array, axis=-1)
+        return getattr(array, _REDUCTIONS[op])(axis=-1)
     is_new = array.shape[-1] == 1
     while (count := array.shape[-1]) > 1:
         half = array[..., : count // 2]
@@ -91,7 +88,7 @@ class _Call:
         settings: dict[str, Any],
         takes_steps: bool = False,
     ) -> None:
-        self.bk = bk = _backend_of(args, settings)
+        self.bk = bk = backend_of_call(args, settings)
         width = _measure(args, settings)[1]
         try:
             target = bk.compilation_target()
@@ -110,38 +107,46 @@ class _Call:
             array = arguments.fields[field.name]
             arguments.bind_entries(field.name, array.reshape(-1, array.shape[-1], 1))
 
-    def _room(self, name: str, shape: tuple[int, ...], dtype: Any, order: tuple[int, ...]) -> Array:
-        stored = self.bk.empty(tuple(shape[axis] for axis in order), dtype)
-        self.arguments.bind_entries(name, array := stored.transpose(*map(order.index, range(3))))
-        return array
-
-    def _room_for(self, output: Output, n_lanes: int) -> Array:
-        """Make an output (entries, problems, lanes or rows)."""
-        arguments = self.arguments
-        n_along = n_lanes * self.kernel.results_per_lane(output)
-        n_along = n_along if output.loop is None else arguments.n_rows
-        shape = (len(output.values), arguments.n_problems if output.varies else 1, n_along)
-        # Each thread of a CPU writes whole lanes. A GPU reduces along the last axis.
-        order = output.symbols.memory_order or ((2, 0, 1) if self.bk.on_host else (0, 1, 2))
-        return self._room(output.name, shape, output.symbols.dtype, order)
+    def _room_for(self, outputs: list[Any], n_lanes: int) -> tuple[Array, list[slice]]:
+        """Make one array (entries, problems, lanes or rows), and give each output a part of it."""
+        arguments, first = self.arguments, outputs[0]
+        if isinstance(first, ProductOutput):
+            sizes = [table.n_sums for table in self.kernel.tables]
+            shape, order = [arguments.n_problems, n_lanes], (2, 1, 0)
+        else:
+            sizes = [len(output.values) for output in outputs]
+            n_along = n_lanes if first.loop is None else arguments.n_rows
+            shape = [arguments.n_problems if first.varies else 1, n_along]
+            # Each thread of a CPU writes whole lanes. A GPU reduces along the last axis.
+            order = first.symbols.memory_order or ((2, 0, 1) if self.bk.on_host else (0, 1, 2))
+        shape.insert(0, sum(sizes))
+        stored = self.bk.empty(tuple(shape[axis] for axis in order), first.dtype)
+        array = stored.transpose(*map(order.index, range(3)))
+        ends = itertools.accumulate(sizes, initial=0)
+        parts = list(itertools.starmap(slice, itertools.pairwise(ends)))
+        for output, part in zip(outputs, parts, strict=True):
+            arguments.bind_entries(output.name, array[part])
+        return array, parts
 
     def _run_lanes(self, lanes: range) -> dict[Any, Array]:
         arguments, bk, program = self.arguments, self.bk, self.program
-        arrays: dict[Any, Array] = {out: self._room_for(out, len(lanes)) for out in program.outputs}
-        for output, table in zip(program.products, self.kernel.tables, strict=True):
-            shape = (
-                table.n_sums,
-                arguments.n_problems,
-                len(lanes) * self.kernel.results_per_lane(output),
-            )
-            arrays[output] = self._room(output.name, shape, bk.dtype, (2, 1, 0))
-        if arrays:
+        # Outputs whose lanes are combined alike share an array, so that one operation serves all.
+        alike: dict[Any, list[Any]] = {"products": program.products} if program.products else {}
+        for out in program.outputs:
+            is_joined = out.reduction and len(lanes) > 1
+            alike.setdefault(
+                (out.reduction, out.dtype, out.varies) if is_joined else out, []
+            ).append(out)
+        rooms = [(outputs, *self._room_for(outputs, len(lanes))) for outputs in alike.values()]
+        if rooms:
             self.kernel.run(arguments, lanes, self.n_lanes)
-        for output, array in arrays.items():
-            if output.reduction:
-                arrays[output] = _joined_lanes(array, output.reduction, bk)
-            elif output.loop is None:
-                arrays[output] = array[..., 0]
+        arrays: dict[Any, Array] = {}
+        for outputs, array, parts in rooms:
+            if reduction := outputs[0].reduction:
+                array = _joined_lanes(array, reduction, bk)
+            elif outputs[0].loop is None:
+                array = array[..., 0]
+            arrays |= {output: array[part] for output, part in zip(outputs, parts, strict=True)}
         for rows in arguments.rows:
             if rows.progress:
                 done = rows.n_values * lanes.stop // self.n_lanes
@@ -160,8 +165,7 @@ class _Call:
         if program.products or (bk.on_host and not program.fills):
             # Taking the lanes in rounds bounds the memory of their sums, and lets Ctrl-C through.
             n_sums = _ROOM_PER_LANE + sum(len(out.values) for out in program.outputs)
-            for output, table in zip(program.products, self.kernel.tables, strict=True):
-                n_sums += table.n_sums * self.kernel.results_per_lane(output)
+            n_sums += sum(table.n_sums for table in self.kernel.tables)
             step = max(_FEWEST_LANES_AT_ONCE, bk.tile_elements // (n_sums * arguments.n_problems))
         arrays = fold_pairwise(
             (self._run_lanes(range(n_lanes)[k : k + step]) for k in range(0, n_lanes, step)),
@@ -178,7 +182,7 @@ class _Call:
             return self.arguments.fields[part.name]
         if isinstance(part, ProductOutput):
             places = self.kernel.tables[self.program.products.index(part)].places
-            return bk.take(arrays[part], places.ravel()).reshape(*places.shape, -1)
+            return arrays[part][self.kernel.on_device(places, bk)]
         if isinstance(part, Output):
             array = arrays[part]
             shape = (*part.symbols.shape[:-1], array.shape[1])
@@ -217,7 +221,7 @@ def fused(function: Callable[..., Result], *args: Any, **settings: Any) -> Resul
 def _is_worth_compiling(
     function: Callable[..., Any], args: tuple[Any, ...], settings: dict[str, Any], n_passes: int = 1
 ) -> bool:
-    if (bk := _backend_of(args, settings)).fusing is None:
+    if (bk := backend_of_call(args, settings)).fusing is None:
         return False
     n_rows, width = _measure(args, settings)
     if not (is_large := bk.compiles(n_passes * n_rows * (width + 2))):
@@ -260,14 +264,15 @@ def fused_on_tile(
 
 
 def fused_steps(
-    step: Callable[..., Array], *args: Any, n_steps: int, batch_size: int = 0, **settings: Any
-) -> Array | None:
-    """Repeat `args[-1] = step(*args)` in one kernel, or return None if the portable path should.
+    step: Callable[..., Any], *args: Any, n_steps: int, batch_size: int = 0, **settings: Any
+) -> tuple[Array, ...] | None:
+    """Repeat a step in one kernel, or return None if the portable path should.
 
-    That state is (p, B). Given `Rows`, each step reads the next `batch_size` of them, and the
-    result is the last state (p, B, 1). Otherwise it is every state: (p, B, steps).
+    The state is `args[-1]`, of shape (p, B). A step returns the next state, or a tuple of that and
+    some values (B,) to record. Given `Rows`, each step reads the next `batch_size` of them.
+    The result is the last state, followed by each record (steps, B).
     """
-    bk, state = _backend_of(args, settings), args[-1]
+    bk, state = backend_of_call(args, settings), args[-1]
     n_passes = 1 if batch_size else n_steps
     if not _is_worth_compiling(step, args, settings, n_passes) or batch_size > bk.fusing.lane_rows:
         return None
@@ -278,10 +283,11 @@ def fused_steps(
     except UntraceableError as reason:
         _explain(step, reason)
         return None
-    states = bk.empty((1 if batch_size else 1 + n_steps, *state.shape)).transpose(1, 2, 0)
-    states[..., 0] = state
-    later = states if batch_size else states[..., 1:]
-    call.arguments.bind_entries(call.program.state, states)
-    call.arguments.bind_entries(call.program.outputs[0].name, later)
+    state, (following, *recorded) = copied(state, bk), call.program.outputs
+    for name in (call.program.state, following.name):
+        call.arguments.bind_entries(name, state[..., None])
+    records = [bk.empty((n_steps, state.shape[-1])) for _ in recorded]
+    for output, record in zip(recorded, records, strict=True):
+        call.arguments.bind_entries(output.name, record.T[None, ...])
     call.kernel.run(call.arguments, range(1), 1, n_steps=int(n_steps), lane_rows=int(batch_size))
-    return later
+    return state, *records

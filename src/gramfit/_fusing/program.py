@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gramfit._fusing.arguments import TYPES, Field
 from gramfit._fusing.graph import Node, Scalar, UntraceableError, identity_of
 from gramfit._fusing.symbols import Symbols
@@ -27,6 +29,11 @@ class Output:
     reduction: str | None
     """How the values of several lanes of rows combine, if they do."""
 
+    @property
+    def dtype(self) -> Any:
+        """The type in which it is stored."""
+        return self.symbols.dtype
+
 
 @dataclass(frozen=True, eq=False)
 class ProductOutput:
@@ -38,6 +45,7 @@ class ProductOutput:
     """The column of the tile for each of the left factors."""
     right: list[int]
     reduction = "add"
+    dtype = np.dtype(float)
 
 
 def in_order_of_use(roots: Iterable[Scalar]) -> list[Node]:
@@ -162,6 +170,10 @@ class Program:
     def inside(self, loop: int) -> list[Node]:
         """Return what a loop computes for each row."""
         return [node for node in self.nodes if node.loop == loop]
+
+    def loads(self, loop: int) -> list[Node]:
+        """Return what a loop reads from each row."""
+        return [node for node in self.inside(loop) if node.op == "load"]
 
     def sums(self, loop: int) -> list[Node]:
         """Return what a loop accumulates."""

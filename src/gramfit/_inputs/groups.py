@@ -22,6 +22,7 @@ from gramfit._inputs.labels import (
     plain_array,
     sorted_labels,
 )
+from gramfit._passes.rows import Subsets
 from gramfit._types import Data
 
 
@@ -80,10 +81,12 @@ def _code_keys(frame: Any) -> Coded:
     return Coded(labels, codes, tuple(key.orders[0] for key in keys))
 
 
+def _is_kept_on(bk: Backend, groups: Data) -> bool:
+    return bk.keeps_groups and compat.is_cupy_array(groups) and bk.same_place(backend_of(groups))
+
+
 def _code_on_device(groups: Data, bk: Backend) -> Coded | None:
     """Code labels where they are. Only the distinct ones come to the host."""
-    if not (bk.keeps_groups and compat.is_cupy_array(groups) and bk.same_place(backend_of(groups))):
-        return None
 
     def job(bk: Backend) -> Coded | None:
         distinct = bk.xp.unique_values(groups)
@@ -91,6 +94,34 @@ def _code_on_device(groups: Data, bk: Backend) -> Coded | None:
         if np.isnan(labels).any():
             return None
         return Coded(labels, bk.xp.searchsorted(distinct, groups))
+
+    return run_within_memory(bk, job) if _is_kept_on(bk, groups) else None
+
+
+def sort_on_device(
+    groups: Data, x_shape: tuple[int, ...], bk: Backend
+) -> tuple[Any, Subsets] | None:
+    """Return the distinct labels and the rows of each by one sort, if all are there on a device."""
+    if not (_is_kept_on(bk, groups) and groups.size):
+        return None
+    check_one_label_each(groups.shape, x_shape)
+
+    def job(bk: Backend) -> tuple[Any, Subsets] | None:
+        xp, keys = bk.xp, groups
+        if groups.dtype == np.int64:
+            # A radix sort takes time in line with the width of its keys.
+            low, high = bk.to_numpy(xp.stack([xp.min(groups), xp.max(groups)])).tolist()
+            keys = xp.astype(groups, np.int32) if max(-low, high) < 2**31 else groups
+        order = xp.argsort(keys, stable=True)
+        ordered = bk.take(keys, order)
+        is_first = xp.concat([bk.full((1,), True, xp.bool), ordered[1:] != ordered[:-1]])
+        (starts,) = xp.nonzero(is_first)
+        labels = bk.to_numpy(xp.astype(bk.take(ordered, starts), groups.dtype, copy=False))
+        # NaN sorts last.
+        if np.isnan(labels[-1]):
+            return None
+        starts = bk.to_numpy(starts)
+        return labels, Subsets(order, starts, np.diff(starts, append=len(groups)))
 
     return run_within_memory(bk, job)
 

@@ -21,7 +21,7 @@ class Coded(NamedTuple):
 
     labels: Any
     codes: Array
-    """On the host, unless labels on a device were all present."""
+    """On the host, unless labels on a device were all present. None if those are sorted already."""
     orders: tuple[Any, ...] = ()
     """For each key, its labels in their declared order, or None if they sort."""
 

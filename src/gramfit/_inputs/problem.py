@@ -11,7 +11,7 @@ from gramfit._inputs.arrays import Values, as_values, choose_backend
 from gramfit._inputs.coordinates import check_coordinates
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import as_frame, check_indexes, column_names, is_series, read_table
-from gramfit._inputs.groups import among_known, check_labelled, code_groups
+from gramfit._inputs.groups import among_known, check_labelled, code_groups, sort_on_device
 from gramfit._inputs.kinds import UNKNOWN, Response, check_kinds
 from gramfit._inputs.labels import Coded, subsets_by_code
 from gramfit._inputs.naming import Naming, naming_of
@@ -23,10 +23,10 @@ from gramfit._inputs.shapes import (
     find_layout,
     rows_last,
 )
-from gramfit._passes.finite import check_finite, holds_nan
 from gramfit._passes.operand import Operand, View
 from gramfit._passes.rows import Rows, Subsets
 from gramfit._passes.tiling import tile_grid, write_tiles
+from gramfit._sums.finite import check_finite, holds_nan
 from gramfit._types import Array, Data, Indices
 
 
@@ -135,13 +135,12 @@ def row_numbers_in_use(rows: Rows) -> Indices:
     return np.arange(rows.n_rows) if in_use is None else np.flatnonzero(in_use)
 
 
-def _subsets(groups: Coded, batch: tuple[int, ...], home: Backend, bk: Backend) -> Subsets:
+def _subsets(groups: Coded, home: Backend, bk: Backend) -> Subsets:
     """Sort the rows on the device if that is their `home`, and otherwise on the host."""
     sorter = home if home.keeps_groups else bk if bk.same_place(HOST) else HOST
-    order, *parts = run_within_memory(
+    return run_within_memory(
         sorter, lambda own: subsets_by_code(own.indices(groups.codes), len(groups.labels), own)
     )
-    return Subsets(order, *(np.broadcast_to(a, batch).ravel() for a in parts))
 
 
 def _before_groups(values: Values) -> Values:
@@ -222,8 +221,10 @@ def read_problem(
         )
     bk = choose_backend(backend, features.values, target, w, also_placed)
     is_home = all(bk.same_place(v.source) for v in (features.values, target, w) if v)
-    coded, home = None, bk if is_home else HOST
-    if groups is not None:
+    coded, subsets, home = None, None, bk if is_home else HOST
+    if known.groups is None and (found := sort_on_device(groups, features.given_shape, home)):
+        coded, subsets = Coded(found[0], None), found[1]
+    elif groups is not None:
         coded = code_groups(groups, frames["groups"], features.given_shape, known.groups, home)
         coded = (
             coded
@@ -234,6 +235,7 @@ def read_problem(
             if not omit:
                 check_labelled(coded)
             raise NoGroupsError
+    if coded:
         target, w = _before_groups(target), w and _before_groups(w)
 
     batch = broadcast_batches(
@@ -267,7 +269,8 @@ def read_problem(
     if coded:
         if not omit and coded.has_gaps:
             check_labelled(coded, rows_in_use(rows, None))
-        rows = rows.in_subsets(_subsets(coded, batch, home, bk))
+        order, *parts = subsets or _subsets(coded, home, bk)
+        rows = rows.in_subsets(Subsets(order, *(np.broadcast_to(a, batch).ravel() for a in parts)))
     return Problem(
         rows,
         batch,

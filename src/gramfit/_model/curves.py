@@ -18,7 +18,7 @@ from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import tile_grid, write_tiles
 from gramfit._sums.absorbed import Absorbed
 from gramfit._sums.design import Design, design_of, mixed_features, scaled_features, with_weights
-from gramfit._sums.nested import NestedDesign, design_to_multiply, terms_held
+from gramfit._sums.nested import HornerDesign, NestedDesign, design_to_multiply, terms_held
 from gramfit._sums.scaling import Scaling
 from gramfit._sums.scores import unexplained_share
 from gramfit._types import Array, Selection
@@ -65,7 +65,7 @@ def _in_y_units(values: Array, scaling: Scaling) -> Array:
     return values if scaling.y_scale is None else values * scaling.y_scale[:, None]
 
 
-def _values(design: Design | NestedDesign, curves: Curves, bk: Backend) -> Array:
+def _values(design: Design | NestedDesign | HornerDesign, curves: Curves, bk: Backend) -> Array:
     scaled = design.times(curves.coef, bk.xp)
     return _in_y_units(scaled, curves.scaling) + curves.scaling.y_center[:, None]
 

@@ -9,6 +9,7 @@ import numpy as np
 from gramfit._inputs.frames import LIBRARIES
 from gramfit._inputs.limits import MAX_DEGREE, MAX_TERMS
 from gramfit._model.fitted import Fitted
+from gramfit._passes.records import as_array
 from gramfit._status import Method, Status
 
 _LETTERS = dict.fromkeys(("n_obs", "rank", "status", "method", "places"), "iu")
@@ -98,7 +99,8 @@ def check_arrays(fitted: Fitted, arrays: dict[str, Any]) -> None:
         require(len(set(places) & set(range(1, 1 + basis.n_terms))) == len(places), "places")
     leads["user_coef"] = (basis.n_terms,)
     leads["bounds"] = (2,)
-    if (previous := fitted.previous) is not None:
+    if fitted.previous is not None:
+        previous = as_array(fitted.previous)
         require(
             previous.shape == fitted.batch[-1:]
             and previous.dtype.kind == "i"

@@ -43,7 +43,7 @@ class Fitted(NamedTuple):
     """The numbers in `basis` of the model's terms, in the user's order, if the user chose them."""
     errors: str = "classic"
     naming: Naming = Naming()
-    previous: Indices | None = None
+    previous: Selection | None = None
     """For rolling windows, which are the last axis of the batch: the row before each, or -1."""
     strays: Any = None
     """The keys of rows that were clipped, though they lie within the final bounds."""

@@ -10,6 +10,7 @@ from gramfit._inputs.coordinates import Dims
 from gramfit._inputs.labels import kind_of, places_among, plain_array
 from gramfit._inputs.shapes import Layout
 from gramfit._model.fitted import Fitted
+from gramfit._passes.records import as_array
 
 
 def _targets_axis(fitted: Fitted) -> int | None:
@@ -127,7 +128,9 @@ def indexed(fitted: Fitted, key: Any) -> Fitted:
         kept = np.arange(len(fitted.previous))[items[-1]]
         places = np.full(len(fitted.previous) + 1, -1)
         places[kept] = np.arange(kept.size).reshape(kept.shape)
-        part = part._replace(previous=places[fitted.previous[kept]] if kept.ndim else None)
+        part = part._replace(
+            previous=places[as_array(fitted.previous)[kept]] if kept.ndim else None
+        )
     if fitted.dims is not None:
         return part.with_dims(_dims_left(fitted.dims, items))
     if fitted.layout.axis is not None:

@@ -37,10 +37,11 @@ def warn(message: str) -> None:
 def count_statuses(status: Array, count: int, bk: Backend = HOST) -> dict[Status, int]:
     """Count the problems of each status that occurs."""
     with bk.scope():
-        codes = bk.read_codes(status).ravel()
-    if not codes.any():
+        codes = bk.read_nonzero(status)[1]
+    if not len(codes):
         return {Status.OK: count}
-    counts = np.bincount(codes) * (count // codes.size)
+    counts = np.bincount(codes) * (count // status.shape[0])
+    counts[Status.OK] = count - counts.sum()
     return {Status(code): int(n) for code, n in enumerate(counts) if n}
 
 

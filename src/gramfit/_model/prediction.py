@@ -25,12 +25,12 @@ from gramfit._model.inference import (
 )
 from gramfit._model.levels import lacking_test
 from gramfit._model.publishing import per_problem
-from gramfit._passes.finite import check_finite, check_if_spoilt
 from gramfit._passes.operand import Operand, broadcast_ids
 from gramfit._passes.records import copied, map_fields, moved, pick, pick_repeating
 from gramfit._passes.slabs import map_slabs
 from gramfit._sums.centering import feature_shares
 from gramfit._sums.columns import column_spread
+from gramfit._sums.finite import check_finite, check_if_spoilt
 from gramfit._sums.residuals import residual_squares
 from gramfit._types import Array, Data, Selection
 from gramfit.kernels._algebra import dot_over_terms

@@ -20,6 +20,7 @@ from gramfit._model.fitted import Fitted
 from gramfit._model.outcomes import warn
 from gramfit._model.publishing import labelled
 from gramfit._model.results import Results
+from gramfit._passes.records import as_array
 from gramfit._types import Array, Data
 
 
@@ -280,7 +281,7 @@ class Predictor(Results):
         fitted, lag = self._fitted, check_integer("lag", lag, 0)
         if fitted.previous is None:
             raise ValueError("Only a model from `rolling` has earlier windows. Use `predict`.")
-        labels, step = np.arange(len(fitted.previous)), np.append(fitted.previous, -1)
+        labels, step = np.arange(len(fitted.previous)), np.append(as_array(fitted.previous), -1)
         earlier = labels
         for bit in reversed(f"{lag:b}"):
             earlier, step = step[earlier] if bit == "1" else earlier, step[step]

@@ -22,6 +22,7 @@ from gramfit._inputs.shapes import Layout
 from gramfit._model.archive import read_array, write_archive
 from gramfit._model.file_checks import check_arrays, check_header, check_products, require
 from gramfit._model.fitted import Fitted
+from gramfit._passes.records import as_array
 from gramfit._solvers.solution import Solution
 from gramfit._status import Method
 from gramfit._sums.scaling import Scaling
@@ -80,6 +81,7 @@ def write_model(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         (fitted, _EXTRAS),
     ]
     arrays = {name: getattr(owner, name) for owner, names in owners for name in names}
+    arrays["previous"] = None if fitted.previous is None else as_array(fitted.previous)
     dims, coords = _dims_entries(fitted.dims)
     arrays = {name: array for name, array in arrays.items() if array is not None} | coords
     header = {

@@ -130,8 +130,7 @@ class Operand:
         # Selecting from an array is work for its own device, which may not be the current one.
         with source.scope():
             block = source.to_numpy(self._block(ids, rows))
-        # Devices lack most other types, and some would truncate 64-bit integers.
-        if block.dtype not in (np.float32, np.bool_):
+        if block.dtype not in bk.uploaded_types:
             block = block.astype(np.float64, copy=False)
         return bk.from_numpy(block)
 

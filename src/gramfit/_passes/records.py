@@ -62,6 +62,11 @@ def as_index(ids: Selection) -> slice | Indices:
     return slice(ids.start, ids.stop) if isinstance(ids, range) else ids
 
 
+def as_array(ids: Selection) -> Indices:
+    """Spell out a selection. NumPy would walk through a range one number at a time."""
+    return np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids
+
+
 def pick(record: Record, ids: Selection, bk: Backend) -> Record:
     """Return the record of some problems."""
     index = as_index(ids)
@@ -71,9 +76,7 @@ def pick(record: Record, ids: Selection, bk: Backend) -> Record:
 def pick_repeating(record: Record, ids: Selection, bk: Backend) -> Record:
     """Do what `pick` does, where a field that is shorter than the batch repeats itself."""
     last = ids[-1] if isinstance(ids, range) else ids.max()
-    places = functools.cache(
-        lambda n: (np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids) % n
-    )
+    places = functools.cache(lambda n: as_array(ids) % n)
 
     def field(array: Array) -> Array:
         return pick(array, places(array.shape[-1]) if 1 < array.shape[-1] <= last else ids, bk)

@@ -137,6 +137,14 @@ class Rows(NamedTuple):
         return int(self.subsets.lengths.sum()) if self.subsets else self.n_problems * self.n_rows
 
     @property
+    def needs_uploads(self) -> bool:
+        """Whether a device's kernels can read these rows only once a tile has been copied there."""
+        bk, views = self.bk, (self.x, self.y, self.w, *self.masks)
+        if bk.on_host or not (bk.fusing and self.n_rows):
+            return False
+        return not all(bk.same_place(view.operand.source) for view in views if view)
+
+    @property
     def weighted(self) -> bool:
         """Whether tiles may carry weights."""
         return bool(self.w or self.masks or self.gaps or self.subsets or not self.n_rows)
@@ -183,7 +191,7 @@ class Rows(NamedTuple):
     def sample(self, size: int) -> "Rows":
         """Return `size` evenly spaced rows, or all if skipping would save nothing."""
         if self.n_rows <= 4 * size:
-            return self._replace(progress=None)
+            return self._replace(progress=None) if self.progress else self
         if self.subsets is not None:
             return self._replace(progress=None).in_subsets(self.subsets.sample(size))
         return self._replace(n_rows=size, step=self.n_rows // size, progress=None)

@@ -143,6 +143,14 @@ def reduce_tiles(
     return join(parts, [len(run) for run in problem_runs], bk, same_if_shared=rows.subsets is None)
 
 
+def over_uploads(
+    rows: Rows, function: Callable[[Rows, range], Record], *, min_rows: int = 1
+) -> Record:
+    """Copy each tile to the device, compute a record of its rows, and add these along the rows."""
+    grid = tile_grid(rows, rows.x.operand.n_features + 3, shared=rows.shares_x, min_rows=min_rows)
+    return reduce_tiles(rows, grid, lambda tile, ids: function(Rows.of_tile(tile, rows.bk), ids))
+
+
 def count_present(rows: Rows) -> Array:
     """Count each problem's rows: (B,)."""
     if not rows.weighted:

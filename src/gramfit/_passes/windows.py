@@ -49,7 +49,7 @@ class Blocks(NamedTuple):
             spread = bk.full((*extra.shape[:-2], extra.shape[-1], len(self.starts)), 0.0)
             extra, later = bk.put_along(spread, later, extra.mT, -1).mT, slice(None)
         key = (..., later, slice(0, extra.shape[-1]))
-        return bk.compute_into(values, key, "add", values[key], extra)
+        return bk.add_into(values, key, extra)
 
     @property
     def real(self) -> slice | Indices:
@@ -90,7 +90,7 @@ class Windows(NamedTuple):
     """One window for each row: it and the rows before it in its group, up to `length` in all."""
 
     groups: Subsets
-    """They hold every row, and lie in their order."""
+    """They hold every row, and lie in their order. One group needs no `order`."""
     length: int
 
     @property
@@ -118,16 +118,19 @@ class Windows(NamedTuple):
 
     def ending_on(self, row_numbers: Indices) -> Subsets:
         """Return the rows of some windows."""
-        order, starts, _ = self.groups
-        places = np.empty_like(order)
-        places[order] = np.arange(len(order))
+        order, starts, lengths = self.groups
+        places = np.arange(lengths.sum())
+        if self.is_grouped:
+            places[order] = places.copy()
         ends = places[row_numbers] + 1
         first = np.maximum(starts[np.searchsorted(starts, ends) - 1], ends - self.length)
-        return Subsets(order, first, ends - first)
+        return Subsets(order if self.is_grouped else places, first, ends - first)
 
-    def previous(self) -> Indices:
+    def previous(self) -> Selection:
         """Return the row before each in its group, or -1."""
-        order, starts, _ = self.groups
+        order, starts, lengths = self.groups
+        if not self.is_grouped:
+            return range(-1, lengths[0] - 1)
         previous: Indices = np.empty_like(order)
         previous[order[1:]] = order[:-1]
         previous[order[starts]] = -1

@@ -12,9 +12,9 @@ import numpy as np
 
 from gramfit._basis.terms import Basis
 from gramfit._fusing.launch import fused
-from gramfit._passes.finite import check_finite
 from gramfit._passes.records import patch, pick
 from gramfit._passes.rows import Rows
+from gramfit._passes.tiling import over_uploads
 from gramfit._solvers.noise import rounding_floor
 from gramfit._solvers.normal import solve_normal
 from gramfit._solvers.refinement import extend, recount, refine
@@ -45,10 +45,17 @@ from gramfit._sums.centering import (
     takes_newton_basis,
 )
 from gramfit._sums.factor import Factor, factor_rows, in_monomial_columns
+from gramfit._sums.finite import check_finite
 from gramfit._sums.moments import sum_moments
 from gramfit._sums.resolution import resolution_of
-from gramfit._sums.rounding import summation_error
-from gramfit._sums.scaling import no_scaling
+from gramfit._sums.rounding import (
+    SHORT_SUM,
+    SummationError,
+    error_of_short_sums,
+    sequential_error,
+    summation_error,
+)
+from gramfit._types import Array
 from gramfit.kernels._cholesky import SMALL_MATRIX
 
 Step = Callable[[Task, Any], Solution]
@@ -67,12 +74,16 @@ def escalate(task: Task, steps: Mapping[Stage, Step], *, to_the_end: bool = Fals
     """
     bk, count = task.bk, task.n_problems
     solution = next(iter(steps.values()))(task, None)
-    while (pending := bk.read_codes(solution.pending)).any():
+    while True:
+        assert solution.pending is not None
+        places, pending = bk.read_nonzero(solution.pending)
+        if not len(places):
+            break
         stage = next((stage for stage in steps if (pending == stage).any()), None)
         if stage is None:
             assert not to_the_end, f"no step for {Stage(pending.max()).name}"
             break
-        ids = np.flatnonzero(np.broadcast_to(pending, count) == stage)
+        ids = places[pending == stage] if solution.pending.shape[0] > 1 else np.arange(count)
         if task.has_one_matrix and task.basis.size > _SHARED_MATRIX and stage not in _PER_TARGET:
             ids = np.arange(count)
         so_far = solution if len(ids) == count else pick(solution, ids, bk)
@@ -90,8 +101,9 @@ def _measure(task: Task) -> Choice:
 
 def _normal(task: Task, choice: Choice, *, guessed: bool) -> Solution:
     rows, basis, bk = task.rows, task.basis, task.bk
-    moments = sum_moments(rows, choice.scaling, basis, pooled=guessed and pools_targets(rows))
+    # This comes first, as it may wait for the device, which would be busy with the moments.
     error = summation_error(rows, choice.scaling, basis)
+    moments = sum_moments(rows, choice.scaling, basis, pooled=guessed and pools_targets(rows))
     solution = solve_normal(
         moments,
         choice,
@@ -122,10 +134,21 @@ def _guess(task: Task) -> Choice:
     return guess_scaling(task.rows, task.rounding, task.basis, nodes=not task.goal.for_merging)
 
 
-def _from_sample(sample: Rows, rows: Rows, *given: Any, basis: Basis, goal: Goal) -> Solution:
+def _from_sample(
+    sample: Rows,
+    rows: Rows,
+    ridge: Array,
+    rounding: Array,
+    error: SummationError | None,
+    *,
+    basis: Basis,
+    goal: Goal,
+) -> Solution:
     """Chain the steps that `_guess` and `_normal` take on plain problems, to fuse them."""
     choice, bk = Choice(at_means(sample, basis)), rows.bk
     moments = sum_moments(rows, choice.scaling, basis)
+    # Groups differ in length, and each answers only for the sums of its own rows.
+    given = ridge, rounding, error or SummationError(sequential_error(bk.floats(moments.n_obs)))
     solution = solve_normal(moments, choice, *given, guessed=True, basis=basis, goal=goal, bk=bk)
     return mark_empty(solution, bk) if rows.weighted else solution
 
@@ -134,16 +157,40 @@ def _in_one_kernel(task: Task) -> Solution | None:
     rows, basis, bk = task.rows, task.basis, task.bk
     if not bk.compiles(rows.n_values * (basis.n_terms + 2)) or takes_newton_basis(basis):
         return None
-    if rows.n_rows > bk.fusing.lane_rows or basis.size > SMALL_MATRIX:
+    if basis.size > SMALL_MATRIX:
         return None
-    given = task.ridge, task.rounding, summation_error(rows, no_scaling(basis, task.bk), basis)
+    if rows.n_rows > SHORT_SUM:
+        return _short_groups_first(task) if rows.subsets else None
+    error = None if rows.subsets and rows.n_problems > 1 else error_of_short_sums(rows, basis)
+    given = task.ridge, task.rounding, error
     return fused(
         _from_sample, centring_sample(rows, basis), rows, *given, basis=basis, goal=task.goal
     )
 
 
+def _short_groups_first(task: Task) -> Solution | None:
+    """Solve all groups in one kernel, with the few long ones cut to a row. Then replace those."""
+    rows, count = task.rows, task.n_problems
+    assert rows.subsets is not None
+    lengths = rows.subsets.lengths.copy()
+    if 2 * len(long := np.flatnonzero(lengths > SHORT_SUM)) > count:
+        return None
+    lengths[long] = 1
+    short = rows.in_subsets(rows.subsets._replace(lengths=lengths))
+    solution = _in_one_kernel(task._replace(given_rows=short))
+    return solution and patch(solution, long, _guessed(task.select(long), None), count, task.bk)
+
+
 def _guessed(task: Task, _: None) -> Solution:
-    if not (pools_targets(task.rows) and takes_newton_basis(task.basis)):
+    rows = task.rows
+    if rows.needs_uploads and not (rows.shares_x or rows.subsets) and rows.n_rows <= SHORT_SUM:
+        # Each tile holds whole problems, so it crosses the bus once for their centres and sums.
+        return over_uploads(
+            rows,
+            lambda own, ids: _guessed(task.select(ids)._replace(given_rows=own), None),
+            min_rows=SHORT_SUM,
+        )
+    if not (pools_targets(rows) and takes_newton_basis(task.basis)):
         return _in_one_kernel(task) or task.in_slabs(
             lambda part: _in_one_kernel(part) or _normal(part, _guess(part), guessed=True)
         )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, Namespace, compiled
 from gramfit._fusing.launch import fusable
+from gramfit._passes.hosted import hosted
 from gramfit._solvers.estimates import (
     feature_noise,
     gains_by_refining,
@@ -63,9 +64,9 @@ def y_is_centred(yy: Array, tss: Array) -> Array:
     return yy <= OFF_CENTRE * tss
 
 
-def _columns_are_centred(gram: Array, squares: Array, xp: Namespace) -> Array:
+def _columns_are_centred(totals: Array, squares: Array, xp: Namespace) -> Array:
     """Apply the same test to each column. A ridge hides a constant one from the trace."""
-    along_ones = gram[0, 1:, :] ** 2 / gram[0, 0, :]
+    along_ones = totals[1:, :] ** 2 / totals[0, :]
     return xp.all(along_ones <= (1 - 1 / OFF_CENTRE) * squares[1:, :], axis=0)
 
 
@@ -88,10 +89,26 @@ def _penalty(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array
     )
 
 
+class _Solved(NamedTuple):
+    """What the tests need of a solved system. Each is (p, B), and the sums of squares (B,)."""
+
+    coef: Array
+    inflated: Array
+    own: Array
+    """The columns' squared norms."""
+    squares: Array
+    """Those with the ridge."""
+    first_row: Array
+    """That of the Gram matrix."""
+    yy: Array
+    tss: Array
+    rss: Array
+
+
 @fusable
-@compiled
-def solve_normal(
-    moments: Moments,
+@hosted
+def _next_stage(
+    solved: _Solved,
     choice: Choice,
     ridge: Array | None,
     rounding: Array,
@@ -101,27 +118,11 @@ def solve_normal(
     basis: Basis,
     goal: Goal,
     bk: Backend,
-) -> Solution:
-    """Solve the normal equations, and say in `pending` what each problem still needs."""
-    entry_error = summation.bound
-    xp, scaling, dropped = bk.xp, choice.scaling, choice.dependent
-    gram, cross, yy = moments.gram, moments.cross, moments.yy
-    system = gram if ridge is None else gram + _penalty(scaling, ridge, basis, bk)
-    if dropped is not None:
-        dropped = dropped if ridge is None else dropped & (ridge == 0)
-        system = xp.where(dropped[:, None, :] | dropped, bk.eye(basis.size)[..., None], system)
-        cross = xp.where(dropped, 0.0, cross)
-    coef, explained, whitener = solve_moments(batch_first(system, xp), cross.T, xp)
-    coef, whitener = coef.T, batch_last(whitener, xp)
-    if dropped is not None:
-        whitener = xp.where(dropped, 0.0, whitener)
-    if ridge is not None:
-        explained = dot_over_terms(coef, 2 * cross - apply(gram, coef, xp), xp)
-    rss, tss = yy - explained, yy - cross[0, :] ** 2 / gram[0, 0, :] if basis.intercept else yy
-
-    own = diagonal(gram, xp)
-    squares = own if system is gram else diagonal(system, xp)
-    inflated, sizes = inflation(whitener, squares, xp), squares * coef * coef
+) -> Array:
+    """Test the accuracy of each problem, and return the stage (B,) that it needs next."""
+    xp, (scaling, dropped), entry_error = bk.xp, choice, summation.bound
+    coef, inflated, own, squares, first_row, yy, tss, rss = solved
+    sizes = squares * coef * coef
     trace, size = xp.sum(inflated, axis=0), yy + xp.sum(sizes, axis=0)
     yardstick = size - (yy - tss + sizes[0, :]) if basis.intercept else size
     error = _Estimate(entry_error * bk.eps, entry_error * bk.eps * trace, size, yardstick)
@@ -141,7 +142,7 @@ def solve_normal(
     if guessed:
         sound = sound & sums_are_in_range(yy, squares, scaling, bk)
     if guessed and ridge is not None and basis.intercept:
-        sound = sound & _columns_are_centred(gram, own, xp)
+        sound = sound & _columns_are_centred(first_row, own, xp)
 
     accurate = _coefficients_are_accurate(error, goal)
     if goal.rss is not None:
@@ -153,6 +154,46 @@ def solve_normal(
     pending = recode(pending, ~sound, Stage.MEASURED if guessed else Stage.QR, bk)
     if guessed:
         pending = recode(pending, ~xp.isfinite(yy + xp.sum(own, axis=0)), Stage.CHECK, bk)
+    return pending
+
+
+@fusable
+@hosted
+@compiled
+def solve_normal(
+    moments: Moments,
+    choice: Choice,
+    ridge: Array | None,
+    rounding: Array,
+    summation: SummationError,
+    *,
+    guessed: bool,
+    basis: Basis,
+    goal: Goal,
+    bk: Backend,
+) -> Solution:
+    """Solve the normal equations, and say in `pending` what each problem still needs."""
+    xp, scaling, dropped = bk.xp, choice.scaling, choice.dependent
+    gram, cross, yy = moments.gram, moments.cross, moments.yy
+    system = gram if ridge is None else gram + _penalty(scaling, ridge, basis, bk)
+    if dropped is not None:
+        dropped = dropped if ridge is None else dropped & (ridge == 0)
+        system = xp.where(dropped[:, None, :] | dropped, bk.eye(basis.size)[..., None], system)
+        cross = xp.where(dropped, 0.0, cross)
+    coef, explained, whitener = solve_moments(batch_first(system, xp), cross.T, xp)
+    coef, whitener = coef.T, batch_last(whitener, xp)
+    if dropped is not None:
+        whitener = xp.where(dropped, 0.0, whitener)
+    if ridge is not None:
+        explained = dot_over_terms(coef, 2 * cross - apply(gram, coef, xp), xp)
+    rss, tss = yy - explained, yy - cross[0, :] ** 2 / gram[0, 0, :] if basis.intercept else yy
+
+    own = diagonal(gram, xp)
+    squares = own if system is gram else diagonal(system, xp)
+    inflated = inflation(whitener, squares, xp)
+    solved = _Solved(coef, inflated, own, squares, gram[0, ...], yy, tss, rss)
+    given = solved, Choice(scaling, dropped), ridge, rounding, summation
+    pending = _next_stage(*given, guessed=guessed, basis=basis, goal=goal, bk=bk)
     rank, method = bk.full((1,), basis.size, bk.int_dtype), code(Method.NORMAL, bk)
     solution = Solution(
         scaling, coef, whitener, rss, tss, moments.n_obs, rank, all_ok(bk), method, pending
@@ -162,9 +203,11 @@ def solve_normal(
     if goal.for_factor:
         upper = finite_or_zero(xp.triu(batch_first(product(whitener, gram, xp), xp)), xp)
         # How a dropped column depends on the others is known only as well as the inverse is.
-        sizes = (
-            None if dropped is None else xp.where(dropped, xp.sqrt(own) * entry_error * trace, 0.0)
-        )
+        sizes = None
+        if dropped is not None:
+            sizes = xp.where(
+                dropped, xp.sqrt(own) * summation.bound * xp.sum(inflated, axis=0), 0.0
+            )
         factor = Factor(scaling, batch_last(upper, xp), coef, rss, moments.n_obs, sizes)
         solution = solution._replace(factor=factor)
     return solution

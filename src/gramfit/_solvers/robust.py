@@ -8,7 +8,6 @@ import numpy as np
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
 from gramfit._fusing.launch import fusable, fused_on_tile
-from gramfit._passes.finite import check_finite
 from gramfit._passes.hashing import row_keys
 from gramfit._passes.operand import Operand, View
 from gramfit._passes.records import copied, map_fields, patch, pick
@@ -21,6 +20,7 @@ from gramfit._solvers.task import Task
 from gramfit._status import Status
 from gramfit._sums.columns import sum_log_weights
 from gramfit._sums.design import design_of
+from gramfit._sums.finite import check_finite
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array, Indices, Selection
 from gramfit.kernels._algebra import finite_or_zero, nonzero, safe_norm

@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from gramfit._basis.terms import Basis, as_slice, basis_for
 from gramfit._devices import Backend
-from gramfit._passes.finite import check_finite
+from gramfit._fusing.launch import fusable
 from gramfit._passes.records import (
     as_index,
     join_classes,
@@ -31,14 +32,13 @@ from gramfit._solvers.task import Task
 from gramfit._status import Status
 from gramfit._sums.centering import Choice
 from gramfit._sums.factor import Factor
+from gramfit._sums.finite import check_finite
 from gramfit._sums.merging import merge
-from gramfit._sums.moments import Moments
 from gramfit._sums.nodes import surplus_powers
-from gramfit._sums.scaling import Scaling
-from gramfit._sums.sliding import as_moments, running_error, window_sums
+from gramfit._sums.sliding import Sums, as_moments, running_error, window_sums
 from gramfit._sums.sliding_targets import SharedWindows
 from gramfit._types import Array, Indices, Selection
-from gramfit.kernels._algebra import diagonal
+from gramfit.kernels._algebra import diagonal, stack_rows
 
 # A longer window is put together from the factors of pieces of this length, whatever its own is.
 _PIECE = 32
@@ -67,21 +67,38 @@ def _holds_tiny_values(rows: Rows) -> bool:
     )
 
 
-def _window_solver(task: Task, windows: Windows, min_obs: int) -> Callable[..., Solution]:
-    """Return a function that solves windows, given their moments, scaling and log-weights."""
+@fusable
+def _constant_features(sums: Sums, least: Array, *, basis: Basis, bk: Backend) -> Array:
+    """Tell where (features, B) a feature is constant. About one of its values, it is exactly 0."""
+    moments, first = as_moments(sums, basis, bk)[0], int(basis.intercept)
+    is_constant = diagonal(moments.gram, bk.xp)[first : first + basis.n_features, :] == 0
+    return is_constant & (moments.n_obs >= least)
+
+
+@fusable
+def _from_sums(
+    sums: Sums, dependent: Array, min_obs: Array, *given: Any, bk: Backend, **settings: Any
+) -> Solution:
+    moments, scaling, logs = as_moments(sums, settings["basis"], bk)
+    solution = solve_normal(
+        moments, Choice(scaling, dependent), *given, guessed=True, bk=bk, **settings
+    )
+    return mark_empty(solution._replace(log_weights=logs), bk, min_obs)
+
+
+def _window_solver(task: Task, windows: Windows, min_obs: int) -> Callable[[Sums], Solution]:
+    """Return a function that solves windows, given their sums."""
     bk, xp, basis, error = task.bk, task.bk.xp, task.basis, running_error(windows.length)
     squares_may_vanish = functools.cache(lambda: _holds_tiny_values(task.rows))
+    # As an array, the limit is an argument of the kernels, and each window length needs no others.
+    least = bk.indices(np.array([[min_obs], [max(min_obs, basis.size)]]))
 
-    def solved(moments: Moments, scaling: Scaling, logs: Array | None) -> Solution:
-        # About one of its own values, a feature that is constant in a window is exactly 0.
-        first, dependent = int(basis.intercept), None
-        is_constant = diagonal(moments.gram, xp)[first : first + basis.n_features, :] == 0
-        is_constant = is_constant & (moments.n_obs >= max(min_obs, basis.size))
-        if bk.to_numpy(xp.any(is_constant)) and not squares_may_vanish():
+    def solved(sums: Sums) -> Solution:
+        is_constant, dependent = _constant_features(sums, least[1, :], basis=basis, bk=bk), None
+        if bk.any_true(is_constant) and not squares_may_vanish():
             dependent = surplus_powers(xp.where(is_constant, bk.constant(1.0), xp.inf), basis, bk)
-        given = moments, Choice(scaling, dependent), task.ridge, task.rounding, error
-        solution = solve_normal(*given, guessed=True, basis=basis, goal=task.goal, bk=bk)
-        return mark_empty(solution._replace(log_weights=logs), bk, min_obs)
+        given = sums, dependent, least[0, :], task.ridge, task.rounding, error
+        return _from_sums(*given, basis=basis, goal=task.goal, bk=bk)
 
     return solved
 
@@ -92,12 +109,7 @@ def _each_alone(task: Task, windows: Windows, min_obs: int) -> Solution:
     def slab(problems: range, blocks: Blocks) -> Solution:
         sums = window_sums(task.rows, problems, blocks, basis)
         every = [range(sums.y_center.shape[0])]
-        return map_slabs(
-            lambda ids: solved(*as_moments(pick(sums, ids, bk), basis, bk)),
-            every,
-            basis.size**2 // 2,
-            bk,
-        )
+        return map_slabs(lambda ids: solved(pick(sums, ids, bk)), every, basis.size**2 // 2, bk)
 
     return over_windows(task.rows, windows, _room(basis), slab)
 
@@ -135,15 +147,12 @@ def _on_one_design(task: Task, windows: Windows, min_obs: int) -> Solution:
     solved = _window_solver(task, windows, min_obs)
 
     def design(problems: range, blocks: Blocks) -> tuple[Solution, Array]:
-        moments, scaling, logs = as_moments(
-            window_sums(task.rows, problems, blocks, basis), basis, bk
-        )
+        sums = window_sums(task.rows, problems, blocks, basis)
         # No term explains this target, so the verdict is on the design alone.
-        moments = moments._replace(cross=xp.zeros_like(moments.cross), yy=xp.ones_like(moments.yy))
-        solution = solved(moments, scaling, logs)
-        return solution, xp.sum(
-            inflation(solution.whitener, diagonal(moments.gram, xp), xp), axis=0
-        )
+        unexplained = bk.constant(np.r_[np.zeros(basis.size), 1.0][:, None])
+        sums = sums._replace(totals=stack_rows([unexplained, sums.totals[basis.size + 1 :, :]], xp))
+        solution, squares = solved(sums), diagonal(as_moments(sums, basis, bk)[0].gram, xp)
+        return solution, xp.sum(inflation(solution.whitener, squares, xp), axis=0)
 
     shared, traces = over_windows(task.rows.select(range(1)), windows, _room(basis), design)
     latest: _Targets | None = None
@@ -249,7 +258,8 @@ def _solved(task: Task, windows: Windows, restriction: Restriction, min_obs: int
         else solution.n_obs >= min_obs
     )
     solution = solution._replace(pending=None)
-    if len(ids := np.flatnonzero(np.resize(bk.to_numpy(unsolved), count))):
+    if len(ids := bk.read_nonzero(unsolved)[0]):
+        ids = (np.arange(0, count, unsolved.shape[0])[:, None] + ids).ravel()
         solution = pick_repeating(solution, range(count), bk)
         again = _refitted(task, windows, ids, restriction)._replace(
             log_weights=pick(solution.log_weights, ids, bk)

@@ -11,6 +11,7 @@ from gramfit._basis.polynomials import with_constant
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, Namespace, compiled
 from gramfit._fusing.launch import fusable
+from gramfit._passes.hosted import hosted
 from gramfit._solvers.tolerances import IN_RANGE
 from gramfit._status import Status
 from gramfit._sums.factor import Factor
@@ -125,7 +126,7 @@ def all_ok(bk: Backend) -> Array:
     return bk.full((1,), int(Status.OK), bk.int_dtype)
 
 
-def mark_empty(solution: Solution, bk: Backend, min_obs: int = 1) -> Solution:
+def mark_empty(solution: Solution, bk: Backend, min_obs: Array = 1) -> Solution:
     """Give problems with too few rows their status, and NaN for an answer."""
     empty, nan, pending = solution.n_obs < min_obs, float("nan"), solution.pending
     return solution._replace(
@@ -164,13 +165,20 @@ def with_dropped(
     )
 
 
-@fusable
-@compiled
 def user_coefficients(solution: Solution, *, basis: Basis, bk: Backend) -> Array:
     """Return the intercept and coefficients in the user's units: (1 + terms, B).
 
     Those of dropped terms are 0.
     """
+    # Without the matrices, what is left of a few problems is small enough for the host.
+    bare = solution._replace(whitener=None, factor=None, sandwich=None, rss=None, tss=None)
+    return _user_coefficients(bare, basis=basis, bk=bk)
+
+
+@fusable
+@hosted
+@compiled
+def _user_coefficients(solution: Solution, *, basis: Basis, bk: Backend) -> Array:
     scaling = solution.scaling
     shifted = about_user_origin(solution.folded(solution.coef, bk.xp), scaling, basis, bk)
     coef = unscale(shifted, scaling, basis, bk)

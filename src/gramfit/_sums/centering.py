@@ -9,6 +9,7 @@ from gramfit._basis.polynomials import with_crossed
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
 from gramfit._fusing.launch import fusable
+from gramfit._passes.hosted import hosted
 from gramfit._passes.records import map_fields, pick
 from gramfit._passes.rows import Rows, Tile, used_by_any
 from gramfit._passes.slabs import map_slabs
@@ -167,9 +168,14 @@ def _whitened(
     return scaling._replace(shape=shape), shares
 
 
-def _surveyed(rows: Rows, guess: Scaling, rounding: Array, basis: Basis) -> Choice:
-    """Look at a sample of one large design, for correlated features and those of few values."""
+@hosted
+def _surveyed(rows: Rows, rounding: Array, *, whole: Rows, basis: Basis) -> Choice:
+    """Look at a sample of one large design, for correlated features and those of few values.
+
+    The same rows are given as `whole`, to be read on their own device if all must be.
+    """
     bk, crossed = rows.bk, basis.crossed
+    guess = at_means(centring_sample(rows, basis), basis)
     sample = rows.sample(max(_SAMPLE, 8 * len(crossed)))
     # Skewed features need many rows for their covariance, and high powers magnify its error.
     means = _means_about(
@@ -182,7 +188,7 @@ def _surveyed(rows: Rows, guess: Scaling, rounding: Array, basis: Basis) -> Choi
     scaling = _recentred(guess, means, bk=bk) if basis.centred else guess
     if not basis.crossed:
         return Choice(scaling)
-    n_distinct, dependent = count_few_values(rows, sample, rounding, basis), None
+    n_distinct, dependent = count_few_values(whole, sample, rounding, basis), None
     if bk.any_true(n_distinct <= basis.degree):
         dependent = surplus_powers(n_distinct, basis, bk)
     if len(crossed) > 1 and not basis.chosen:
@@ -214,7 +220,9 @@ def centring_sample(rows: Rows, basis: Basis, *, monomials: bool = True) -> Rows
     """Return enough rows to find a centre."""
     # High powers suffer more from a centre that is a little off.
     degree = basis.degree if monomials else 1
-    return rows.sample(16 * max(1, degree - 1) ** 2 if rows.n_problems > 1 else _SAMPLE)
+    size = 16 * max(1, degree - 1) ** 2 if rows.n_problems > 1 else _SAMPLE
+    # If most groups are short, a table of their samples would cost more than all their rows.
+    return rows.sample(size if rows.n_values > 4 * size * rows.n_problems else rows.n_rows)
 
 
 def at_means(rows: Rows, basis: Basis) -> Scaling:
@@ -237,15 +245,15 @@ def guess_scaling(rows: Rows, rounding: Array, basis: Basis, *, nodes: bool = Tr
     Without `nodes`, the terms are monomials of the features or of a mixture of them.
     """
     newton = nodes and takes_newton_basis(basis)
+    if not newton and is_one_large_design(rows, basis):
+        return _with_nodes_if(nodes, _surveyed(rows, rounding, whole=rows, basis=basis))
     guess = at_means(centring_sample(rows, basis, monomials=not newton), basis)
     if newton:
         # A sample must reach close to the ends of the range, where the nodes crowd.
         sample, crossed = rows.sample(16 * basis.degree**2), np.array(basis.crossed)
         points = leja_points(sample, crossed, rounding, basis, pooled=pools_targets(rows))
         return Choice(newton_scaling(guess, points, basis, rows.bk))
-    if not is_one_large_design(rows, basis):
-        return Choice(guess)
-    return _with_nodes_if(nodes, _surveyed(rows, guess, rounding, basis))
+    return Choice(guess)
 
 
 def _with_nodes_if(allowed: bool, choice: Choice) -> Choice:

@@ -6,12 +6,12 @@ import numpy as np
 
 from gramfit._devices import Backend, Namespace, compiled
 from gramfit._fusing.launch import fusable
-from gramfit._passes.finite import check_finite
 from gramfit._passes.records import patch, pick
 from gramfit._passes.rows import Rows, Tile, count_rows
 from gramfit._passes.slabs import map_slabs
 from gramfit._passes.tiling import reduce_tiles, tile_grid
 from gramfit._sums.design import root_weights, scaled_target
+from gramfit._sums.finite import check_finite
 from gramfit._sums.powers_of_two import power_of_two_above
 from gramfit._sums.scaling import Scaling, scale_for
 from gramfit._types import Array
@@ -91,12 +91,19 @@ def _sums_about(rows: Rows, scaling: Scaling) -> tuple[Array, ...]:
     )
 
 
-def _spread_about(rows: Rows, scaling: Scaling) -> tuple[Spread, Array]:
-    """Also returns whether the centre was so near the mean that no digit cancelled."""
+@fusable
+def _spread_from(sums: tuple[Array, ...], scaling: Scaling, *, bk: Backend) -> tuple[Spread, Array]:
+    total, squares, weight, n_obs = sums
     unit = 1.0 if scaling.y_scale is None else scaling.y_scale
-    total, squares, weight, n_obs = _sums_about(rows, scaling)
     mean, centred = about_the_mean(scaling.y_center / unit, total, squares, weight)
-    return Spread(scaling, mean * unit, centred, n_obs), centred >= squares / 2
+    large = float(bk.limits.max) ** 0.6
+    is_sound = (centred >= squares / 2) & (centred < large) & (centred > 1 / large)
+    return Spread(scaling, mean * unit, centred, n_obs), ~is_sound
+
+
+def _spread_about(rows: Rows, scaling: Scaling) -> tuple[Spread, Array]:
+    """Also returns where digits cancelled, or the squares came near the end of the range."""
+    return _spread_from(_sums_about(rows, scaling), scaling, bk=rows.bk)
 
 
 def _carefully(rows: Rows) -> Spread:
@@ -120,10 +127,8 @@ def column_spread(rows: Rows) -> Spread:
     bk = rows.bk
     plain = Scaling(bk.empty((0, 1)), bk.full((1,), 0.0))
     guess, _ = _spread_about(rows.sample(_SAMPLE), plain)
-    spread, near = _spread_about(rows, plain._replace(y_center=guess.mean))
-    large = float(bk.limits.max) ** 0.6
-    good = near & (spread.squares < large) & (spread.squares > 1 / large)
-    if not len(ids := np.flatnonzero(~np.broadcast_to(bk.to_numpy(good), rows.n_problems))):
+    spread, in_doubt = _spread_about(rows, plain._replace(y_center=guess.mean))
+    if not len(ids := np.flatnonzero(np.broadcast_to(bk.to_numpy(in_doubt), rows.n_problems))):
         return spread
     if bk.tracks_gradient:
         # Sums that are NaN would spoil the gradient, even once they are replaced.

@@ -9,7 +9,7 @@ from gramfit._devices import Backend, compiled
 from gramfit._fusing.launch import fused
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile, count_rows, used_by_any
-from gramfit._passes.tiling import reduce_tiles, tile_grid
+from gramfit._passes.tiling import over_uploads, reduce_tiles, tile_grid
 from gramfit._sums.absorbed import Absorbed
 from gramfit._sums.design import design_of, scaled_target
 from gramfit._sums.products import sum_products, sum_times
@@ -97,5 +97,10 @@ def sum_moments(rows: Rows, scaling: Scaling, basis: Basis, *, pooled: bool = Fa
     """Read the rows once. Targets on one X can be `pooled` if they share its scaling too."""
     if split := Absorbed.of(rows, basis):
         return Moments(*split.moments(scaling, sum_moments))
+    if rows.needs_uploads:
+        return over_uploads(
+            rows,
+            lambda own, ids: sum_moments(own, pick(scaling, ids, own.bk), basis, pooled=pooled),
+        )
     portable = _pooled_moments if pooled else _moments
     return fused(_moments, rows, scaling, basis) or portable(rows, scaling, basis)

@@ -1,7 +1,7 @@
 """One polynomial on a tile, without its terms of the highest degree, which are most of them.
 
 Each is a factor times a term of the degree below. So their sum is sum(factors * (C @ below)), for
-a matrix C of their coefficients.
+a matrix C of their coefficients. A kernel goes on so through every degree, which is Horner's rule.
 """
 
 import functools
@@ -69,6 +69,32 @@ class NestedDesign(NamedTuple):
         return self.lower.times(coef[:size, :], xp) + highest
 
 
+class HornerDesign(NamedTuple):
+    """Nesting at every degree, which takes a kernel one multiply-add a term and few registers."""
+
+    linear: Design
+    """The constant and the terms of degree 1."""
+    factors: list[Array]
+    """For each degree from 2 up: (c, 1, 1)."""
+    basis: Basis
+
+    @property
+    def y(self) -> Array:
+        """The scaled target: (1, 1)."""
+        return self.linear.y
+
+    def times(self, coef: Array, xp: Namespace) -> Array:
+        """Return the design times coefficients (p, 1): (1, 1)."""
+        shift, levels = int(not self.basis.intercept), self.basis.levels
+        values = [coef[k, :] for k in range(coef.shape[0])]
+        below = [1, *(level.start for level in levels)]
+        for level, factors, first in reversed(list(zip(levels, self.factors, below, strict=False))):
+            for k, (source, place) in enumerate(zip(level.sources, level.places, strict=True)):
+                own = factors[place, 0, :] * values[level.start + k - shift]
+                values[first + source - shift] = values[first + source - shift] + own
+        return self.linear.times(xp.stack(values[: self.linear.columns.shape[0]]), xp)
+
+
 def terms_held(basis: Basis, n_problems: int) -> int:
     """Return how many values `design_to_multiply` holds for each row."""
     nesting = _nesting(basis) if n_problems == 1 else None
@@ -77,8 +103,15 @@ def terms_held(basis: Basis, n_problems: int) -> int:
 
 def design_to_multiply(
     tile: Tile, scaling: Scaling, coef: Array, basis: Basis, bk: Backend
-) -> Design | NestedDesign:
+) -> Design | NestedDesign | HornerDesign:
     """Return a tile's design, in the cheapest form that can multiply `coef`."""
+    if bk.tracer and basis.levels:
+        mixed = mixed_features(scaled_features(tile, scaling, bk), scaling.shape, basis, bk)
+        factors = [scaling.shape.factor(k + 1, mixed) for k in range(len(basis.levels))]
+        columns, y = design_of(tile, scaling, basis, bk)
+        return HornerDesign(
+            Design(columns[: basis.intercept + basis.n_features, ...], y), factors, basis
+        )
     counts = [array.shape[-2] for array in tile if array is not None]
     nesting = _nesting(basis) if max(coef.shape[-1], *counts) == 1 else None
     if nesting is None:

@@ -15,7 +15,7 @@ from gramfit._basis.polynomials import with_crossed
 from gramfit._basis.terms import Basis, as_slice
 from gramfit._devices import Backend, compiled
 from gramfit._fusing.launch import fusable
-from gramfit._passes.records import copied
+from gramfit._passes.records import copied, moved
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import reduce_tiles, tile_grid
 from gramfit._sums.powers_of_two import power_of_two, power_of_two_above
@@ -107,8 +107,13 @@ def count_few_values(rows: Rows, sample: Rows, rounding: Array, basis: Basis) ->
     """Count the values (features, 1) of one design's crossed features, where they are few.
 
     With more than `degree` values a feature has infinity, and so does a boolean.
+    The `sample` may be on another backend than the rows, and the arrays are on that one.
     """
-    bk, xp, crossed = rows.bk, rows.bk.xp, np.setdiff1d(basis.crossed, basis.flags).astype(np.intp)
+    bk, xp, crossed = (
+        sample.bk,
+        sample.bk.xp,
+        np.setdiff1d(basis.crossed, basis.flags).astype(np.intp),
+    )
     counts = bk.full((basis.n_features, 1), xp.inf)
     if not len(crossed):
         return counts
@@ -119,9 +124,10 @@ def count_few_values(rows: Rows, sample: Rows, rounding: Array, basis: Basis) ->
     # Checking all the rows against the sample's values costs far less than finding their own.
     few, seen = crossed[places], bk.take(seen, places)
     nodes = bk.take(xp.where(points.roots > 0, points.nodes, points.nodes[0, ...]), places, 1)
-    one = rows.select(range(1))
-    if bk.any_true(_strangers(one, nodes, bk.take(rounding, few), tuple(few.tolist())) > 0):
-        seen = leja_points(rows, few, rounding, basis).n_distinct(basis, bk)
+    one, home = rows.select(range(1)), rows.bk
+    nodes, rounding = moved((nodes, rounding), bk, home)
+    if home.any_true(_strangers(one, nodes, home.take(rounding, few), tuple(few.tolist())) > 0):
+        seen = moved(leja_points(rows, few, rounding, basis).n_distinct(basis, home), home, bk)
     return bk.put_along(counts, few, seen, 0)
 
 

@@ -9,7 +9,7 @@ from gramfit._devices import Backend, compiled
 from gramfit._fusing.launch import fusable
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile
-from gramfit._passes.tiling import add_records, reduce_tiles, tile_grid
+from gramfit._passes.tiling import add_records, over_uploads, reduce_tiles, tile_grid
 from gramfit._sums.absorbed import Absorbed
 from gramfit._sums.design import design_of, with_weights
 from gramfit._sums.nested import design_to_multiply, terms_held
@@ -107,6 +107,13 @@ def sum_residuals(
     """Read the rows once. Without `with_y` the target is zero, which gives -gram @ coef."""
     if split := Absorbed.of(rows, basis):
         return Residuals(*split.residuals(scaling, coef, partial(sum_residuals, with_y=with_y)))
+    if rows.needs_uploads:
+        return over_uploads(
+            rows,
+            lambda own, ids: sum_residuals(
+                own, *pick((scaling, coef), ids, own.bk), basis, with_y=with_y
+            ),
+        )
     # As a number, the choice needs no second kernel.
     return _residual_sums(rows, scaling, coef, rows.bk.full((1,), float(with_y)), basis)
 

@@ -6,11 +6,12 @@ way, and the error grows in line with the length of the sum.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gramfit._basis.polynomials import with_crossed
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
+from gramfit._passes.hosted import hosted
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import reduce_tiles, tile_grid
@@ -22,7 +23,7 @@ from gramfit._types import Array
 RANDOM_ROUNDING = 2.0
 
 # The worst seen in OpenBLAS and MKL, which split a short sum into lanes and a long one into blocks.
-_SHORT_SUM = 2048
+SHORT_SUM = 2048
 _ROWS_PER_EPS_IN_SHORT_SUM = 32
 _ROWS_PER_EPS = 128
 _SAMPLE = 256
@@ -70,7 +71,7 @@ def holds_short_numbers(rows: Rows) -> Array:
 def repeats_whole_rows(rows: Rows) -> bool:
     """Tell whether one problem has few distinct rows, so that its residuals round alike too."""
     bk, xp = rows.bk, rows.bk.xp
-    if rows.n_problems > 1 or rows.n_rows <= _SHORT_SUM:
+    if rows.n_problems > 1 or rows.n_rows <= SHORT_SUM:
         return False
 
     def share(tile: Tile, _: range) -> Array:
@@ -99,31 +100,38 @@ def _share_repeated(
     return xp.max(repeats, axis=0), xp.max(rounded, axis=0)
 
 
-def sequential_error(length: int) -> float:
+def sequential_error(length: Array) -> Array:
     """Return the bound for a short sum."""
     return RANDOM_ROUNDING + length / _ROWS_PER_EPS_IN_SHORT_SUM
 
 
-def summation_error(rows: Rows, scaling: Scaling, basis: Basis) -> SummationError:
-    """Return the error of each problem's moments."""
-    bk = rows.bk
-    short = sequential_error(min(rows.n_rows, _SHORT_SUM))
+def error_of_short_sums(rows: Rows, basis: Basis) -> SummationError:
+    """Allow for the worst, which costs less than looking. A batch will seldom all meet it."""
     if not basis.n_features:
         return SummationError()
-    if rows.n_rows <= _SHORT_SUM:
-        # Allowing for the worst costs less here than looking. A batch will seldom all meet it.
-        return SummationError(short, short if rows.n_problems == 1 else RANDOM_ROUNDING)
+    short = sequential_error(rows.n_rows)
+    return SummationError(short, short if rows.n_problems == 1 else RANDOM_ROUNDING)
+
+
+def summation_error(rows: Rows, scaling: Scaling, basis: Basis) -> SummationError:
+    """Return the error of each problem's moments."""
+    if rows.n_rows <= SHORT_SUM or not basis.n_features:
+        return error_of_short_sums(rows, basis)
+    bk, short = rows.bk, sequential_error(SHORT_SUM)
     longest = min(rows.n_rows, bk.tile_elements // (basis.size + 1))
     bits = (0 if rows.w else bk.limits.nmant - longest.bit_length()) // (2 * basis.degree)
     # Products of factors with different nodes are not known to be short.
     bits = bits if scaling.shape.nodes is None else 0
+    rows = rows.select(range(1)) if rows.shares_x else rows
+    return _by_sample(rows, scaling, worst=short + longest / _ROWS_PER_EPS, bits=bits, basis=basis)
+
+
+@hosted
+def _by_sample(rows: Rows, scaling: Scaling, *, worst: float, **settings: Any) -> SummationError:
+    """Give the `worst` error to the problems that repeat values which round."""
+    bk = rows.bk
     repeated, rounded = _over_sample(
-        rows.select(range(1)) if rows.shares_x else rows,
-        lambda tile, ids: _share_repeated(
-            tile, pick(scaling, ids, bk), bits=bits, basis=basis, bk=bk
-        ),
+        rows, lambda tile, ids: _share_repeated(tile, pick(scaling, ids, bk), bk=bk, **settings)
     )
-    error = bk.xp.where(
-        rounded < 0.5, bk.constant(RANDOM_ROUNDING), short + longest / _ROWS_PER_EPS
-    )
+    error = bk.xp.where(rounded < 0.5, bk.constant(RANDOM_ROUNDING), worst)
     return SummationError(error, error, bk.floats(repeated >= 0.5))

@@ -8,6 +8,7 @@ import numpy as np
 from gramfit._basis.gram_plan import ProductPlan, gram_plan
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
+from gramfit._fusing.launch import fused_on_tile
 from gramfit._passes.records import map_fields, padded
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.windows import Blocks, flattened
@@ -26,10 +27,11 @@ class Sums(NamedTuple):
 
     center: Array
     y_center: Array
-    products: Array
-    """The distinct entries of the Gram matrix, the count of rows, and the weights' logarithms."""
-    targets: Array
-    """Each term times y, then y times y."""
+    totals: Array
+    """Each term times y, then y times y, the count of rows, and the Gram matrix's distinct entries.
+
+    With weights, the sum of their logarithms comes last.
+    """
 
 
 def _plan(basis: Basis) -> ProductPlan:
@@ -48,12 +50,12 @@ def running_totals(values: Array, bk: Backend) -> Array:
     cumulative sum, and rounds far less.
     """
     xp, (*lead, length) = bk.xp, values.shape
-    if length <= 2 * RUN:
-        return xp.cumulative_sum(values, axis=-1)
+    if length <= xp.longest_running_total:
+        return xp.running_totals(values)
     runs = xp.reshape(padded(values, length + -length % RUN, -1, bk), (-1, RUN))
     before = running_totals(xp.reshape(xp.sum(runs, axis=-1), (math.prod(lead), -1)), bk)
     runs, key = xp.reshape(runs, (*before.shape, RUN)), (slice(None), slice(1, None), 0)
-    runs = bk.compute_into(runs, key, "add", runs[key], before[:, :-1])
+    runs = bk.add_into(runs, key, before[:, :-1])
     totals = xp.matmul(xp.reshape(runs, (-1, RUN)), bk.constant(np.tri(RUN).T))
     return xp.reshape(totals, (*lead, -1))[..., :length]
 
@@ -72,19 +74,24 @@ def first_present(values: Array, w: Array | None, basis: Basis, bk: Backend) -> 
     )
 
 
-def terms_in_blocks(tile: Tile, center: Array, basis: Basis, bk: Backend) -> Array:
-    """Return weighted terms (p, problems, blocks, rows), about each block's centre."""
-    xp, shape = bk.xp, (*center.shape[1:], tile.x.shape[-1])
+def _blocks_as_problems(tile: Tile, scaling: Scaling, bk: Backend) -> tuple[Tile, Scaling]:
+    """Join the axes (problems, blocks) of a tile, and of the centres of its blocks."""
+    parts = [part for part in tile if part is not None]
+    shape = np.broadcast_shapes(*(part.shape[-3:-1] for part in parts))
 
     def flat(part: Array) -> Array:
-        lead = part.shape[:-3]
-        return xp.reshape(
-            xp.broadcast_to(part, (*lead, *shape)), (*lead, shape[0] * shape[1], shape[2])
-        )
+        *lead, _, _, length = part.shape
+        whole = bk.xp.broadcast_to(part, (*lead, *shape, length))
+        return bk.xp.reshape(whole, (*lead, math.prod(shape), length))
 
-    rows = map_fields(flat, Tile(tile.x[: basis.n_features, ...], None, tile.w))
-    scaling = Scaling(xp.reshape(center, (center.shape[0], shape[0] * shape[1])), None)
-    return xp.reshape(design_of(rows, scaling, basis, bk).columns, (basis.size, *shape))
+    return map_fields(flat, tile), map_fields(lambda a: flat(a[..., None])[..., 0], scaling)
+
+
+def terms_in_blocks(tile: Tile, center: Array, basis: Basis, bk: Backend) -> Array:
+    """Return weighted terms (p, problems, blocks, rows), about each block's centre."""
+    features = Tile(tile.x[: basis.n_features, ...], None, tile.w)
+    design = design_of(*_blocks_as_problems(features, Scaling(center, None), bk), basis, bk)
+    return bk.xp.reshape(design.columns, (basis.size, -1, *tile.x.shape[-2:]))
 
 
 def target_in_blocks(tile: Tile, center: Array, bk: Backend) -> Array:
@@ -100,26 +107,28 @@ def by_window(part: Array, blocks: Blocks, bk: Backend) -> Array:
     return bk.take(part, blocks.real, -1)
 
 
-def _totals(
-    tile: Tile, center: Array, y_center: Array, basis: Basis, bk: Backend, *, logs: bool
-) -> list[Array]:
-    """Return running totals within blocks, of `Sums.products` and `Sums.targets`."""
-    xp, length, (left, right) = bk.xp, tile.y.shape[-1], _plan(basis).distinct_pairs
-    # Padding to whole runs costs less here than once the values have multiplied.
-    tile = map_fields(
-        lambda a: padded(a, length + -length % RUN * (length > 2 * RUN), -1, bk), tile
-    )
-    terms, y = terms_in_blocks(tile, center, basis, bk), target_in_blocks(tile, y_center, bk)
-    targets = bk.scratch((basis.size + 1, *y.shape), "target")
-    targets = bk.compute_into(targets, (slice(0, -1), ...), "multiply", terms, y)
-    targets = bk.compute_into(targets, (-1, ...), "multiply", y, y)
-    products = bk.scratch((len(left) + 1 + logs, *terms.shape[1:]), "left terms")
-    for k, (i, j) in enumerate(zip(left.tolist(), right.tolist(), strict=True)):
-        products = bk.compute_into(products, (k, ...), "multiply", terms[i, ...], terms[j, ...])
-    products = bk.put(products, (len(left), ...), 1.0 if tile.w is None else bk.floats(tile.w != 0))
-    if logs:
-        products = bk.put(products, (-1, ...), xp.log(nonzero(tile.w, xp)))
-    return [running_totals(values, bk)[..., :length] for values in (products, targets)]
+def _summands(tile: Tile, scaling: Scaling, *, basis: Basis, logs: bool, bk: Backend) -> Array:
+    """Return what each row adds to `Sums.totals`: (sums, B, m)."""
+    (terms, y), (left, right) = design_of(tile, scaling, basis, bk), _plan(basis).distinct_pairs
+    first = basis.size + 2
+    values = bk.scratch((first + len(left) + logs, *y.shape), "left terms")
+    values = bk.compute_into(values, (slice(0, basis.size), ...), "multiply", terms, y)
+    values = bk.compute_into(values, (basis.size, ...), "multiply", y, y)
+    values = bk.put(values, (first - 1, ...), 1.0 if tile.w is None else bk.floats(tile.w != 0))
+    for k, (i, j) in enumerate(zip(left.tolist(), right.tolist(), strict=True), start=first):
+        values = bk.compute_into(values, (k, ...), "multiply", terms[i, ...], terms[j, ...])
+    return bk.put(values, (-1, ...), bk.xp.log(nonzero(tile.w, bk.xp))) if logs else values
+
+
+def _totals(tile: Tile, scaling: Scaling, basis: Basis, bk: Backend, *, logs: bool) -> Array:
+    """Return running totals within blocks: (sums, problems, blocks, rows)."""
+    xp, (n_blocks, length) = bk.xp, tile.y.shape[-2:]
+    if length > xp.longest_running_total:
+        # Padding to whole runs costs less here than once the values have multiplied.
+        tile = map_fields(lambda a: padded(a, length + -length % RUN, -1, bk), tile)
+    flat = _blocks_as_problems(tile._replace(x=tile.x[: basis.n_features, ...]), scaling, bk)
+    totals = running_totals(fused_on_tile(_summands, *flat, basis=basis, logs=logs, bk=bk), bk)
+    return xp.reshape(totals, (totals.shape[0], -1, n_blocks, totals.shape[-1]))[..., :length]
 
 
 def window_sums(rows: Rows, problems: range, blocks: Blocks, basis: Basis) -> Sums:
@@ -128,27 +137,23 @@ def window_sums(rows: Rows, problems: range, blocks: Blocks, basis: Basis) -> Su
     centers = [
         first_present(a, tile.w, basis, bk) for a in (tile.x[: basis.n_features, ...], tile.y)
     ]
-    totals = _totals(tile, centers[0], centers[1], basis, bk, logs=logs)
+    totals = _totals(tile, Scaling(*centers), basis, bk, logs=logs)
     if blocks.follows.any() and blocks.length > 1:
         before = map_fields(
             lambda a: xp.flip(a[..., 1:], axis=-1), blocks.before().read(rows, problems)
         )
-        center, y_center = (bk.take(a, blocks.later, -1) for a in centers)
-        for k, end in enumerate(_totals(before, center, y_center, basis, bk, logs=logs)):
-            totals[k] = blocks.added_to_later(totals[k], xp.flip(end, axis=-1), bk)
-    sums = Sums(centers[0][..., None], centers[1][..., None], *totals)
+        later = Scaling(*(bk.take(a, blocks.later, -1) for a in centers))
+        ends = _totals(before, later, basis, bk, logs=logs)
+        totals = blocks.added_to_later(totals, xp.flip(ends, axis=-1), bk)
+    sums = Sums(centers[0][..., None], centers[1][..., None], totals)
     return flattened(map_fields(lambda part: by_window(part, blocks, bk), sums), len(problems), bk)
 
 
 def as_moments(sums: Sums, basis: Basis, bk: Backend) -> tuple[Moments, Scaling, Array | None]:
     """Unpack sums. Also returns the weights' logarithms."""
-    xp, plan = bk.xp, _plan(basis)
-    left, layout = plan.distinct, plan.among_distinct
-    gram = xp.reshape(bk.take(sums.products, layout), (basis.size, basis.size, -1))
-    n_obs = xp.astype(sums.products[len(left), :], bk.int_dtype)
-    logs = sums.products[-1, :] if sums.products.shape[0] > len(left) + 1 else None
-    return (
-        Moments(gram, sums.targets[:-1, :], sums.targets[-1, :], n_obs),
-        Scaling(sums.center, sums.y_center),
-        logs,
-    )
+    xp, plan, size, totals = bk.xp, _plan(basis), basis.size, sums.totals
+    gram = xp.reshape(bk.take(totals, size + 2 + plan.among_distinct), (size, size, -1))
+    n_obs = xp.astype(totals[size + 1, :], bk.int_dtype)
+    logs = totals[-1, :] if totals.shape[0] > size + 2 + len(plan.distinct) else None
+    moments = Moments(gram, totals[:size, :], totals[size, :], n_obs)
+    return moments, Scaling(sums.center, sums.y_center), logs

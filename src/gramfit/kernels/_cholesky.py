@@ -8,7 +8,6 @@ from gramfit.kernels._algebra import apply_transposed, batch_first, batch_last, 
 
 SMALL_MATRIX = 32
 """Libraries loop over a stack, so many matrices up to this size are worked by whole-array steps."""
-_INVERSE_BLOCK = 48
 
 
 def _zeros(shape: tuple[int, ...], like: Array, xp: Namespace) -> Array:
@@ -18,7 +17,7 @@ def _zeros(shape: tuple[int, ...], like: Array, xp: Namespace) -> Array:
 def invert_upper(upper: Array, xp: Namespace) -> Array:
     """Invert a stack (B, p, p) by halves, since the standard has no triangular solve."""
     size = upper.shape[-1]
-    if size <= _INVERSE_BLOCK:
+    if size <= xp.largest_inverse:
         return xp.linalg.inv(upper)
     head, tail = slice(0, size // 2), slice(size // 2, size)
     top, bottom = invert_upper(upper[:, head, head], xp), invert_upper(upper[:, tail, tail], xp)
@@ -58,7 +57,7 @@ def invert_cholesky(gram: Array, xp: Namespace) -> Array:
     """
     size = gram.shape[-1]
     flat = xp.reshape(gram, (-1, size, size))
-    if size <= SMALL_MATRIX and flat.shape[0] >= xp.many_matrices:
+    if size <= SMALL_MATRIX and flat.shape[0] >= xp.many_matrices and not xp.factors_small_stacks:
         whitener = batch_first(_by_whole_arrays(batch_last(flat, xp), xp), xp)
     else:
         whitener = invert_upper(xp.linalg.cholesky(flat).mT, xp).mT

@@ -11,7 +11,6 @@ import types
 
 import numpy as np
 
-from gramfit._devices import backend_named
 from support.stand_in import arrays, cuda, kernels, linalg
 from support.stand_in.arrays import counts
 
@@ -29,7 +28,7 @@ def _absent(*args, **options):
     raise NotImplementedError("The stand-in lacks this. Add it, if CuPy has it.")
 
 
-_linalg = _module("cupy.linalg", **linalg.FUNCTIONS, lstsq=_absent)
+_linalg = _module("cupy.linalg", **linalg.FUNCTIONS, inv=_absent, lstsq=_absent)
 _cuda = _module("cupy.cuda", **cuda.MEMBERS, device=_module("cupy.cuda.device", Device=cuda.Device))
 _cupy = _module(
     "cupy",
@@ -58,8 +57,6 @@ def installed():
     hidden = {name: sys.modules.get(name) for name in _MODULES}
     sys.modules.update(_MODULES)
     try:
-        if not kernels.COMPILER:
-            backend_named("cupy").fusing = None
         yield _cupy
     finally:
         for name, module in hidden.items():

@@ -8,7 +8,7 @@ import numpy as np
 from support.stand_in.cuda import Device
 
 counts = collections.Counter()
-"""Launches, bytes, waits, bytes downloaded, uploads, overlap copies, and factorizations."""
+"""Launches, waits, uploads, overlap copies and factorizations, and the bytes moved each way."""
 
 # Some of the exponents at which CUDA's pow(2, n) is one unit in the last place too low.
 _INEXACT_POWERS = [-67, -60, -57, -52, -32, -19, -17, -14, -12, -9, -4, 11, 21, 29, 31, 39, 44, 54]
@@ -96,9 +96,14 @@ def _matmul(a, b):
 def _asarray(data, dtype=None):
     if isinstance(data, ndarray):
         return data if dtype is None else data.astype(dtype, copy=False)
-    counts.update(uploads=1)
     host = np.asarray(data, dtype)
+    counts.update(uploads=1, uploaded=host.nbytes)
     return ndarray(host.astype(host.dtype.newbyteorder("="), "F" if host.flags.fnc else "C"))
+
+
+def _nonzero(array):
+    counts.update(waits=1)
+    return tuple(launched(places, array.values) for places in np.nonzero(array.values))
 
 
 def _empty(shape, dtype=float):
@@ -171,7 +176,7 @@ class ndarray:
 
     def set(self, host, stream=None):
         assert (host.shape, host.dtype, self.flags.forc) == (self.shape, self.dtype, True)
-        counts.update(uploads=1)
+        counts.update(uploads=1, uploaded=host.nbytes)
         self.values[...] = host
 
     __matmul__ = _matmul
@@ -196,6 +201,7 @@ FUNCTIONS = {
     "power": _ufunc(_power),
     "matmul": _matmul,
     "asarray": _asarray,
+    "nonzero": _nonzero,
     "broadcast_arrays": lambda *parts: [*map(ndarray, np.broadcast_arrays(*unwrapped(parts)))],
     "asnumpy": lambda array: array.get() if isinstance(array, ndarray) else np.asarray(array),
     "empty": _empty,

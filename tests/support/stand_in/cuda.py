@@ -5,6 +5,10 @@ import types
 
 class Device:
     mem_info = (79 * 10**9, 80 * 10**9)
+    # A small card, so that small inputs fill it. Its shared memory is that of capability 7.5.
+    attributes = types.MappingProxyType(
+        {"MaxSharedMemoryPerBlockOptin": 64 * 1024, "MultiProcessorCount": 2}
+    )
 
     def __init__(self, device=None):
         self.id = int(getattr(device, "id", device) or 0)

@@ -29,17 +29,12 @@ def _cholesky(matrix):
     return np.tril(lapack.dpotrf(matrix, lower=True, clean=False)[0]).astype(matrix.dtype)
 
 
-def _inverse(matrix):
-    return lapack.dgetri(*lapack.dgetrf(matrix)[:2])[0].astype(matrix.dtype)
-
-
 def _svd(matrix, **options):
     return np.linalg.svd(np.nan_to_num(matrix), **options)
 
 
 FUNCTIONS = {
     "cholesky": _library("cholesky", _cholesky),
-    "inv": _library("inv", _inverse),
     "qr": _library("qr", np.linalg.qr, lambda rows, columns: True),
     "svd": _library("svd", _svd, lambda rows, columns: max(rows, columns) > 32),
 }

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._devices import llvm
+from gramfit._devices import Backend, llvm
 from gramfit._fusing.arguments import Arguments
 from gramfit._fusing.cpu.printer import Printer, Schedule
 from gramfit._fusing.cpu.products import blocks_for
 from gramfit._fusing.graph import UntraceableError
 from gramfit._fusing.program import Program
+from gramfit._types import Indices
 
 # A block along the rows stays in the cache between its loops. One across problems reads long runs.
 _BLOCK_ALONG_ROWS, _BLOCK_ACROSS_PROBLEMS, _VALUES_PER_BLOCK = 64, 512, 2**12
@@ -47,9 +48,9 @@ class CpuKernel:
             length = np.clip(length, *_PRODUCT_LANE_ROWS)
         return max(1, -(-arguments.n_rows // int(length)))
 
-    def results_per_lane(self, output: Any) -> int:
-        """Return how many partial sums of an output each lane writes."""
-        return 1
+    def on_device(self, table: Indices, bk: Backend) -> Indices:
+        """Return one of the kernel's own tables, where the backend can read it."""
+        return table
 
     def schedule(self, arguments: Arguments) -> Schedule:
         """Decide how to use vectors, from the shapes and strides alone."""

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from gramfit._basis.origin import shift_terms
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
-from gramfit._passes.finite import check_finite
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Tile, count_rows
 from gramfit._passes.tiling import reduce_tiles, tile_grid
@@ -21,6 +20,7 @@ from gramfit._solvers.triangular import with_penalty
 from gramfit._status import Method, Status
 from gramfit._sums.centering import measure_units
 from gramfit._sums.design import design_of
+from gramfit._sums.finite import check_finite
 from gramfit._sums.residuals import residual_squares, sum_residuals
 from gramfit._sums.scaling import Scaling, about_user_origin, penalty_root, penalty_weights
 from gramfit._types import Array

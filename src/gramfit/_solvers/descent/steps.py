@@ -85,7 +85,7 @@ class Epoch(NamedTuple):
             steps = {"n_steps": -(-rows.n_rows // size), "batch_size": size}
             last = fused_steps(_one_batch, rows, self.scaling, given, coef, **steps, **settings)
             if last is not None:
-                return last[..., 0]
+                return last[0]
         for terms, y in _mini_batches(
             rows, self.scaling or no_scaling(self.basis, bk), self.basis, size
         ):

@@ -9,7 +9,6 @@ import numpy as np
 
 from gramfit._devices import Backend, Namespace, compiled, stop_if_abandoned
 from gramfit._fusing.launch import fused_steps
-from gramfit._passes.finite import check_if_spoilt
 from gramfit._passes.records import copied, pick
 from gramfit._passes.slabs import map_slabs
 from gramfit._passes.tiling import count_present
@@ -17,6 +16,7 @@ from gramfit._solvers.descent.steps import Epoch, largest_eigenvalue
 from gramfit._solvers.driver import bare_factor
 from gramfit._solvers.task import Task
 from gramfit._sums.factor import Factor
+from gramfit._sums.finite import check_if_spoilt
 from gramfit._sums.residuals import residual_squares, sum_residuals
 from gramfit._sums.scaling import no_scaling
 from gramfit._types import Array
@@ -24,7 +24,7 @@ from gramfit.kernels._algebra import (
     apply,
     apply_transposed,
     batch_first,
-    batch_last,
+    dot_over_terms,
     product,
     sum_squares,
     transposed,
@@ -72,11 +72,6 @@ def _some_steps(
     return transposed(xp.reshape(xp.concat(betas), (n_steps, size, count)), xp)
 
 
-def _one_step(gram: Array, cross: Array, rate: Array, beta: Array, *, bk: Backend) -> Array:
-    given = batch_first(gram, bk.xp), cross.T, rate[:, None], beta.T
-    return _some_steps(*given, n_steps=1, bk=bk)[:, 0, :]
-
-
 class _Costs(NamedTuple):
     """A factor in the user's units. From the Gram matrix, costs would cancel near an exact fit."""
 
@@ -95,10 +90,29 @@ class _Costs(NamedTuple):
         )
 
 
+def _one_step(costs: _Costs, rate: Array, beta: Array, *, bk: Backend) -> tuple[Array, Array]:
+    """Return the next beta, and the residual sum of squares before the step.
+
+    A kernel takes the gradient from the triangle, which is half as much to keep on the chip.
+    """
+    xp, upper, terms = bk.xp, costs.upper, range(beta.shape[0])
+    fitted = xp.stack([dot_over_terms(upper[k, k:, :], beta[k:, :], xp) for k in terms])
+    excess = fitted - costs.projected
+    gradient = xp.stack(
+        [dot_over_terms(upper[: k + 1, k, :], excess[: k + 1, :], xp) for k in terms]
+    )
+    return _plain_step(beta, gradient, 1.0, (rate,), xp), sum_squares(excess, xp) + costs.outside
+
+
 def _on_the_gram_matrix(
     factor: Factor, beta: Array, rate: Array, n_steps: int, bk: Backend
 ) -> _Path:
-    xp, (upper, projected, outside) = bk.xp, _Costs.of(factor, bk)
+    xp, costs = bk.xp, _Costs.of(factor, bk)
+    upper, projected, outside = costs
+    if taken := fused_steps(_one_step, costs, rate, beta, n_steps=n_steps, bk=bk):
+        beta, earlier = taken
+        last = sum_squares(apply(upper, beta, xp) - projected, xp) + outside
+        return _Path(beta, xp.concat([earlier, last[None, :]]))
     gram = batch_first(copied(product(transposed(upper, xp), upper, xp), bk), xp)
     start = xp.zeros_like(beta.T)
     residual = projected - apply(upper, beta, xp)
@@ -106,11 +120,7 @@ def _on_the_gram_matrix(
     for done in range(0, n_steps, _STEPS_AT_ONCE):
         # Descent runs on the move from here, whose rounding shrinks as the steps do.
         cross, count = apply_transposed(upper, residual, xp).T, min(_STEPS_AT_ONCE, n_steps - done)
-        given = batch_last(gram, xp), cross.T, rate, start.T
-        if (path := fused_steps(_one_step, *given, n_steps=count, bk=bk)) is not None:
-            moves = xp.permute_dims(path, (0, 2, 1))
-        else:
-            moves = _some_steps(gram, cross, rate[:, None], start, n_steps=count, bk=bk)
+        moves = _some_steps(gram, cross, rate[:, None], start, n_steps=count, bk=bk)
         rss.append(sum_squares(product(upper, moves, xp) - residual[:, None, :], xp) + outside)
         beta = beta + moves[:, -1, :]
         residual = projected - apply(upper, beta, xp)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from gramfit._devices import Backend
+from gramfit._fusing.launch import fusable
 from gramfit._passes.operand import Operand, View
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import reduce_tiles, tile_grid
@@ -57,18 +58,22 @@ def _describe(rows: Rows, row: int) -> NotFiniteError:
     return NotFiniteError(f"`{operand.name}` holds {found} at {place}. {mend}", found == "NaN")
 
 
+@fusable
+def _count_invalid(rows: Rows) -> Array:
+    bk = rows.bk
+    grid = tile_grid(rows, rows.x.operand.n_features + 2, shared=rows.shares_x)
+    return reduce_tiles(
+        rows, grid, lambda t, _: bk.xp.sum(bk.floats(_invalid_rows(t, bk)), axis=-1)
+    )
+
+
 def check_finite(rows: Rows) -> None:
     """Raise for the first invalid row that counts, if there is one."""
     bk = rows.bk
     width = rows.x.operand.n_features + 2
     for ids in rows.classes():
         part = rows.select(ids)
-        counts = reduce_tiles(
-            part,
-            tile_grid(part, width, shared=part.shares_x),
-            lambda tile, _: bk.xp.sum(bk.floats(_invalid_rows(tile, bk)), axis=-1),
-        )
-        if bk.any_true(counts):
+        if bk.any_true(counts := _count_invalid(part)):
             problem = np.flatnonzero(bk.to_numpy(counts))[0]
             one = part.select(range(problem, problem + 1))
             for run in tile_grid(one, width)[1]:
@@ -87,18 +92,18 @@ def check_if_spoilt(rows: Rows, sums: Array) -> None:
         check_finite(rows)
 
 
+@fusable
+def _totals(rows: Rows) -> Array:
+    bk, operand = rows.bk, rows.x.operand
+    grid = tile_grid(rows, 1 + operand.n_features, shared=not operand.has_features)
+    return reduce_tiles(rows, grid, lambda tile, _: bk.xp.sum(bk.floats(tile.x), axis=-1))
+
+
 def holds_nan(operand: Operand) -> bool:
     """Tell whether an operand may hold NaN, looking where it lives."""
     bk = operand.source
     whole = Rows(bk, operand.count, operand.n_rows, View.broadcast(operand, operand.batch))
     # Gaps are usually everywhere, so a sample saves the pass.
-    for rows in (whole.sample(16), whole):
-        with bk.scope(0):
-            sums = reduce_tiles(
-                rows,
-                tile_grid(rows, 1 + operand.n_features, shared=not operand.has_features),
-                lambda tile, _: bk.xp.sum(bk.floats(tile.x), axis=-1),
-            )
-            if bk.any_true(bk.xp.isnan(sums)):
-                return True
-    return False
+    some = whole.select(np.arange(0, operand.count, operand.count // 1024 | 1)).sample(16)
+    with bk.scope(0):
+        return any(bk.any_true(bk.xp.any(bk.xp.isnan(_totals(rows)))) for rows in (some, whole))
