@@ -42,9 +42,10 @@ class CrossValidation:
     ridges : tuple of float
         The candidates, as they were given.
     mse : array, shape (degrees, ridges)
-        The mean over the folds of `fold_mse`.
+        The mean over the folds of `fold_mse`. For leave-one-out, the rows' weights apply.
     fold_mse : array, shape (degrees, ridges, folds)
-        The weighted mean squared error on each fold's test rows.
+        The weighted mean squared error on each fold's test rows. A row whose level has no
+        training row is not scored, and a fold with only such rows is NaN.
     degree : int
     ridge : float
         The pair with the least `mse`. A tie goes to the lowest degree.
@@ -196,7 +197,8 @@ def cross_validate(
             )
     bk, degrees = scores.bk, [each.degree for each in grid.each]
     with bk.scope():
-        mse = bk.xp.mean(scores.errors, axis=-1)
+        shares = scores.fold_weights / bk.xp.sum(scores.fold_weights)
+        mse = bk.xp.sum(bk.xp.where(shares > 0, scores.errors, 0.0) * shares, axis=-1)
         table = bk.to_numpy(mse)
         row, column = _best(table, degrees, _TIE * bk.to_numpy(scores.variance)[0])
         mse, fold_mse = (
@@ -214,6 +216,11 @@ def cross_validate(
     for status, count in scores.statuses:
         counts.update(count_statuses(status, count, bk))
     warn_about(counts, best, "fits")
+    if scores.n_unscored:
+        warn(
+            f"{scores.n_unscored:,} test row{' was' if scores.n_unscored == 1 else 's were'} not "
+            "scored, because no training row has the same level of a categorical column."
+        )
     result = CrossValidation(
         tuple(degrees),
         tuple(strengths.tolist()),

@@ -11,25 +11,20 @@ from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Problem
 from gramfit._inputs.shapes import broadcast_batches
 from gramfit._model.fitted import Fitted, flat_over
-from gramfit._model.levels import find_lacking
 from gramfit._model.outcomes import warn
-from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.progress import progress_bar
-from gramfit._passes.records import pick
-from gramfit._passes.rows import Rows
 from gramfit._solvers.constant import centred_by_rows
 from gramfit._solvers.descent.solver import LARGEST_FACTOR, GradientDescent, solve_by_descent
+from gramfit._solvers.driver import solve
 from gramfit._solvers.gradients import with_gradient
 from gramfit._solvers.losses import Clip, Loss
-from gramfit._solvers.restricted import solve_rows
+from gramfit._solvers.pipeline import solve_rows
 from gramfit._solvers.robust import solve_robustly
 from gramfit._solvers.sandwich import with_sandwich
 from gramfit._solvers.solution import Solution, mark_empty, mark_unrepresentable
 from gramfit._solvers.task import Task
 from gramfit._streams.partial import Partial
-from gramfit._sums.centering import feature_shares
 from gramfit._sums.columns import sum_log_weights
-from gramfit._sums.merging import factor_means
 from gramfit._types import Array
 
 # Work on fewer values than this needs neither buffers nor a say in threads.
@@ -46,10 +41,14 @@ def fit_problem(
     needs_r2: bool = True,
 ) -> Fitted:
     """Fit rows that are at hand."""
-    rows, basis = problem.rows, options.basis(problem.schema)
-    restriction = options.restriction(problem.schema, basis)
-    if not restriction.is_plain or loss is not None:
-        what = "`loss`, `standardize` or `terms` that lack some of their divisors"
+    rows, design = problem.rows, options.design(problem.schema)
+    design = design._replace(may_have_empty_levels=isinstance(loss, Clip) or not rows.shares_design)
+    basis = design.basis
+    if not design.is_plain or loss is not None:
+        what = (
+            "`loss`, `standardize`, `terms` that lack some of their lower-order terms, or a ridge "
+            "on a category in a product or on two categories with no intercept"
+        )
         if solver is not None:
             raise ValueError(f"Descent does not take {what}. Leave `solver` unset.")
         if rows.bk.tracks_gradient:
@@ -60,60 +59,50 @@ def fit_problem(
         check_matrices(basis, min(basis.size, rows.n_rows), 1 if one_matrix else rows.n_problems)
 
     with progress_bar(progress, 0) as bar:
+        extras: dict[str, Any] = {}
 
-        def direct(task: Task) -> Solution:
-            return with_r2(solve_rows(task, restriction), task)
+        def descended(task: Task) -> Solution:
+            assert solver is not None
+            solution, extras["costs"] = solve_by_descent(task, solver)
+            return solution
 
-        def with_r2(solution: Solution, task: Task) -> Solution:
-            if not (needs_r2 and restriction.is_plain):
+        def solved(task: Task) -> Solution:
+            solution = solve_rows(task, design, solve if solver is None else descended)
+            if not (needs_r2 and design.is_plain):
                 return solution
-            return centred_by_rows(solution, task, known=restriction.has_constant)
+            return centred_by_rows(solution, task, known=bool(len(design.constant)))
 
-        def shares(rows: Rows) -> Array:
-            may_lack = may_lack_levels(problem, basis, loses_rows=isinstance(loss, Clip))
-            return feature_shares(rows) if may_lack else None
-
-        def job(bk: Backend) -> tuple[Solution, dict[str, Any], Array]:
+        def job(bk: Backend) -> Solution:
             strength = None if ridge is None else bk.constant(ridge)
-            here, extras = rows._replace(bk=bk, progress=bar), {}
+            here = rows._replace(bk=bk, progress=bar)
             task = Task.on_rows(here, basis, strength, problem.rounding(bk))
             if loss is not None:
-                solution, means, extras["strays"] = solve_robustly(task, loss, direct, shares)
-                return solution, extras, means
-            if solver is not None:
-                solution, extras["costs"] = solve_by_descent(task, solver)
-                solution = with_r2(solution, task)
-            else:
-                solution = direct(task)
-            if rows.w is not None:
-                solution = solution._replace(log_weights=sum_log_weights(here))
-            return solution, extras, shares(here)
+                solution, extras["strays"] = solve_robustly(task, loss, solved)
+                return solution
+            solution = solved(task)
+            return (
+                solution if rows.w is None else solution._replace(log_weights=sum_log_weights(here))
+            )
 
         is_tiny = rows.n_problems * max(rows.n_rows, basis.size) * basis.size < _TINY
-        solution, extras, means = run_within_memory(
-            rows.bk.untracked, job, None if is_tiny else basis.size
-        )
+        solution = run_within_memory(rows.bk.untracked, job, None if is_tiny else basis.size)
     if rows.bk.tracks_gradient:
         with rows.bk.scope():
             solution = with_gradient(solution, rows, basis)
-    return as_fitted(problem, rows.bk, solution, basis, options, means)._replace(**extras)
+    return as_fitted(problem, rows.bk, solution, basis, options)._replace(**extras)
 
 
 def fit_partial(part: Partial, options: ModelOptions, at_hand: Problem | None = None) -> Fitted:
     """Fit rows by their factor. If that loses digits and the rows are `at_hand`, fit those."""
-    bk, basis = part.bk, options.basis(part.schema)
+    bk, design = part.bk, options.design(part.schema)
     batch = broadcast_batches({"the data": part.batch, "`ridge`": options.batch})
     part.check_dates_differ()
-    restriction = options.restriction(part.schema, basis)
-    with bk.scope(basis.size):
-        solution = part.solve(basis, restriction, flat_over(options.ridge, batch), batch)
-    if at_hand is not None and restriction.is_plain and bk.any_true(solution.pending):
+    with bk.scope(design.basis.size):
+        solution = part.solve(design, flat_over(options.ridge, batch), batch)
+    if at_hand is not None and design.is_plain and bk.any_true(solution.pending):
         return fit_problem(at_hand, options)
-    with bk.scope(basis.size):
-        whole = pick(part.factor, broadcast_ids(part.batch, batch), bk)
-        means = factor_means(whole, part.basis, bk) if may_lack_levels(part, basis) else None
     solution = solution._replace(pending=None)
-    return as_fitted(part._replace(batch=batch), bk, solution, basis, options, means)
+    return as_fitted(part._replace(batch=batch), bk, solution, design.basis, options)
 
 
 def with_errors(
@@ -130,20 +119,14 @@ def with_errors(
     return fitted._replace(solution=solution, errors=kind)
 
 
-def may_lack_levels(data: Problem | Partial, basis: Basis, *, loses_rows: bool = False) -> bool:
-    """Tell whether some problem could have no rows of a category's level."""
-    return bool((data.batch or loses_rows) and basis.n_features) and data.schema.has_categories
-
-
 def as_fitted(
     data: Problem | Partial,
     bk: Backend,
     solution: Solution,
     basis: Basis,
     options: ModelOptions,
-    means: Array,
 ) -> Fitted:
-    """Join a solution to its labels. `means` are the features', if `may_lack_levels`."""
+    """Join a solution to its labels."""
     if data.groups is not None and len(data.groups) != data.batch[-1]:
         raise ValueError(
             f"The last axis of `ridge`, of shape {options.batch}, runs over the groups, but there "
@@ -158,7 +141,7 @@ def as_fitted(
         with bk.scope():
             solution = mark_empty(solution, bk, options.min_obs)
     ridge = flat_over(options.ridge, data.batch)
-    fitted = Fitted(
+    return Fitted(
         bk,
         solution,
         basis,
@@ -172,9 +155,4 @@ def as_fitted(
         response=data.response,
         places=options.places(data.schema, basis),
         naming=data.naming,
-    )
-    return (
-        fitted
-        if means is None
-        else fitted.with_lacking(find_lacking(bk.to_numpy(means), data.schema))
     )

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gramfit._api.fitting import as_fitted, may_lack_levels, with_errors
+from gramfit._api.fitting import as_fitted, with_errors
 from gramfit._devices import HOST, Backend, run_within_memory
 from gramfit._inputs.coordinates import coords_of
 from gramfit._inputs.error_kinds import PLAIN_ERRORS, NeweyWest, describe_errors, score_kind
@@ -21,7 +21,7 @@ from gramfit._passes.operand import Operand, View
 from gramfit._passes.records import pick_repeating
 from gramfit._passes.rows import Rows, Subsets
 from gramfit._passes.windows import Windows, in_windows
-from gramfit._solvers.rolling import solve_windows, window_means
+from gramfit._solvers.rolling import solve_windows
 from gramfit._solvers.sandwich import score_products
 from gramfit._solvers.solution import Solution
 from gramfit._solvers.task import Task
@@ -120,27 +120,24 @@ def rolling(
         backend=backend,
     )
     rows, segments = _in_groups(problem, groups, omit=options.omit)
-    basis, count = options.basis(problem.schema), rows.n_problems * rows.n_rows
-    restriction = options.restriction(problem.schema, basis)
+    design = options.design(problem.schema)
+    basis, count = design.basis, rows.n_problems * rows.n_rows
     windows = Windows(segments, min(window or count, rows.n_rows))
     check_matrices(
         basis, basis.size, max(rows.n_rows, count // basis.size) if rows.shares_design else count
     )
-    size = basis.size if restriction.chosen is None else len(restriction.chosen) + basis.intercept
-    least = (window or size) if min_obs is None else options.min_obs
+    least = (window or int(design.fitted.sum())) if min_obs is None else options.min_obs
     problem = problem._replace(batch=(*problem.batch, rows.n_rows))
     stays_compact = rows.bk.mutable and not rows.bk.narrows_results()
 
-    def job(bk: Backend) -> tuple[Solution, Array]:
+    def job(bk: Backend) -> Solution:
         strength = None if options.ridge is None else bk.constant([options.ridge])
         task = Task.on_rows(rows._replace(bk=bk), basis, strength, problem.rounding(bk))
-        solution = solve_windows(task, windows, restriction, least)
-        if may_lack_levels(problem, basis):
-            return pick_repeating(solution, range(count), bk), window_means(task.rows, windows)
-        return solution if stays_compact else pick_repeating(solution, range(count), bk), None
+        solution = solve_windows(task, windows, design, least)
+        return solution if stays_compact else pick_repeating(solution, range(count), bk)
 
-    solution, means = run_within_memory(rows.bk, job, basis.size, refuse_gradient="`rolling`")
-    fitted = as_fitted(problem, rows.bk, solution, basis, options._replace(min_obs=1), means)
+    solution = run_within_memory(rows.bk, job, basis.size, refuse_gradient="`rolling`")
+    fitted = as_fitted(problem, rows.bk, solution, basis, options._replace(min_obs=1))
     fitted = fitted._replace(previous=windows.previous())
     fitted = fitted if errors in PLAIN_ERRORS else fitted.whole()
 

@@ -69,6 +69,8 @@ class Basis:
     """The crossed features that are booleans. They have products, but no powers."""
     chosen: tuple[tuple[int, ...], ...] = ()
     """The features of each term above degree 1, if the polynomial is not a complete one."""
+    level_runs: tuple[range, ...] = ()
+    """The indicators of categories whose baseline a ridge penalizes too. They enter once."""
 
     @functools.cached_property
     def n_terms(self) -> int:
@@ -198,11 +200,6 @@ class Basis:
         """Return the number of each term, given its features."""
         return self._numbered(np.array([self.keys[1:][list(t)].sum() for t in terms], np.uint64))
 
-    def around(self, features: range) -> Indices:
-        """Return the terms that hold some features, and those that the features multiply."""
-        found = [np.r_[o.terms, o.lowered] for o in self.occurrences if o.feature in features]
-        return np.concatenate([[0], np.add(features, 1), *found])
-
     def divisors(self, term: int) -> list[tuple[int, int]]:
         """Return each feature of a product, and the term that is left without it."""
         factors = self.factors[term][self.factors[term] >= 0]
@@ -260,3 +257,9 @@ def basis_of(n_features: int, products: Iterable[tuple[int, ...]], intercept: bo
         if complete.n_terms == n_features + len(chosen)
         else replace(complete, chosen=chosen)
     )
+
+
+@functools.lru_cache(maxsize=64)
+def with_level_runs(basis: Basis, runs: tuple[range, ...]) -> Basis:
+    """Return the basis under whose ridge no level of these categories is special."""
+    return replace(basis, level_runs=runs)

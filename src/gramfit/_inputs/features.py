@@ -152,10 +152,16 @@ class Features(NamedTuple):
         columns, n_rows = list(self.schema.spelled_out()), self.table.array.shape[0]
         n_rows = n_rows if in_use is None else int(in_use.sum())
         alone = [column.name for column in columns]
-        if terms is not None:
-            alone = [t[0].column for t in parsed(terms, self.schema.given or alone) if len(t) == 1]
-        # With no intercept, the first category that is a term by itself takes its place.
         categories = {column.name for column in columns if column.levels is not None}
+        if terms is not None:
+            listed = sorted(parsed(terms, self.schema.given or alone), key=len)
+            alone = [
+                term[0].column
+                for term in listed
+                if len(term) == 1 or all(p.column in categories and not p.level for p in term)
+            ]
+        # With no intercept, the first category that is a term by itself takes its place. So does
+        # one in a product of categories, whose cells add up to the constant too.
         first = None if intercept else next(filter(categories.__contains__, alone), None)
         for j, column in enumerate(columns):
             if column.levels is not None:

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._basis.terms import Basis, basis_for
+from gramfit._basis.terms import Basis, basis_for, with_level_runs
 from gramfit._inputs.arrays import as_host_floats, is_labelled
 from gramfit._inputs.limits import MAX_DEGREE, check_terms
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.terms import ChosenTerms, as_terms
-from gramfit._solvers.restricted import Restriction
+from gramfit._solvers.design import Design
 from gramfit._types import Data, Indices
 
 
@@ -110,32 +110,22 @@ class ModelOptions(NamedTuple):
         """Return the numbers in `basis` of the terms, if the user chose them."""
         return None if self.terms is None else ChosenTerms(self.terms, schema).places(basis)
 
-    def restriction(self, schema: Schema, basis: Basis) -> Restriction:
-        """Return how the model differs from the plain fit of `basis`."""
-        places = self.places(schema, basis)
+    def design(self, schema: Schema, basis: Basis | None = None) -> Design:
+        """Return the model on these columns. Its terms may be part of a larger `basis`."""
+        basis = basis or self.basis(schema)
+        places, ridged = self.places(schema, basis), self.ridge is not None
         # Only a complete polynomial has a well-conditioned basis through the origin.
         is_whole = places is None or (
             len(places) == basis.n_terms and (basis.intercept or not basis.chosen)
         )
-        standardized = self.standardize and self.ridge is not None and basis.n_features > 0
+        standardized = self.standardize and ridged and basis.n_features > 0
         chosen = None if is_whole else np.sort(places)  # type: ignore[arg-type]
-        if not schema.has_categories:
-            return Restriction(chosen, standardized)
-        is_fitted = np.full(1 + basis.n_terms, chosen is None)
-        is_fitted[[] if chosen is None else chosen] = True
-        indicators = [
-            (column.has_baseline, features)
-            for column, features in zip(schema.spelled_out(), schema.features_of(), strict=True)
-            if column.levels is not None and 0 < len(features) <= basis.n_features
-        ]
-        has_constant = any(
-            not has_baseline and is_fitted[1:][f].all() for has_baseline, f in indicators
-        )
-        is_fitted[0] = basis.intercept or has_constant
-        movable = tuple(
-            f for has_baseline, f in indicators if has_baseline and is_fitted[basis.around(f)].all()
-        )
-        return Restriction(chosen, standardized, has_constant, movable)
+        categories = schema.categories if schema.has_categories and basis.n_features else ()
+        design = Design(basis, chosen, categories, standardized, ridged)
+        runs = tuple(c.features for c in categories if c.has_baseline and c.features)
+        if ridged and runs and design.is_plain:
+            design = design._replace(basis=with_level_runs(basis, runs))
+        return design
 
     def basis(self, schema: Schema) -> Basis:
         """Return the terms of the model on these columns, and the divisors that they lack."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
+from gramfit._solvers.design import Categorical
 from gramfit._types import Array
 
 
@@ -73,6 +74,16 @@ class Schema(NamedTuple):
     def has_categories(self) -> bool:
         """Whether any column becomes indicators."""
         return any(column.levels is not None for column in self.columns or ())
+
+    @property
+    def categories(self) -> tuple[Categorical, ...]:
+        """The categorical columns with levels, as features and levels."""
+        found, start = [], 0
+        for column, features in zip(self.spelled_out(), self.features_of(), strict=True):
+            if column.levels:
+                levels = slice(start, start := start + len(column.levels))
+                found.append(Categorical(features, levels, column.has_baseline))
+        return tuple(found)
 
     @property
     def n_features(self) -> int:

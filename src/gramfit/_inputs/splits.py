@@ -21,6 +21,11 @@ class Folds(NamedTuple):
     test: list[Indices]
     everything: Indices
 
+    def rows_of(self, pieces: Indices) -> Indices:
+        """Return the row numbers of some pieces."""
+        order, starts, lengths = self.pieces
+        return np.concatenate([order[starts[k] : starts[k] + lengths[k]] for k in pieces])
+
     def training(self, fold: int) -> Indices:
         """Return the pieces that one fold trains on."""
         return np.delete(self.everything, fold) if self.train is None else self.train[fold]
@@ -84,3 +89,31 @@ def given_folds(splits: Iterable[Any], n_rows: int) -> Folds:
             return Folds(pieces, own[:-1:2], own[1::2], own[-1])
     members = [np.flatnonzero(np.bincount(codes[rows])) for rows in sets]
     return Folds(subsets_by_code(codes, n_pieces), members[::2], members[1::2], np.arange(n_pieces))
+
+
+def without_unseen_levels(
+    folds: Folds, codes: list[Indices], in_use: Indices
+) -> tuple[Folds, Indices, int]:
+    """Take out of each test set the rows whose level has no row in its training set.
+
+    `codes` number each category's levels, for every row. Also returns the folds that still have a
+    test row, and the number of rows taken out.
+    """
+    counts = np.zeros(len(codes[0]), bool)
+    counts[in_use] = True
+    splits, scored, n_unseen = [], [], 0
+    for fold, pieces in enumerate(folds.test):
+        train, test = folds.rows_of(folds.training(fold)), folds.rows_of(pieces)
+        seen, trained = np.ones(len(test), bool), train[counts[train]]
+        for own in codes:
+            seen &= np.bincount(own[trained], minlength=own.max() + 1)[own[test]] > 0
+        n_unseen += int(np.count_nonzero(counts[test] & ~seen))
+        if (seen & counts[test]).any() or not counts[test].any():
+            splits.append((train, test[seen | ~counts[test]]))
+            scored.append(fold)
+    if not splits:
+        raise ValueError(
+            "No test row can be scored, as each has a level that its training rows lack. "
+            "Drop that categorical column, or shuffle the rows."
+        )
+    return given_folds(splits, len(counts)) if n_unseen else folds, np.array(scored), n_unseen

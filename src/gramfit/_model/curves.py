@@ -17,7 +17,13 @@ from gramfit._passes.records import map_fields, pick
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import tile_grid, write_tiles
 from gramfit._sums.absorbed import Absorbed
-from gramfit._sums.design import Design, design_of, mixed_features, scaled_features, with_weights
+from gramfit._sums.design import (
+    TileDesign,
+    design_of,
+    mixed_features,
+    scaled_features,
+    with_weights,
+)
 from gramfit._sums.nested import HornerDesign, NestedDesign, design_to_multiply, terms_held
 from gramfit._sums.scaling import Scaling
 from gramfit._sums.scores import unexplained_share
@@ -45,7 +51,7 @@ class Curves(NamedTuple):
     blind: Array = None
     bounds: Array = None
     tags: Array = None
-    lacking: Array = None
+    empty_counter: Array = None
     """(1 + features, B): a line that is 0 only at rows whose levels the problem has."""
 
 
@@ -65,7 +71,7 @@ def _in_y_units(values: Array, scaling: Scaling) -> Array:
     return values if scaling.y_scale is None else values * scaling.y_scale[:, None]
 
 
-def _values(design: Design | NestedDesign | HornerDesign, curves: Curves, bk: Backend) -> Array:
+def _values(design: TileDesign | NestedDesign | HornerDesign, curves: Curves, bk: Backend) -> Array:
     scaled = design.times(curves.coef, bk.xp)
     return _in_y_units(scaled, curves.scaling) + curves.scaling.y_center[:, None]
 
@@ -194,9 +200,12 @@ def _over_points(
     def at(tile: Tile, fits: Selection) -> Array:
         own = pick(curves, fits, bk)
         values = function(tile, own)
-        if own.lacking is None:
+        if own.empty_counter is None:
             return values
-        count = sum_over_terms(own.lacking[1:, :], bk.floats(tile.x), xp) + own.lacking[0, :, None]
+        count = (
+            sum_over_terms(own.empty_counter[1:, :], bk.floats(tile.x), xp)
+            + own.empty_counter[0, :, None]
+        )
         return xp.where(count > 0.5, float("nan"), values)
 
     def block(tile: Tile, problems: range, run: range) -> Array:
@@ -236,7 +245,7 @@ def values_at(points: Points, curves: Curves, basis: Basis) -> Array:
     bk, width = points.rows.bk, terms_held(basis, points.rows.n_problems * points.n_groups) + 1
     if (
         points.groups is None
-        and curves.lacking is None
+        and curves.empty_counter is None
         and (split := Absorbed.of(points.rows, basis, with_gaps=True))
     ):
         coef, effects = split.split(curves.scaling, curves.coef)
@@ -305,7 +314,7 @@ def outliers_at(points: Points, curves: Curves, basis: Basis, strays: Any) -> Ar
         return bk.floats(_set_aside(tile, own, strays, basis, bk))[None, ...]
 
     # A level may lack rows because all of them were set aside.
-    points, curves = points._replace(dtype=bk.xp.bool), curves._replace(lacking=None)
+    points, curves = points._replace(dtype=bk.xp.bool), curves._replace(empty_counter=None)
     return _over_points(points, curves, beyond, 1, basis.size + 8, bk, lambda values: values == 1)
 
 

@@ -13,7 +13,7 @@ from gramfit._passes.records import as_array
 from gramfit._status import Method, Status
 
 _LETTERS = dict.fromkeys(("n_obs", "rank", "status", "method", "places"), "iu")
-_LETTERS |= dict.fromkeys(("dropped", "aliased", "centred", "lacking"), "b")
+_LETTERS |= dict.fromkeys(("dropped", "aliased", "centred", "empty_levels"), "b")
 _MOST_PROBLEMS = 2**32
 
 
@@ -91,7 +91,7 @@ def check_arrays(fitted: Fitted, arrays: dict[str, Any]) -> None:
     leads |= dict.fromkeys(("coef", "dropped", "aliased", "blind"), size)
     leads |= dict.fromkeys(("nodes", "stretch"), (basis.degree, n_crossed))
     leads |= {"mixing": (n_crossed, n_crossed), "fold": size * 2}
-    leads["lacking"] = (sum(len(column.levels or ()) for column in schema.columns or ()),)
+    leads["empty_levels"] = (sum(len(column.levels or ()) for column in schema.columns or ()),)
     leads["whitener"] = (max((*arrays["whitener"].shape[:1], 1)), *size)
     leads["sandwich"] = leads["whitener"]
     if (places := fitted.places) is not None:

@@ -13,10 +13,9 @@ from gramfit._inputs.kinds import Response
 from gramfit._inputs.naming import Naming
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import Layout
-from gramfit._model.levels import Rebased, rebased
 from gramfit._passes.records import moved, pick, pick_repeating
-from gramfit._solvers.solution import Solution, recode
-from gramfit._status import Status
+from gramfit._solvers.design import empty_features, terms_holding
+from gramfit._solvers.solution import Solution
 from gramfit._types import Array, Indices, Selection
 
 
@@ -37,8 +36,6 @@ class Fitted(NamedTuple):
     costs: Array = None
     response: Response = Response()
     dims: Dims | None = None
-    lacking: Any = None
-    """(levels, B) on the host: the levels that each problem has no rows of, if any."""
     places: Indices | None = None
     """The numbers in `basis` of the model's terms, in the user's order, if the user chose them."""
     errors: str = "classic"
@@ -76,10 +73,8 @@ class Fitted(NamedTuple):
         """Return the state of some problems, as a flat batch."""
         with self.bk.scope():
             solution, costs = pick_repeating((self.solution, self.costs), ids, self.bk)
-        ridge, lacking = pick((self.ridge, self.lacking), ids, HOST)
-        return self._replace(
-            solution=solution, costs=costs, ridge=ridge, lacking=lacking, batch=(len(ids),)
-        )
+        ridge = pick(self.ridge, ids, HOST)
+        return self._replace(solution=solution, costs=costs, ridge=ridge, batch=(len(ids),))
 
     def with_dims(self, dims: Dims | None) -> "Fitted":
         """Return the state of a fit whose y had these dimensions."""
@@ -88,36 +83,11 @@ class Fitted(NamedTuple):
         dims = dims.widened(len(self.batch) - (self.groups is not None), "ridge")
         return self._replace(dims=dims, layout=dims.layout)
 
-    def with_lacking(self, lacking: Any) -> "Fitted":
-        """Return the state with these levels lacking, which is no deficiency."""
-        fitted, bk, status = self._replace(lacking=lacking), self.bk, self.solution.status
-        if (change := fitted.rebased) is None:
-            return fitted
-        with bk.scope():
-            is_whole = bk.from_numpy(
-                ~change.dropped.any(axis=0) & (change.absent.any(axis=0) | lacking.any(axis=0))
-            )
-            is_whole = (
-                is_whole
-                & (status == int(Status.RANK_DEFICIENT))
-                & (self.solution.dropped is not None)
-            )
-            return fitted._replace(
-                solution=self.solution._replace(status=recode(status, is_whole, Status.OK, bk))
-            )
-
     @property
-    def rebased(self) -> Rebased | None:
-        """How lacking levels change the terms."""
-        if self.lacking is None:
-            return None
-        dropped = (
-            np.zeros((self.basis.size, 1), bool)
-            if self.solution.dropped is None
-            else self.bk.to_numpy(self.solution.dropped)
-        )
-        padded = np.pad(dropped, [(int(not self.basis.intercept), 0), (0, 0)])
-        return rebased(self.lacking, padded, self.schema, self.basis, self.places)
+    def empty_levels(self) -> Any:
+        """(levels, B) on the host: the levels that each problem has no rows of, or None."""
+        empty = self.solution.empty_levels
+        return None if empty is None else self.bk.to_numpy(empty)
 
     def on(self, bk: Backend) -> "Fitted":
         """Return the same state on another backend."""
@@ -136,13 +106,18 @@ def flat_over(values: Any, batch: tuple[int, ...]) -> Any:
     return values.ravel() if values.size == 1 else np.broadcast_to(values, batch).flatten()
 
 
+def terms_without_value(fitted: Fitted, *, absent: bool = True) -> Array:
+    """Mark the dropped terms of the basis (1 + terms, B), and those of `absent` levels if asked."""
+    bk, basis, dropped = fitted.bk, fitted.basis, fitted.solution.dropped
+    if dropped is None:
+        dropped = bk.full((basis.size, 1), False, bk.xp.bool)
+    dropped = with_constant(dropped, basis, bk)
+    if not absent or (empty := fitted.empty_levels) is None:
+        return dropped
+    features = empty_features(empty, fitted.schema.categories, basis.n_features)
+    return dropped | bk.from_numpy(terms_holding(features, basis))
+
+
 def dropped_terms(fitted: Fitted, *, absent: bool = True) -> Array:
     """Tell which terms (terms, B) each problem left out, with or without its `absent` levels."""
-    bk, dropped = fitted.bk, fitted.solution.dropped
-    if change := fitted.rebased:
-        dropped = bk.from_numpy(change.dropped | (change.absent & absent))
-    elif dropped is None:
-        dropped = bk.full((1 + fitted.basis.n_terms, 1), False, bk.xp.bool)
-    else:
-        dropped = with_constant(dropped, fitted.basis, bk)
-    return fitted.reported(dropped)[1:, :]
+    return fitted.reported(terms_without_value(fitted, absent=absent))[1:, :]

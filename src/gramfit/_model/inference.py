@@ -100,11 +100,8 @@ def reference_freedom(fitted: Fitted) -> Array:
 
 
 def _in_user_terms(values: Array, fitted: Fitted) -> Array:
-    """Move polynomials (1 + terms, k, B) to each problem's own baselines, and dates to 1970."""
+    """Move the origin of the dates in polynomials (1 + terms, k, B) to 1970."""
     bk, schema = fitted.bk, fitted.schema
-    for pair in change.moves if (change := fitted.rebased) else ():
-        first, direction = (bk.constant(part)[:, None, :] for part in pair)
-        values = values - direction * bk.xp.sum(first * values, axis=0)
     if schema.origins and fitted.basis.n_features:
         origins = np.repeat(schema.origins, [column.width for column in schema.spelled_out()])
         values = shift_coefficients(
@@ -116,12 +113,12 @@ def _in_user_terms(values: Array, fitted: Fitted) -> Array:
 def finite_coefficients(fitted: Fitted) -> Array:
     """Return the intercept and the coefficients (1 + terms, B), with 0 for dropped terms."""
     coef = user_coefficients(fitted.solution, basis=fitted.basis, bk=fitted.bk)
-    is_final = fitted.lacking is None and not fitted.schema.origins
+    is_final = not fitted.schema.origins
     return fitted.reported(coef if is_final else _in_user_terms(coef[:, None, :], fitted)[:, 0, :])
 
 
 def _unless_dropped(values: Array, fitted: Fitted) -> Array:
-    if fitted.solution.dropped is None and fitted.lacking is None:
+    if fitted.solution.dropped is None and fitted.solution.empty_levels is None:
         return values
     terms = fitted.bk.xp.where(dropped_terms(fitted), _NAN, values[1:, :])
     return stack_rows([values[:1, :], terms], fitted.bk.xp)
@@ -136,7 +133,7 @@ def slopes_as_solved(fitted: Fitted) -> Array | None:
     """Return the coefficients (terms, B) if they need no work. Centring leaves a plane's slopes."""
     solution = fitted.solution
     changes = [solution.scaling.scale, solution.dropped, solution.user_coef]
-    changes += [fitted.lacking, fitted.places]
+    changes += [solution.empty_levels, fitted.places]
     if fitted.basis.crossed or not fitted.bk.mutable or any(part is not None for part in changes):
         return None
     return solution.coef[int(fitted.basis.intercept) :, :]
@@ -156,7 +153,7 @@ def _errors_and_directions(fitted: Fitted) -> tuple[Array, Array]:
     bk, xp, basis, solution = fitted.bk, fitted.bk.xp, fitted.basis, fitted.solution
     root, noise = covariance_root(fitted)
     rows = solution.folded(transposed(root, xp), xp)
-    if fitted.lacking is None and not fitted.schema.origins:
+    if solution.empty_levels is None and not fitted.schema.origins:
         rows = about_user_origin(rows, solution.scaling, basis, bk)
         errors = unscale(safe_norm(transposed(rows, xp), xp) * noise, solution.scaling, basis, bk)
     else:

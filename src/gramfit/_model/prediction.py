@@ -13,9 +13,10 @@ from gramfit._inputs.frames import as_frame, check_indexes
 from gramfit._inputs.groups import among_known, check_labelled, code_groups
 from gramfit._inputs.kinds import check_kinds
 from gramfit._inputs.problem import Known, make_rows, read_numbers, read_problem, read_weights
+from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import arrange_weights, broadcast_batches, find_layout, rows_last
 from gramfit._model.curves import Curves, Points, values_at
-from gramfit._model.fitted import Fitted
+from gramfit._model.fitted import Fitted, terms_without_value
 from gramfit._model.inference import (
     covariance_root,
     degrees_of_freedom,
@@ -23,12 +24,11 @@ from gramfit._model.inference import (
     quantile,
     scaled_noise,
 )
-from gramfit._model.levels import lacking_test
 from gramfit._model.publishing import per_problem
 from gramfit._passes.operand import Operand, broadcast_ids
 from gramfit._passes.records import copied, map_fields, moved, pick, pick_repeating
 from gramfit._passes.slabs import map_slabs
-from gramfit._sums.centering import feature_shares
+from gramfit._sums.centering import feature_sums
 from gramfit._sums.columns import column_spread
 from gramfit._sums.finite import check_finite, check_if_spoilt
 from gramfit._sums.residuals import residual_squares
@@ -153,6 +153,16 @@ def evaluate(
     ]
 
 
+def _empty_level_counter(empty: Any, schema: Schema) -> Any:
+    """Return a line (1 + features, B) in the features that counts a row's empty levels."""
+    line = np.zeros((1 + schema.n_features, empty.shape[-1]))
+    for category in schema.categories:
+        baseline = empty[category.levels.start] * float(category.has_baseline)
+        line[0] += baseline
+        line[1:][category.features] = category.indicated(empty) - baseline
+    return line
+
+
 def plain_curves(fitted: Fitted, bk: Backend) -> Curves:
     """Return what predictions need, on `bk`."""
     solution = fitted.solution
@@ -160,25 +170,19 @@ def plain_curves(fitted: Fitted, bk: Backend) -> Curves:
     if fitted.previous is not None:
         with fitted.bk.scope():
             curves = pick_repeating(curves, range(math.prod(fitted.batch)), fitted.bk)
-    if fitted.lacking is not None:
+    if (empty := fitted.empty_levels) is not None:
         with fitted.bk.scope():
-            curves = curves._replace(
-                lacking=fitted.bk.constant(lacking_test(fitted.lacking, fitted.schema))
-            )
+            counter = fitted.bk.constant(_empty_level_counter(empty, fitted.schema))
+        curves = curves._replace(empty_counter=counter)
     return curves_on(bk, curves, fitted.bk)
 
 
 def curves_with_dropped(fitted: Fitted, bk: Backend) -> Curves:
     """Return what slopes need, on `bk`."""
     dropped, undetermined = fitted.solution.dropped, fitted.solution.undetermined
-    if change := fitted.rebased:
-        # A step from a first level that the problem lacks is not known.
-        unknown = (
-            change.absent | change.dropped | sum((move > 0 for _, move in change.moves), False)
-        )
-        dropped = undetermined = fitted.bk.from_numpy(
-            unknown[int(not fitted.basis.intercept) :] > 0
-        )
+    if fitted.solution.empty_levels is not None:
+        with fitted.bk.scope():
+            dropped = undetermined = terms_without_value(fitted)[-fitted.basis.size :, :]
     curves = plain_curves(fitted, fitted.bk)._replace(dropped=dropped, undetermined=undetermined)
     return curves_on(bk, curves, fitted.bk)
 
@@ -262,12 +266,10 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
 
         rss = map_slabs(slab, rows.classes(), int(not rows.shares_design), bk)
         check_if_spoilt(rows, rss)
-        if curves.lacking is not None:
-            share = (
-                dot_over_terms(curves.lacking[1:, :], feature_shares(rows), bk.xp)
-                + curves.lacking[0, :]
-            )
-            rss = bk.xp.where(share > 1e3 * bk.eps, float("nan"), rss)
+        if (counter := curves.empty_counter) is not None:
+            sums, n_obs = feature_sums(rows)
+            n_unknown = dot_over_terms(counter[1:, :], sums, bk.xp) + counter[0, :] * n_obs
+            rss = bk.xp.where(n_unknown > 0.5, float("nan"), rss)
         return explained_share(rss * (ours.y / theirs.y) ** 2, spread.squares, bk)
 
     bk = backend_for_state(problem.rows.bk, fitted.bk)

@@ -59,7 +59,7 @@ def per_problem(values: Array, batch: tuple[int, ...], bk: Backend) -> Array:
 def in_slabs(compute: Callable[[Fitted], Array], fitted: Fitted) -> Array:
     """Compute a statistic as the user's (*batch, ...). A large batch is worked a slab at a time."""
     bk, step = fitted.bk, _slab_size(fitted.basis.size, fitted.bk)
-    if math.prod(fitted.batch) > step and fitted.lacking is None:
+    if math.prod(fitted.batch) > step:
         return _by_slabs(lambda ids: compute(fitted.select(ids)), step, fitted.batch, bk)
     with bk.scope():
         values = compute(fitted.whole())

@@ -247,8 +247,11 @@ def _notes(n: _Numbers) -> list[str]:
             "also the clusters, or of levels with one row. Their errors are too small, and their "
             "F is NaN or too large."
         )
-    if fitted.lacking is not None:
-        notes.append("A level that a problem lacks is NaN. If that is the first, the next is 0.")
+    if solution.empty_levels is not None:
+        notes.append(
+            "A level with no rows in a problem is NaN there. Each problem's first level with rows "
+            "is its baseline, and `table()` names it."
+        )
     if not np.all(n.centred):
         notes.append("The terms span no constant, so R² and F are measured about 0.")
     return notes

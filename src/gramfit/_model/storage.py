@@ -15,46 +15,34 @@ from gramfit._basis.fitted import Shape
 from gramfit._basis.terms import basis_for, basis_of
 from gramfit._devices import HOST
 from gramfit._inputs.coordinates import Dims
-from gramfit._inputs.kinds import UNKNOWN, Response
+from gramfit._inputs.kinds import Response
 from gramfit._inputs.naming import Naming
 from gramfit._inputs.schema import Column, Schema
 from gramfit._inputs.shapes import Layout
 from gramfit._model.archive import read_array, write_archive
 from gramfit._model.file_checks import check_arrays, check_header, check_products, require
 from gramfit._model.fitted import Fitted
+from gramfit._model.migrations import add_version_2_entries, with_own_baselines
 from gramfit._passes.records import as_array
 from gramfit._solvers.solution import Solution
-from gramfit._status import Method
 from gramfit._sums.scaling import Scaling
 
 FORMAT = "gramfit-model"
-VERSION = 2
+VERSION = 3
 
 # These names are the format. They stay as they are if the engine's fields are renamed.
 _SCALING = ("center", "y_center", "scale", "y_scale", "w_scale")
 _SHAPE = ("mixing", "nodes", "stretch")
 _SOLUTION: tuple[str, ...] = ("coef", "whitener", "rss", "tss", "n_obs", "rank", "status", "method")
-_SOLUTION += ("dropped", "fold", "aliased", "blind", "centred", "user_coef")
+_SOLUTION += ("dropped", "fold", "aliased", "blind", "centred", "user_coef", "empty_levels")
 _SOLUTION += ("log_weights", "sandwich", "n_clusters", "robust_scale", "bounds", "tags")
-_EXTRAS = ("ridge", "groups", "costs", "lacking", "places", "previous", "strays")
+_EXTRAS = ("ridge", "groups", "costs", "places", "previous", "strays")
 # A file that was compressed afterwards may hold this many times its size.
 _MOST_COMPRESSION = 1100
 _DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, OSError, RuntimeError)
 _DAMAGE_TO_VALUES = (LookupError, TypeError, ValueError, SyntaxError)
 
 
-def _from_version_1(header: dict[str, Any], arrays: dict[str, Any]) -> None:
-    """Version 1 recorded neither its columns' kinds, nor the method, nor the weights."""
-    header.update(flags=[], kinds=None, origins=[], y_kind=UNKNOWN, y_bits=32, dims=None)
-    header["columns"] = header["columns"] and [
-        c | {"has_baseline": True} for c in header["columns"]
-    ]
-    arrays["method"] = np.array([Method.UNKNOWN], dtype=np.int8)
-    arrays["log_weights"] = np.array([np.nan])
-
-
-# Each brings a file of its version up to the next.
-_MIGRATIONS = {1: _from_version_1}
 _DEFAULTS = {"products": [], "given": [], "picked": [], "errors": "classic", "naming": ["", "", []]}
 """Entries that a header may leave out."""
 
@@ -132,8 +120,11 @@ def _read_dims(entry: Any, arrays: dict[str, Any]) -> Dims | None:
 
 
 def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Fitted:
-    for version in range(header["version"], VERSION):
-        _MIGRATIONS[version](header, arrays)
+    require(header["version"] in range(1, VERSION + 1), "version")
+    if header["version"] < 2:
+        add_version_2_entries(header, arrays)
+    if header["version"] < 3 and "lacking" in arrays:
+        arrays["empty_levels"] = arrays.pop("lacking")
     header = _DEFAULTS | header
     check_header(header)
     columns = header["columns"] and tuple(
@@ -181,7 +172,8 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Fitted:
         **fields(_EXTRAS),
     )
     check_arrays(fitted, arrays)
-    return fitted
+    with HOST.scope():
+        return with_own_baselines(fitted) if header["version"] < 3 else fitted
 
 
 def read_model(path: str | os.PathLike[str]) -> Fitted:

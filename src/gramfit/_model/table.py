@@ -45,6 +45,16 @@ def _keys(fitted: Fitted) -> Iterator[tuple[str, Any, Sequence[Any]]]:
         yield "ridge", ridges, ()
 
 
+def _baselines(fitted: Fitted) -> Iterator[tuple[str, Any]]:
+    """Yield each problem's baseline level, for the categories in which some problem has its own."""
+    if (empty := fitted.empty_levels) is None:
+        return
+    columns = (column for column in fitted.schema.spelled_out() if column.levels)
+    for column, category in zip(columns, fitted.schema.categories, strict=True):
+        if column.has_baseline and (firsts := np.argmin(empty[category.levels], axis=0)).any():
+            yield f"baseline_{column.name}", np.array(column.levels)[firsts]
+
+
 def _as_objects(labels: Any, kind: Sequence[Any]) -> Any:
     """Rebuild pandas' periods, dates and intervals of numbers, which are kept as text or times."""
     pandas = sys.modules["pandas"]
@@ -104,6 +114,9 @@ def make_table(fitted: Fitted, level: float) -> Data:
     columns |= {
         name: np.broadcast_to(a[first:], (len(names), count)).T.ravel()
         for name, a in numbers.items()
+    }
+    columns |= {
+        name: np.repeat(np.resize(levels, count), len(names)) for name, levels in _baselines(fitted)
     }
     keys, kinds = {}, {}
     for name, values, kind in _keys(fitted):

@@ -164,6 +164,11 @@ class FrameOperand(Operand):
         self.n_features = sum(1 if own is None else len(own) for own in codes)
         self._vectors = [column_of(table, j) for j in range(len(codes))]
 
+    def level_codes(self) -> list[Indices]:
+        """Return each categorical column's level numbers, with 0 for a missing value."""
+        pairs = zip(self._vectors, self._codes, strict=True)
+        return [np.nan_to_num(v + 1).astype(np.intp) for v, codes in pairs if codes is not None]
+
     def as_stored(self, bk: Backend) -> StoredArrays | None:
         """Return the columns, if `bk` is the host."""
         arrays = tuple(vector[None, :, None] for vector in self._vectors)
@@ -215,3 +220,23 @@ class View(NamedTuple):
         """Return a block for a run of the problems."""
         ids = self.ids if self.shared else self.ids[problems.start : problems.stop]
         return self.operand.read(ids, rows, bk)
+
+
+class MaskedFeatures(Operand):
+    """Features of which each problem reads some as 0."""
+
+    def __init__(self, view: View, masked: Any, n_problems: int) -> None:
+        """Take the features (features, problems or 1) to mask, on the host."""
+        vars(self).update(vars(view.operand), largest_category=None)
+        self._view, self._kept = view, (~masked).T[:, None, :].astype(float)
+        self.count = n_problems if len(self._kept) > 1 else len(view.ids)
+        self.batch = (self.count,)
+
+    def as_stored(self, bk: Backend) -> None:
+        """Return None, as no array holds these values."""
+
+    def read(self, ids: Selection, rows: slice | Indices, bk: Backend) -> Array:
+        """Return (problems, rows, features) on `bk`."""
+        block = self._view.select(ids).read(range(len(ids)), rows, bk)
+        kept = self._kept if len(self._kept) == 1 else self._kept[as_index(ids)]
+        return bk.floats(block) * bk.constant(kept)

@@ -31,7 +31,13 @@ from gramfit._solvers.solution import (
 from gramfit._solvers.task import Task
 from gramfit._solvers.tolerances import Goal
 from gramfit._solvers.triangular import solve_as_given, solve_by_elimination
-from gramfit._solvers.wide import is_wide, rows_as_factor, solve_dual, solve_least_norm
+from gramfit._solvers.wide import (
+    is_wide,
+    rows_as_factor,
+    solve_dual,
+    solve_least_norm,
+    wide_ones_passed_on,
+)
 from gramfit._status import Method, Status
 from gramfit._sums.centering import (
     Choice,
@@ -125,7 +131,11 @@ def _by_span(task: Task, *sums: Any, guessed: bool) -> Solution | None:
     """Solve one large design without QR, or return None if that leaves the fit in doubt."""
     solution = solve_by_span(task, *sums, guessed=guessed)
     if solution is None or solution.factor is None or task.goal.for_factor:
-        return solution
+        return (
+            solution
+            if solution is None or task.goal.for_factor
+            else wide_ones_passed_on(solution, task)
+        )
     solution = _by_factor(task, factor_of(solution, bk=task.bk), Method.REFINED)
     return None if task.bk.any_true(solution.status == int(Status.INACCURATE)) else solution
 
@@ -272,10 +282,12 @@ def _on_factor(solver: Callable[..., Solution], task: Task, _: Solution | None) 
 
 def _on_triangle(*, at_hand: bool) -> dict[Stage, Step]:
     solvers = {Stage.QR: solve_as_given, Stage.ELIMINATE: solve_by_elimination}
-    return {
-        stage: _slabbed(partial(_on_factor, partial(solver, at_hand=at_hand)))
-        for stage, solver in solvers.items()
-    }
+
+    def step(solver: Callable[..., Solution], task: Task, _: Solution | None) -> Solution:
+        solution = _on_factor(partial(solver, at_hand=at_hand), task, None)
+        return wide_ones_passed_on(solution, task)
+
+    return {stage: _slabbed(partial(step, solver)) for stage, solver in solvers.items()}
 
 
 def _least_norm(task: Task, so_far: Solution) -> Solution:
@@ -313,6 +325,7 @@ def solve(task: Task) -> Solution:
     if task.factor is not None:
         return mark_unrepresentable(escalate(task, ON_FACTOR), task.basis, task.bk)
     wide = is_wide(task.rows.n_rows, task.basis, ridged=task.ridge is not None)
+    wide = wide and task.n_masked is None
     if wide or task.basis.n_features < task.rows.x.operand.n_features:
         # Neither these solvers nor a constant's sums would show NaN in the features.
         check_finite(task.rows)

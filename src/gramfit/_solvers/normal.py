@@ -20,7 +20,7 @@ from gramfit._sums.centering import Choice
 from gramfit._sums.factor import Factor
 from gramfit._sums.moments import Moments
 from gramfit._sums.rounding import SummationError
-from gramfit._sums.scaling import Scaling, penalty_root
+from gramfit._sums.scaling import Scaling, across_levels, weighted_terms
 from gramfit._types import Array
 from gramfit.kernels._algebra import (
     apply,
@@ -81,9 +81,11 @@ def sums_are_in_range(yy: Array, squares: Array, scaling: Scaling, bk: Backend) 
 
 def _penalty(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array:
     # Problems that share a scaling share the matrix for a ridge of 1.
-    xp, root = bk.xp, penalty_root(scaling, bk.full((1,), 1.0), basis, bk)
+    xp, root = bk.xp, weighted_terms(scaling, bk.full((1,), 1.0), basis, bk)
     if not basis.crossed or (scaling.shape.is_plain and not basis.intercept):
-        return root * root * ridge
+        # The triangle is a diagonal here.
+        return diagonal(root, xp)[:, None, :] * across_levels(root, basis, bk, 1) * ridge
+    root = across_levels(root, basis, bk)
     return batch_last(
         batch_first(product(transposed(root, xp), root, xp), xp) * ridge[:, None, None], xp
     )

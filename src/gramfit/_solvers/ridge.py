@@ -13,7 +13,7 @@ from gramfit._solvers.noise import TYPICAL, Noise, fitted_error
 from gramfit._solvers.tolerances import flagged_past
 from gramfit._sums.factor import Factor
 from gramfit._sums.qr import solve_graded
-from gramfit._sums.scaling import penalty_root
+from gramfit._sums.scaling import across_levels, weighted_terms
 from gramfit._types import Array
 from gramfit.kernels._algebra import (
     apply,
@@ -68,7 +68,7 @@ def _with_penalties(
 
 
 def _answer(
-    found: Elimination, roots: tuple[Array, Array], noise: Noise, bk: Backend
+    found: Elimination, roots: tuple[Array, Array], noise: Noise, basis: Basis, bk: Backend
 ) -> tuple[Array, Array, Array, Array]:
     """Solve in the polynomials of an elimination, where dependent terms are exactly so.
 
@@ -78,28 +78,31 @@ def _answer(
     xp, (columns, penalties) = bk.xp, _with_penalties(found, roots, noise, bk)
     size = columns.shape[0]
     upper = xp.where(found.dropped, 0.0, bk.eye(size)[..., None])
-    system = stack_rows([penalties, upper], xp)
+    system = stack_rows([across_levels(penalties, basis, bk), upper], xp)
     target = stack_rows([bk.full((size, 1), 0.0), found.projected], xp)
     amounts, whitener, residual = solve_graded(system, target, bk)
     coef, seen = (apply(columns, a, xp) for a in (amounts, xp.where(found.dropped, 0.0, amounts)))
     # As a product, `root @ coef` can cancel to nothing but rounding. As a residual it does not.
-    return coef, seen, product(whitener, transposed(columns, xp), xp), -residual[:size, :]
+    penalized = across_levels(-residual[:size, :], basis, bk, -0.5)
+    return coef, seen, product(whitener, transposed(columns, xp), xp), penalized
 
 
 def solve_ridge(factor: Factor, noise: Noise, ridge: Array, basis: Basis, bk: Backend) -> RidgeFit:
     """Solve a factor of any rank. A second solve, of a factor with added noise, shows the error."""
     xp, scalings = bk.xp, (factor.scaling, factor.scaling.without_cancellation(bk.xp))
-    root, magnitudes = (penalty_root(scaling, ridge, basis, bk) for scaling in scalings)
+    root, magnitudes = (weighted_terms(scaling, ridge, basis, bk) for scaling in scalings)
     roots = root, magnitudes
     # A ridge has one answer on the input as it is, so only our own rounding counts as noise.
     noise = noise._replace(given=xp.zeros_like(noise.given))
     found = eliminate(factor, noise, basis, bk)
-    coef, seen, whitener, penalized = _answer(found, roots, noise, bk)
+    coef, seen, whitener, penalized = _answer(found, roots, noise, basis, bk)
 
     random = np.random.default_rng(0).uniform(-1, 1, (*factor.upper.shape[:2], 1))
     nudge = bk.constant(random / math.sqrt(len(random))) * noise.own * TYPICAL
     jostled = factor._replace(upper=factor.upper + nudge, dependent=found.dropped)
-    other, _, _, other_penalized = _answer(eliminate(jostled, noise, basis, bk), roots, noise, bk)
+    other, _, _, other_penalized = _answer(
+        eliminate(jostled, noise, basis, bk), roots, noise, basis, bk
+    )
     shift = (
         safe_norm(apply(factor.upper, other - coef, xp), xp)
         + xp.sqrt(sum_squares(coef * noise.own, xp)) * TYPICAL

@@ -212,8 +212,7 @@ def _unconverged(solution: Solution, ids: Indices, slab: _Slab) -> Solution:
     return solution._replace(status=recode(solution.status, failed, Status.NOT_CONVERGED, slab.bk))
 
 
-def _clipped(slab: _Slab, loss: Clip, tags: Array, strays: list[Any]) -> tuple[Solution, Array]:
-    """Also returns which rows (problems, rows) were kept."""
+def _clipped(slab: _Slab, loss: Clip, tags: Array, strays: list[Any]) -> Solution:
     bk, xp, count = slab.bk, slab.bk.xp, slab.task.n_problems
     everyone = ids = np.arange(count)
     whole = solution = slab.fit(ids)
@@ -246,29 +245,26 @@ def _clipped(slab: _Slab, loss: Clip, tags: Array, strays: list[Any]) -> tuple[S
         else xp.sum(bk.keep_where(kept, xp.log(nonzero(slab.w, xp))), axis=-1)
     )
     whole = whole._replace(bounds=bounds, tags=tags, log_weights=logs)
-    return _unconverged(whole, np.union1d(ids, np.flatnonzero(bk.to_numpy(eroded))), slab), kept
+    return _unconverged(whole, np.union1d(ids, np.flatnonzero(bk.to_numpy(eroded))), slab)
 
 
-def solve_robustly(
-    task: Task, loss: Loss, solver: Solve, measure: Callable[[Rows], Array]
-) -> tuple[Solution, Array, Any]:
-    """Fit every problem until it has converged, and `measure` the rows that remain.
+def solve_robustly(task: Task, loss: Loss, solver: Solve) -> tuple[Solution, Any]:
+    """Fit every problem until it has converged.
 
     Also returns the sorted keys of the strays: rows that an early fit set aside, though they lie
     within the last one's bounds.
     """
     strays: list[Any] = []
 
-    def slab(ids: Selection) -> tuple[Solution, Array]:
+    def slab(ids: Selection) -> Solution:
         own = _Slab(task.select(ids), solver, sets_aside=isinstance(loss, Clip))
         if isinstance(loss, Huber):
-            return _huber(own, loss), measure(own.task.rows)
-        solution, kept = _clipped(own, loss, task.bk.constant(ids), strays)
-        return solution, measure(_with_weights(own.task.rows, kept))
+            return _huber(own, loss)
+        return _clipped(own, loss, task.bk.constant(ids), strays)
 
     def each(ids: Selection) -> int:
         return max(task.rows.select(ids).n_rows // _LARGER_SLABS, task.basis.size**2)
 
     check_finite(task.rows)
-    solution, measured = map_slabs(slab, task.rows.classes(roughly=False), each, task.bk)
-    return solution, measured, np.unique(np.concatenate(strays)) if strays else None
+    solution = map_slabs(slab, task.rows.classes(roughly=False), each, task.bk)
+    return solution, np.unique(np.concatenate(strays)) if strays else None

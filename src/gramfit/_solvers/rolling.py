@@ -23,10 +23,10 @@ from gramfit._passes.slabs import map_slabs
 from gramfit._passes.tiling import reduce_tiles, tile_grid
 from gramfit._passes.windows import Blocks, Windows, flattened, in_windows, over_windows
 from gramfit._solvers.constant import centred_where, is_exact, spans_constant
-from gramfit._solvers.driver import reduce_to_factor
+from gramfit._solvers.design import Design
 from gramfit._solvers.estimates import inflation
 from gramfit._solvers.normal import least_rss_share, solve_more_targets, solve_normal
-from gramfit._solvers.restricted import Restriction, solve_rows, solve_whole
+from gramfit._solvers.pipeline import find_empty_levels, solve_rows, solve_whole, whole_factor
 from gramfit._solvers.solution import Solution, Stage, mark_empty
 from gramfit._solvers.task import Task
 from gramfit._status import Status
@@ -146,7 +146,7 @@ def _on_one_design(task: Task, windows: Windows, min_obs: int) -> Solution:
 
     solved = _window_solver(task, windows, min_obs)
 
-    def design(problems: range, blocks: Blocks) -> tuple[Solution, Array]:
+    def factored(problems: range, blocks: Blocks) -> tuple[Solution, Array]:
         sums = window_sums(task.rows, problems, blocks, basis)
         # No term explains this target, so the verdict is on the design alone.
         unexplained = bk.constant(np.r_[np.zeros(basis.size), 1.0][:, None])
@@ -154,7 +154,7 @@ def _on_one_design(task: Task, windows: Windows, min_obs: int) -> Solution:
         solution, squares = solved(sums), diagonal(as_moments(sums, basis, bk)[0].gram, xp)
         return solution, xp.sum(inflation(solution.whitener, squares, xp), axis=0)
 
-    shared, traces = over_windows(task.rows.select(range(1)), windows, _room(basis), design)
+    shared, traces = over_windows(task.rows.select(range(1)), windows, _room(basis), factored)
     latest: _Targets | None = None
 
     def targets(problems: range, blocks: Blocks) -> tuple[Array, ...]:
@@ -173,9 +173,8 @@ def _on_one_design(task: Task, windows: Windows, min_obs: int) -> Solution:
     return shared._replace(scaling=scaling, coef=coef, rss=rss, tss=tss, pending=pending)
 
 
-def _factor_of(task: Task, rows: Rows) -> Factor:
-    own = Task.on_rows(rows, task.basis.with_constant, None, task.rounding)
-    return reduce_to_factor(own, for_merging=True)
+def _factor_of(task: Task, rows: Rows, design: Design) -> Factor:
+    return whole_factor(Task.on_rows(rows, task.basis, None, task.rounding), design)
 
 
 def _merged_runs(
@@ -194,7 +193,7 @@ def _merged_runs(
     return total
 
 
-def _by_pieces(task: Task, windows: Windows, ids: Indices, restriction: Restriction) -> Solution:
+def _by_pieces(task: Task, windows: Windows, ids: Indices, design: Design) -> Solution:
     """Fit long windows by the factors of the whole pieces that they hold, and of their two ends."""
     bk, rows, full = task.bk, task.rows, task.basis.with_constant
     own = in_windows(rows, windows, ids)
@@ -203,7 +202,7 @@ def _by_pieces(task: Task, windows: Windows, ids: Indices, restriction: Restrict
     problems, owners = np.unique(ids // rows.n_rows, return_inverse=True)
     offsets = np.tile(_PIECE * np.arange(n_pieces), len(problems))
     every = Subsets(order, offsets, np.full(len(offsets), _PIECE))
-    pieces = _factor_of(task, rows.select(np.repeat(problems, n_pieces)).in_subsets(every))
+    pieces = _factor_of(task, rows.select(np.repeat(problems, n_pieces)).in_subsets(every), design)
     first, last = -(-starts // _PIECE), (starts + lengths) // _PIECE
     runs, run_of = np.unique(
         np.stack([first, last]) + owners * n_pieces, axis=1, return_inverse=True
@@ -216,19 +215,19 @@ def _by_pieces(task: Task, windows: Windows, ids: Indices, restriction: Restrict
         whole = pick(middles, run_of[as_index(some)], bk)
         for end in (head, tail):
             if (part := own._replace(subsets=end).select(some)).n_rows:
-                whole = merge(whole, _factor_of(task, part), basis=full, bk=bk)
+                whole = merge(whole, _factor_of(task, part, design), basis=full, bk=bk)
         merging = task._replace(n_problems=len(some), n_merges=2 * n_pieces.bit_length())
-        return solve_whole(merging, whole, restriction)._replace(pending=None)
+        return solve_whole(merging, whole, design)._replace(pending=None)
 
     return map_slabs(slab, [range(len(ids))], full.size**2, bk)
 
 
-def _refitted(task: Task, windows: Windows, ids: Indices, restriction: Restriction) -> Solution:
+def _refitted(task: Task, windows: Windows, ids: Indices, design: Design) -> Solution:
     bk, rows = task.bk, task.rows
 
     def by_rows(some: Indices) -> Solution:
         own = in_windows(rows, windows, some)
-        return solve_rows(task._replace(n_problems=len(some), given_rows=own), restriction)
+        return solve_rows(task._replace(n_problems=len(some), given_rows=own), design)
 
     lengths = windows.ending_on(ids % rows.n_rows).lengths
     # Factoring the pieces of a whole series costs as much as reading it several times.
@@ -238,7 +237,7 @@ def _refitted(task: Task, windows: Windows, ids: Indices, restriction: Restricti
     classes = [np.flatnonzero(is_long == kind) for kind in (False, True)]
     parts = [by_rows(ids[classes[0]])] if len(classes[0]) else []
     if len(long := ids[classes[1]]):
-        found = _by_pieces(task, windows, long, restriction)
+        found = _by_pieces(task, windows, long, design)
         failed = np.flatnonzero(
             np.broadcast_to(bk.to_numpy(found.status), len(long)) == Status.INACCURATE
         )
@@ -248,20 +247,34 @@ def _refitted(task: Task, windows: Windows, ids: Indices, restriction: Restricti
     return join_classes(parts, [places for places in classes if len(places)], bk)
 
 
-def _solved(task: Task, windows: Windows, restriction: Restriction, min_obs: int) -> Solution:
+def _window_counts(rows: Rows, windows: Windows) -> tuple[Array, Array]:
+    """Return the features' plain sums (features, B) in each window, and its number of rows."""
+    rows = rows._replace(evenly=True)
+    basis = basis_for(rows.x.operand.n_features, 1, (), False).with_constant
+
+    def slab(problems: range, blocks: Blocks) -> tuple[Array, Array]:
+        gram = as_moments(window_sums(rows, problems, blocks, basis), basis, rows.bk)[0].gram
+        return gram[0, 1:, :], gram[0, 0, :]
+
+    return over_windows(rows, windows, _room(basis), slab)
+
+
+def _solved(task: Task, windows: Windows, design: Design, min_obs: int) -> Solution:
     bk, rows, count = task.bk, task.rows, task.n_problems * task.rows.n_rows
     is_shared = rows.n_problems > 1 and rows.shares_design and task.ridge is None
     solution = (_on_one_design if is_shared else _each_alone)(task, windows, min_obs)
     unsolved = (
-        bk.xp.astype(solution.pending, bk.xp.bool)
-        if restriction.is_plain
-        else solution.n_obs >= min_obs
+        bk.xp.astype(solution.pending, bk.xp.bool) if design.is_plain else solution.n_obs >= min_obs
     )
     solution = solution._replace(pending=None)
+    if design.categories and design.is_plain:
+        empty = find_empty_levels(design, *_window_counts(rows, windows), bk)
+        solution = solution if empty is None else pick_repeating(solution, range(count), bk)
+        solution = design.finished(solution, empty, task.ridge, bk)
     if len(ids := bk.read_nonzero(unsolved)[0]):
         ids = (np.arange(0, count, unsolved.shape[0])[:, None] + ids).ravel()
         solution = pick_repeating(solution, range(count), bk)
-        again = _refitted(task, windows, ids, restriction)._replace(
+        again = _refitted(task, windows, ids, design)._replace(
             log_weights=pick(solution.log_weights, ids, bk)
         )
         solution = patch(solution, ids, again, count, bk)
@@ -275,32 +288,20 @@ def _span_a_constant(task: Task, windows: Windows, min_obs: int) -> Array:
         return bk.full((1,), True, bk.xp.bool)
     rows = (rows.select(range(1)) if rows.shares_design else rows)._replace(fits_ones=True)
     ones = Task.on_rows(rows, basis_for(task.basis.n_features, 1, (), False), None, task.rounding)
-    found = _solved(ones, windows, Restriction(), min_obs)
+    found = _solved(ones, windows, Design(ones.basis), min_obs)
     return pick_repeating(
         is_exact(found, task.rounding, bk.xp) & (found.n_obs >= min_obs), range(count), bk
     )
 
 
-def solve_windows(task: Task, windows: Windows, restriction: Restriction, min_obs: int) -> Solution:
+def solve_windows(task: Task, windows: Windows, design: Design, min_obs: int) -> Solution:
     """Fit every window of every problem. A field as long as the rows is shared by the problems."""
     check_finite(task.rows)
-    bk, solution = task.bk, _solved(task, windows, restriction, min_obs)
-    if task.basis.intercept or not restriction.is_plain:
+    bk, solution = task.bk, _solved(task, windows, design, min_obs)
+    if task.basis.intercept or not design.is_plain:
         return solution
     if not bk.any_true(spans := _span_a_constant(task, windows, min_obs)):
         return solution
     constant = task._replace(basis=basis_for(0, 0), ridge=None, rounding=task.rounding[:0, :])
-    means = _solved(constant, windows, Restriction(), min_obs)
+    means = _solved(constant, windows, Design(constant.basis), min_obs)
     return centred_where(solution, spans, means.tss, means.scaling, bk)
-
-
-def window_means(rows: Rows, windows: Windows) -> Array:
-    """Return the features' means (features, B) in each window, with even weights."""
-    rows = rows._replace(evenly=True)
-    basis = basis_for(rows.x.operand.n_features, 1, (), False).with_constant
-
-    def slab(problems: range, blocks: Blocks) -> Array:
-        gram = as_moments(window_sums(rows, problems, blocks, basis), basis, rows.bk)[0].gram
-        return gram[0, 1:, :] / gram[0, 0, :]
-
-    return over_windows(rows, windows, _room(basis), slab)

@@ -95,7 +95,8 @@ class Solution(NamedTuple):
     """(2, B): the least and greatest weighted residuals that are no outliers."""
     tags: Array | None = None
     """Each problem's place in the fit, by which the rows that it clipped are known."""
-
+    empty_levels: Array | None = None
+    """(levels of all categories, B): those that a problem has no rows of."""
     user_coef: Array | None = None
     """(terms, B): a ridge's coefficients in the user's units, or 0 where `coef` gives them well."""
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
 from gramfit._passes.records import pick
@@ -32,6 +34,8 @@ class Task(NamedTuple):
     """How many merges in a row have rounded the factor."""
     standard_rows: Rows | None = None
     """The rows whose means and deviations `standardize` takes, if they have other weights."""
+    n_masked: Array | None = None
+    """(B,): how many columns are 0 because they are no terms of a problem's own model."""
 
     @classmethod
     def on_rows(cls, rows: Rows, basis: Basis, ridge: Array | None, rounding: Array) -> "Task":
@@ -50,6 +54,11 @@ class Task(NamedTuple):
         return self.given_rows
 
     @property
+    def is_penalized(self) -> Any:
+        """Which problems (1 or B,) have a ridge, on the host."""
+        return np.zeros(1, bool) if self.ridge is None else self.bk.to_numpy(self.ridge) > 0
+
+    @property
     def has_one_matrix(self) -> bool:
         """Whether the problems differ only in their targets."""
         if self.ridge is not None and self.ridge.shape[0] > 1:
@@ -62,11 +71,10 @@ class Task(NamedTuple):
         """Return the task of some problems, in rising order."""
         if len(ids) == self.n_problems:
             return self
-        ridge, factor, rounding = pick((self.ridge, self.factor, self.rounding), ids, self.bk)
+        own = {name: getattr(self, name) for name in ("ridge", "factor", "rounding", "n_masked")}
+        own = {name: pick(value, ids, self.bk) for name, value in own.items()}
         rows = self.given_rows and self.given_rows.select(ids)
-        return self._replace(
-            n_problems=len(ids), ridge=ridge, rounding=rounding, factor=factor, given_rows=rows
-        )
+        return self._replace(n_problems=len(ids), given_rows=rows, **own)
 
     def in_slabs(self, function: Callable[..., Record], *records: Any) -> Record:
         """Call `function(task, *records)` on each slab of problems, and join the results."""

@@ -18,7 +18,6 @@ from gramfit._solvers.solution import (
 )
 from gramfit._solvers.tolerances import (
     DIGITS,
-    FEWEST_WIDE_TERMS,
     HARMLESS_FOLD,
     INHERENT,
     WORTH_A_TRIAL,
@@ -112,11 +111,6 @@ def _judged(
         inherent = inherent if ridge is None else inherent & (ridge == 0)
         wrong, pending = wrong & ~inherent, recode(pending, inherent, Stage.RECOUNT, bk)
     status = recode(solution.status, wrong, Status.INACCURATE, bk)
-    if basis.size > FEWEST_WIDE_TERMS:
-        is_wide = solution.n_obs < basis.size
-        pending = recode(
-            pending, is_wide if ridge is None else is_wide & (ridge == 0), Stage.LEAST_NORM, bk
-        )
     return solution._replace(status=status, pending=pending)
 
 
@@ -154,7 +148,6 @@ def solve_as_given(
     solution = _judged(
         solution_for(factor, coef, whitener, basis, bk), error, noise, ridge, at_hand, basis, bk
     )
-    doubtful = doubtful & (solution.pending != int(Stage.LEAST_NORM))
     return mark_empty(
         solution._replace(pending=recode(solution.pending, doubtful, Stage.ELIMINATE, bk)), bk
     )

@@ -28,7 +28,7 @@ from gramfit._sums.design import design_of
 from gramfit._sums.factor import Factor
 from gramfit._sums.qr import orthonormalize
 from gramfit._sums.resolution import resolution_of
-from gramfit._sums.scaling import Scaling
+from gramfit._sums.scaling import Scaling, across_levels
 from gramfit._types import Array
 from gramfit.kernels._algebra import (
     apply,
@@ -56,6 +56,17 @@ _CORRECTIONS = 3
 def is_wide(n_rows: int, basis: Basis, *, ridged: bool) -> bool:
     """Tell whether a problem is solved through its rows."""
     return basis.size > max(n_rows, _FEWEST_WIDE_RIDGE_TERMS if ridged else FEWEST_WIDE_TERMS)
+
+
+def wide_ones_passed_on(solution: Solution, task: Task) -> Solution:
+    """Ask for the least norm where there is no ridge, and fewer rows than a large model's terms."""
+    bk, size = task.bk, task.basis.size
+    if size <= FEWEST_WIDE_TERMS:
+        return solution
+    size = size if task.n_masked is None else size - task.n_masked
+    wide = (solution.n_obs > 0) & (bk.floats(solution.n_obs) < size) & (size > FEWEST_WIDE_TERMS)
+    wide = wide if task.ridge is None else wide & (task.ridge == 0)
+    return solution._replace(pending=recode(solution.pending, wide, Stage.LEAST_NORM, bk))
 
 
 @compiled
@@ -105,13 +116,21 @@ class _Dual:
         norms = safe_norm(transposed(terms, xp), xp)
         unit = xp.where(norms > 4 * (noise.own + noise.given)[first:, :], 1 / norms, 0.0)
         self.weights = xp.where(ridge > 0, per_term(units.x, basis, bk)[1:, :] * units.w, unit)
-        self.design = terms * self.weights[:, None, :]
+        self._ridge = ridge
+        self.design = self._penalized(terms * self.weights[:, None, :])
         """(terms, r, B)"""
+
+    def _penalized(self, values: Array) -> Array:
+        """Change between amounts whose plain norm is a ridge's penalty, and those of the terms."""
+        if not self._basis.level_runs:
+            return values
+        changed = across_levels(values, self._basis, self._bk, -0.5)
+        return self._bk.xp.where(self._ridge > 0, changed, values)
 
     def solution(self, amounts: Array, rank: Array, ridge: Array) -> Solution:
         """Return the solution for amounts (terms, B). It has no standard errors."""
         factor, basis, bk, xp = self._factor, self._basis, self._bk, self._bk.xp
-        coef = amounts * self.weights
+        coef = self._penalized(amounts) * self.weights
         if basis.intercept:
             coef = xp.concat([xp.zeros_like(coef[:1, :]), coef])
             if self._offset is not None:

@@ -16,9 +16,10 @@ from gramfit._inputs.splits import Folds
 from gramfit._passes.records import copied, join, map_fields, pairs_merged, patch, pick
 from gramfit._passes.rows import Rows, Subsets
 from gramfit._passes.slabs import map_slabs
-from gramfit._solvers.driver import Step, escalate, solve
+from gramfit._solvers.design import Design
+from gramfit._solvers.driver import Step, escalate
 from gramfit._solvers.normal import solve_normal
-from gramfit._solvers.restricted import Restriction
+from gramfit._solvers.pipeline import solve_rows
 from gramfit._solvers.solution import Solution, Stage, code, recode
 from gramfit._solvers.task import Task
 from gramfit._solvers.tolerances import Goal
@@ -167,12 +168,12 @@ class FoldFitter:
         pending = recode(code(Stage.DONE, bk), bk.xp.any(solution.pending != 0), Stage.QR, bk)
         return solution._replace(scaling=scaling, pending=pending)
 
-    def errors(self, basis: Basis, restriction: Restriction, ridges: Any) -> tuple[Array, Array]:
-        """Fit `basis` for each ridge and fold.
+    def errors(self, design: Design, ridges: Any) -> tuple[Array, Array]:
+        """Fit a design for each ridge and fold.
 
         Returns the test errors (ridges, folds), in units of `y_scale` squared, and the statuses.
         """
-        bk, n_folds = self._bk, len(self._folds.test)
+        bk, basis, n_folds = self._bk, design.basis, len(self._folds.test)
         batch = (len(ridges) if ridges.any() else 1, n_folds)
         ridge = np.repeat(ridges, n_folds) if ridges.any() else None
         folds = np.arange(math.prod(batch)) % n_folds
@@ -182,45 +183,36 @@ class FoldFitter:
         strength = None if ridge is None else bk.constant(ridge)
         steps: dict[Stage, Step] = {
             Stage.GUESSED: partial(self._solve_moments, folds),
-            Stage.QR: lambda *_: self._train.solve(basis, restriction, ridge, batch),
+            Stage.QR: lambda *_: self._train.solve(design, ridge, batch),
         }
         task = Task(bk, len(folds), basis, strength, rounding, goal)
-        solution = escalate(task, steps) if restriction.is_plain else steps[Stage.QR](task, None)
+        solution = escalate(task, steps) if design.is_plain else steps[Stage.QR](task, None)
         status = bk.xp.broadcast_to(solution.status, (len(folds),))
         if solution.scaling.shape.is_plain:
             mse = self._errors_by_factors(solution, basis, len(folds))
-            failed = np.flatnonzero(
-                (bk.to_numpy(status) == Status.INACCURATE) & restriction.is_plain
-            )
+            failed = np.flatnonzero((bk.to_numpy(status) == Status.INACCURATE) & design.is_plain)
         else:
             mse, failed = bk.empty((len(folds),)), np.arange(len(folds))
         if len(failed):
-            again = self._errors_by_rows(task.select(failed), folds[failed])
+            again = self._errors_by_rows(task.select(failed), design, folds[failed])
             mse, status = patch((mse, copied(status, bk)), failed, again, len(folds), bk)
         return bk.xp.broadcast_to(bk.xp.reshape(mse, batch), (len(ridges), n_folds)), status
 
     def _rows_of(self, pieces_of: Callable[[int], Indices], folds: Indices) -> Rows:
         """Return one problem for each entry of `folds`, with the rows of that fold's set."""
-        order, starts, lengths = self._folds.pieces
         wanted, places = np.unique(folds, return_inverse=True)
-        rows = [
-            np.concatenate([order[starts[k] : starts[k] + lengths[k]] for k in pieces_of(fold)])
-            for fold in wanted
-        ]
+        rows = [self._folds.rows_of(pieces_of(fold)) for fold in wanted]
         counts = np.array([*map(len, rows)])
         subsets = Subsets(
             np.concatenate(rows), (np.cumsum(counts) - counts)[places], counts[places]
         )
         return self._rows._replace(n_problems=len(folds)).in_subsets(subsets)
 
-    def _errors_by_rows(self, task: Task, folds: Indices) -> tuple[Array, Array]:
+    def _errors_by_rows(self, task: Task, design: Design, folds: Indices) -> tuple[Array, Array]:
         """Fit and test on the rows, where a basis can be fitted to each training set."""
         bk, test = self._bk, self._rows_of(self._folds.test.__getitem__, folds)
-        solution = solve(
-            Task.on_rows(
-                self._rows_of(self._folds.training, folds), task.basis, task.ridge, task.rounding
-            )
-        )
+        train = self._rows_of(self._folds.training, folds)
+        solution = solve_rows(Task.on_rows(train, task.basis, task.ridge, task.rounding), design)
         tested = pick(self._test, folds, bk)
         scaling = solution.scaling._replace(w_scale=tested.scaling.w_scale)
         rss = residual_squares(test, scaling, solution.coef, task.basis)

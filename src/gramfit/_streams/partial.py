@@ -19,8 +19,8 @@ from gramfit._inputs.shapes import Layout
 from gramfit._passes.operand import broadcast_ids
 from gramfit._passes.records import moved, pick
 from gramfit._passes.slabs import map_slabs
-from gramfit._solvers.driver import reduce_to_factor
-from gramfit._solvers.restricted import Restriction, solve_whole
+from gramfit._solvers.design import Design
+from gramfit._solvers.pipeline import solve_whole, whole_factor
 from gramfit._solvers.solution import Solution
 from gramfit._solvers.task import Task
 from gramfit._solvers.tolerances import Goal
@@ -29,7 +29,7 @@ from gramfit._sums.factor import Factor, restrict, with_columns
 from gramfit._sums.merging import merge, rescaled
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array, Indices
-from gramfit.kernels._algebra import batch_first, batch_last
+from gramfit.kernels._algebra import batch_first, batch_last, stack_rows
 
 
 def _feature_map(old: Column, new: Column) -> Any:
@@ -82,12 +82,13 @@ class Partial(NamedTuple):
     def of(cls, problem: Problem, options: ModelOptions) -> "Partial":
         """Read a problem's rows once."""
         rows = problem.rows
-        basis = options.basis(problem.schema).with_constant
+        design = options.design(problem.schema)._replace(may_have_empty_levels=bool(problem.batch))
+        basis = design.basis.with_constant
         check_matrices(basis, basis.size, 1 if rows.shares_design else rows.n_problems)
 
         def job(bk: Backend) -> Factor:
             task = Task.on_rows(rows._replace(bk=bk), basis, None, problem.rounding(bk))
-            factor = reduce_to_factor(task, for_merging=True)
+            factor = whole_factor(task, design)
             return factor._replace(log_weights=sum_log_weights(task.rows))
 
         what = "a stream, the estimator or `cross_validate`"
@@ -141,6 +142,10 @@ class Partial(NamedTuple):
             if was.levels is None:
                 keeps[before[0]], source[after[0]] = True, before[0]
 
+        counts = self.factor.counts
+        if counts is not None:
+            totals = stack_rows([bk.floats(self.factor.n_obs)[None, :], counts], bk.xp)
+            counts = bk.constant(mapping[:, 1:].T) @ totals
         mapping = _term_map(old, new, mapping)
 
         def spread(values: Array, of_indicators: float, features: Indices = source) -> Array:
@@ -162,7 +167,7 @@ class Partial(NamedTuple):
         assert fine is not None
         extent = Range(spread(fine.x.low, 0.0), spread(fine.x.high, 1.0))
         fine = fine._replace(x=extent, detail=spread(fine.detail, 1.0))
-        return wider._replace(factor=factor._replace(resolution=fine))
+        return wider._replace(factor=factor._replace(resolution=fine, counts=counts))
 
     def with_groups(self, groups: Any) -> "Partial":
         """Return the factor for more groups, of which the new ones have no rows."""
@@ -253,17 +258,15 @@ class Partial(NamedTuple):
             n_merges=max(a.n_merges, b.n_merges) + 1,
         )
 
-    def solve(
-        self, basis: Basis, restriction: Restriction, ridge: Any, batch: tuple[int, ...]
-    ) -> Solution:
-        """Fit `basis`, whose terms are among the factor's, with a flat ridge."""
-        bk, ids = self.bk, broadcast_ids(self.batch, batch)
+    def solve(self, design: Design, ridge: Any, batch: tuple[int, ...]) -> Solution:
+        """Fit a design whose terms are among the factor's, with a flat ridge."""
+        bk, basis, ids = self.bk, design.basis, broadcast_ids(self.batch, batch)
         whole = pick(restrict(self.factor, basis.with_constant, bk), ids, bk)
         strength = None if ridge is None else bk.constant(ridge)
         rounding = self.schema.rounding(self.precision, bk)[: basis.n_features, :]
         count, goal = math.prod(batch), Goal.usual(bk)
         task = Task(bk, count, basis, strength, rounding, goal, n_merges=self.n_merges)
-        return solve_whole(task, whole, restriction)._replace(log_weights=whole.log_weights)
+        return solve_whole(task, whole, design)._replace(log_weights=whole.log_weights)
 
     def check_dates_differ(self) -> None:
         """Raise if some dates were too close together for floats to hold."""

@@ -205,13 +205,16 @@ def _plain_totals(rows: Rows, n_features: int) -> _Means:
     )
 
 
-def feature_shares(rows: Rows) -> Array:
-    """Return the means (features, B) of the rows that count, however light, or NaN with none."""
-    rows = rows._replace(evenly=True)
+def feature_sums(rows: Rows) -> tuple[Array, Array]:
+    """Return the features' sums (features, B) over the rows that count, and their number (B,).
 
-    def slab(ids: Selection) -> Array:
+    The weights play no part, so the sum of an indicator is an exact count.
+    """
+    rows = (rows.select(range(1)) if rows.shares_design else rows)._replace(evenly=True)
+
+    def slab(ids: Selection) -> tuple[Array, Array]:
         sums = _plain_totals(rows.select(ids), rows.x.operand.n_features)
-        return sums.x / sums.weight
+        return sums.x + 0 * sums.weight, sums.weight
 
     return map_slabs(slab, rows.classes(), 0, rows.bk)
 

@@ -13,7 +13,7 @@ from gramfit._types import Array
 from gramfit.kernels._algebra import apply_to_rows, sum_over_terms
 
 
-class Design(NamedTuple):
+class TileDesign(NamedTuple):
     """The system `columns @ coef = y` of one tile, with each row times the root of its weight."""
 
     columns: Array
@@ -103,12 +103,12 @@ def _expanded(tile: Tile, root: Array | None, scaling: Scaling, basis: Basis, bk
     return fill_products(terms, basis, bk, lambda k: scaling.shape.factor(k, mixed))
 
 
-def design_of(tile: Tile, scaling: Scaling, basis: Basis, bk: Backend) -> Design:
+def design_of(tile: Tile, scaling: Scaling, basis: Basis, bk: Backend) -> TileDesign:
     """Return a tile's design."""
     root = root_weights(tile, scaling, bk)
     y = None if tile.y is None else scaled_target(tile, scaling, bk)
     y = y if root is None or y is None else y * root
     if basis.is_linear and not basis.intercept and root is None and scaling.scale is None:
         # With no intercept there is no centre either.
-        return Design(bk.floats(tile.x), y)
-    return Design(_expanded(tile, root, scaling, basis, bk)[int(not basis.intercept) :, ...], y)
+        return TileDesign(bk.floats(tile.x), y)
+    return TileDesign(_expanded(tile, root, scaling, basis, bk)[int(not basis.intercept) :, ...], y)

@@ -53,6 +53,8 @@ class Factor(NamedTuple):
     """(p, B): the terms that are already known to be."""
     log_weights: Array | None = None
     """(B,): the sum of the logarithms of the weights, which a stream carries along."""
+    counts: Array | None = None
+    """(features, B): the features' plain sums, which count each level's rows."""
 
     def lengths(self, xp: Namespace) -> Array:
         """Return the length (p, B) that each column's rounding is relative to."""

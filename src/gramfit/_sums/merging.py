@@ -108,4 +108,7 @@ def merge(a: Factor, b: Factor, *, basis: Basis, bk: Backend) -> Factor:
     resolution = a.resolution.united(b.resolution, bk.xp)
     logs = None if a.log_weights is None else a.log_weights + b.log_weights
     sizes = bk.xp.hypot(a.sizes, b.sizes)
-    return stacked(a, b, bk=bk)._replace(sizes=sizes, resolution=resolution, log_weights=logs)
+    counts = None if a.counts is None else a.counts + b.counts
+    return stacked(a, b, bk=bk)._replace(
+        sizes=sizes, resolution=resolution, log_weights=logs, counts=counts
+    )

@@ -13,7 +13,7 @@ import numpy as np
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, Namespace
 from gramfit._passes.rows import Tile
-from gramfit._sums.design import Design, design_of, mixed_features, scaled_features
+from gramfit._sums.design import TileDesign, design_of, mixed_features, scaled_features
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array, Indices
 from gramfit.kernels._algebra import dot_over_terms
@@ -43,9 +43,9 @@ def _nesting(basis: Basis) -> _Nesting | None:
 
 
 class NestedDesign(NamedTuple):
-    """What a `Design` does, for one problem."""
+    """What a `TileDesign` does, for one problem."""
 
-    lower: Design
+    lower: TileDesign
     factors: Array
     """(c, m)"""
     nesting: _Nesting
@@ -72,7 +72,7 @@ class NestedDesign(NamedTuple):
 class HornerDesign(NamedTuple):
     """Nesting at every degree, which takes a kernel one multiply-add a term and few registers."""
 
-    linear: Design
+    linear: TileDesign
     """The constant and the terms of degree 1."""
     factors: list[Array]
     """For each degree from 2 up: (c, 1, 1)."""
@@ -103,14 +103,14 @@ def terms_held(basis: Basis, n_problems: int) -> int:
 
 def design_to_multiply(
     tile: Tile, scaling: Scaling, coef: Array, basis: Basis, bk: Backend
-) -> Design | NestedDesign | HornerDesign:
+) -> TileDesign | NestedDesign | HornerDesign:
     """Return a tile's design, in the cheapest form that can multiply `coef`."""
     if bk.tracer and basis.levels:
         mixed = mixed_features(scaled_features(tile, scaling, bk), scaling.shape, basis, bk)
         factors = [scaling.shape.factor(k + 1, mixed) for k in range(len(basis.levels))]
         columns, y = design_of(tile, scaling, basis, bk)
         return HornerDesign(
-            Design(columns[: basis.intercept + basis.n_features, ...], y), factors, basis
+            TileDesign(columns[: basis.intercept + basis.n_features, ...], y), factors, basis
         )
     counts = [array.shape[-2] for array in tile if array is not None]
     nesting = _nesting(basis) if max(coef.shape[-1], *counts) == 1 else None

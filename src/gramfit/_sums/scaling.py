@@ -13,6 +13,7 @@ from gramfit._basis.origin import shift_coefficients
 from gramfit._basis.polynomials import per_term, with_constant
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, Namespace
+from gramfit._passes.records import copied
 from gramfit._sums.powers_of_two import power_of_two, power_of_two_above
 from gramfit._types import Array
 from gramfit.kernels._algebra import apply, product
@@ -117,8 +118,29 @@ def penalty_weights(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -
     return xp.where(is_term[:, None] & (ridge > 0), weights, 0.0)
 
 
-def penalty_root(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array:
-    """Return P (p, p, B) such that |P coef|^2 is the ridge penalty in scaled units."""
+def across_levels(values: Array, basis: Basis, bk: Backend, power: float = 0.5) -> Array:
+    """Multiply values for each term (1 + terms or terms, ...) by a power of the levels' penalty.
+
+    With K levels, the effects b are the baseline's b0 and b0 + d for the K - 1 coefficients d. The
+    intercept makes up for any b0, so the least |b|^2 is d'(I - 11'/K)d. That matrix has the
+    eigenvalue 1/K along the vector of ones, and 1 along all others.
+    """
+    first = values.shape[0] - basis.n_terms
+    values = copied(values, bk) if basis.level_runs else values
+    for run in basis.level_runs:
+        own = (slice(first + run.start, first + run.stop), ...)
+        mean = bk.xp.sum(values[own], axis=0) / len(run)
+        values = bk.put(values, own, values[own] + ((len(run) + 1) ** -power - 1) * mean)
+    return values
+
+
+def weighted_terms(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array:
+    """Return the triangle (p, p, B) that gives the user's coefficients, times the ridge's root."""
     shift = about_user_origin(bk.eye(basis.size)[..., None], scaling, basis, bk)
     root = penalty_weights(scaling, ridge, basis, bk)[:, None, :] * shift
     return root[int(not basis.intercept) :, ...]
+
+
+def penalty_root(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array:
+    """Return P (p, p, B) such that |P coef|^2 is the ridge penalty in scaled units."""
+    return across_levels(weighted_terms(scaling, ridge, basis, bk), basis, bk)

@@ -22,7 +22,13 @@ from gramfit._sums.centering import measure_units
 from gramfit._sums.design import design_of
 from gramfit._sums.finite import check_finite
 from gramfit._sums.residuals import residual_squares, sum_residuals
-from gramfit._sums.scaling import Scaling, about_user_origin, penalty_root, penalty_weights
+from gramfit._sums.scaling import (
+    Scaling,
+    about_user_origin,
+    across_levels,
+    penalty_root,
+    penalty_weights,
+)
 from gramfit._types import Array
 from gramfit.kernels._algebra import (
     apply,
@@ -205,10 +211,12 @@ class RowsObjective(Objective):
             return Slope(0.0, 0.0)
         basis, bk = self.basis, self.bk
         weights = penalty_weights(self.scaling, self.ridge, basis, bk)
-        root = weights * about_user_origin(coef, self.scaling, basis, bk)
+        root = across_levels(weights * about_user_origin(coef, self.scaling, basis, bk), basis, bk)
         if not basis.intercept:
             return Slope((weights * root)[1:, :], sum_squares(root, bk.xp))
-        pull = shift_terms(weights * root, -self.scaling.offset, basis=basis, bk=bk)
+        pull = shift_terms(
+            weights * across_levels(root, basis, bk), -self.scaling.offset, basis=basis, bk=bk
+        )
         return Slope(pull, sum_squares(root, bk.xp))
 
     def at(self, coef: Array) -> Slope:

@@ -1,0 +1,207 @@
+"""Fitting other columns than a basis's own: chosen terms, z-scored features, or every level.
+
+Terms that lack some of their lower-order terms are not closed under a change of origin. But each is
+a sum of the centred terms of the basis that holds them, so its column follows from that factor.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from gramfit._basis.origin import shift_terms
+from gramfit._basis.polynomials import per_term
+from gramfit._basis.terms import Basis, basis_for
+from gramfit._devices import Backend
+from gramfit._passes.records import copied, padded
+from gramfit._solvers.constant import centred_by_factor
+from gramfit._solvers.design import Design
+from gramfit._solvers.driver import reduce_to_factor, solve
+from gramfit._solvers.noise import noise_of
+from gramfit._solvers.one_hot import Columns, FirstLevel, one_hot_columns
+from gramfit._solvers.solution import Solution, mark_unrepresentable
+from gramfit._solvers.task import Task
+from gramfit._sums.columns import Range
+from gramfit._sums.factor import Factor, restrict, with_columns
+from gramfit._sums.merging import factor_deviations, factor_means
+from gramfit._sums.qr import upper_factor
+from gramfit._sums.scaling import Scaling
+from gramfit._types import Array, Indices
+from gramfit.kernels._algebra import (
+    apply,
+    apply_transposed,
+    batch_last,
+    finite_or_zero,
+    product,
+    safe_norm,
+    transposed,
+)
+
+
+def _movable(basis: Basis, chosen: Indices | None) -> Any:
+    """Tell which features (features, 1) span the same polynomials about any origin."""
+    movable = np.full(basis.n_features, basis.intercept)
+    if chosen is not None:
+        for feature, terms, _, lowered in basis.occurrences:
+            movable[feature] &= np.isin(lowered[np.isin(terms, chosen)], [0, *chosen]).all()
+    return movable[:, None]
+
+
+def _in_units(factor: Factor, origin: Array, unit: Array, bk: Backend) -> Factor:
+    """Return the same factor, as if the user's features had been (x - origin) / unit."""
+    scaling, fine = factor.scaling, factor.resolution
+    assert fine is not None
+    extent = Range(*((end - origin) / unit for end in fine.x))
+    center, scale = (scaling.center - origin) / unit, scaling.units(bk).x / unit
+    return factor._replace(
+        scaling=scaling._replace(center=center, scale=scale),
+        resolution=fine._replace(x=extent, detail=fine.detail / unit),
+    )
+
+
+def _solve_plain(task: Task, whole: Factor, design: Design) -> Solution:
+    task = task.on_factor(restrict(whole, task.basis, task.bk))
+    return centred_by_factor(solve(task), task, whole, known=bool(len(design.constant)))
+
+
+def _as_features(task: Task, whole: Factor, columns: Array, means: Array, alike: Indices) -> Factor:
+    """Return the linear factor of `columns` (p, 1 + k, B), which lack their constants `means`."""
+    bk, xp, basis, scaling, fine = task.bk, task.bk.xp, task.basis, whole.scaling, whole.resolution
+    assert fine is not None
+    units, (low, high) = scaling.units(bk), fine.x
+    reach = finite_or_zero(xp.maximum(high - scaling.center, scaling.center - low) / units.x, xp)
+    edge = apply_transposed(xp.abs(columns), per_term(reach, basis, bk), xp)[1:, :]
+    detail = 4 * bk.take(per_term(fine.detail / units.x / 4, basis, bk), alike)
+    # Only a ridge needs the terms' own units, which may overflow.
+    scale = per_term(xp.ones_like(units.x) if task.ridge is None else units.x, basis, bk)
+    scale = bk.take(scale, alike)
+    center = means * scale
+    return with_columns(whole, product(whole.upper, columns, xp), bk)._replace(
+        scaling=Scaling(center, scaling.y_center, scale, units.y, units.w),
+        sizes=apply_transposed(xp.abs(columns), whole.lengths(xp), xp),
+        resolution=fine._replace(
+            x=Range(center - edge * scale, center + edge * scale), detail=detail * scale
+        ),
+    )
+
+
+def _solve_columns(
+    task: Task, whole: Factor, given: Array, design: Design, wanted: Columns
+) -> Solution:
+    """Fit columns as plain features. `given` (p, B) is the input's rounding in each term."""
+    bk, xp, basis, (combinations, alike) = task.bk, task.bk.xp, task.basis, wanted
+    kept, terms = slice(int(not basis.intercept), None), np.arange(1 + basis.n_terms)[:, None]
+    picked = in_user_units = bk.constant(np.pad(combinations, [(0, 0), (1, 0), (0, 0)]))
+    picked = bk.put(copied(picked, bk), (0, 0, ...), 1.0)
+    if design.penalizes_columns:
+        units = per_term(whole.scaling.units(bk).x, basis, bk)
+        ratios = units[:, None, :] / bk.take(units, np.r_[0, alike])
+        picked = xp.where(picked == 0, 0.0, picked * ratios)
+    shifted = shift_terms(bk.eye(len(terms))[..., None], whole.scaling.offset, basis=basis, bk=bk)
+    raw = product(transposed(shifted, xp), picked, xp)
+    columns = bk.put(copied(raw, bk), (0, slice(1, None), ...), 0.0)
+    sizes = safe_norm(product(whole.upper, raw, xp), xp)
+    rounding = finite_or_zero(apply_transposed(xp.abs(columns), given, xp) / sizes, xp)[1:, :]
+    n_masked = (~combinations.any(axis=0)).sum(axis=0)
+    linear = task._replace(
+        basis=basis_for(len(alike), 1, (), basis.intercept),
+        rounding=rounding,
+        n_masked=bk.constant(n_masked) if n_masked.any() else None,
+    )
+    found = _solve_plain(linear, _as_features(task, whole, columns, raw[0, 1:, :], alike), design)
+
+    scaling = whole.scaling._replace(scale=whole.scaling.units(bk).x)
+    back = columns if basis.intercept else picked[kept, kept, :]
+    center = scaling.center if basis.intercept else xp.zeros_like(scaling.center)
+    whitener = product(found.whitener, transposed(back, xp), xp)
+    if whitener.shape[0] > basis.size:
+        whitener = upper_factor(batch_last(whitener, xp), bk)
+    dropped, user_coef = found.dropped, found.user_coef
+    if dropped is not None:
+        is_own = (terms == np.r_[0, alike]) & (np.arange(1 + len(alike)) <= design.fitted[1:].sum())
+        dropped = apply(bk.constant(is_own[kept, kept, None]), bk.floats(dropped), xp) > 0
+    return found._replace(
+        scaling=found.scaling._replace(center=center, scale=scaling.scale),
+        coef=apply(back, found.coef, xp),
+        whitener=padded(whitener, basis.size, 0, bk),
+        dropped=dropped,
+        blind=None if found.blind is None else apply(back, found.blind, xp),
+        user_coef=None if user_coef is None else apply(in_user_units[1:, 1:, :], user_coef, xp),
+    )
+
+
+def _standard_units(task: Task, whole: Factor) -> tuple[Array, Array]:
+    """Return the features' means and deviations (features, B). A constant one keeps its unit."""
+    bk, xp, basis = task.bk, task.bk.xp, task.basis
+    if task.standard_rows is not None:
+        basis = basis_for(basis.n_features, 1, (), True)
+        plain = task._replace(given_rows=task.standard_rows, basis=basis)
+        whole = reduce_to_factor(plain, for_merging=True)
+    origin = finite_or_zero(factor_means(whole, basis, bk), xp)
+    spread = factor_deviations(whole, basis, bk)
+    return origin, xp.where(spread > 8 * bk.eps * xp.abs(origin), spread, 1.0)
+
+
+def _first_levels(design: Design, means: Any, units: Any, movable: Any) -> list[FirstLevel]:
+    """Express each first level's feature by the others', which may all be z-scored."""
+    found = []
+    for category in design.categories:
+        if not (design.standardized and category.features):
+            found.append(FirstLevel(1.0, -np.ones((len(category.features), 1))))
+            continue
+        others = means[category.features].sum(axis=0)
+        unit = np.sqrt(np.maximum(others * (1 - others), 0))
+        unit = np.where(unit > 0, unit, 1.0)
+        constant = 0.0 if movable[category.features.start, 0] else 1 / unit
+        found.append(FirstLevel(constant, -units[category.features] / unit))
+    return found
+
+
+def _columns_of(task: Task, design: Design, empty: Any, first_levels: list[FirstLevel]) -> Columns:
+    """Return each problem's own terms. Those with a ridge get a column for every level."""
+    own = np.flatnonzero(design.fitted[1:]) + 1
+    plain = (np.arange(1 + task.basis.n_terms)[:, None] == own)[..., None]
+    if empty is not None:
+        plain = plain & ~design.masked_terms(empty)[own]
+    if not design.penalizes_columns:
+        return Columns(plain, own)
+    every, alike = one_hot_columns(
+        design, first_levels, design.no_empty_levels() if empty is None else empty
+    )
+    plain = np.pad(plain, [(0, 0), (0, len(alike) - len(own)), (0, 0)])
+    return Columns(np.where(task.is_penalized, every, plain), alike)
+
+
+def solve_factor(task: Task, whole: Factor, design: Design, empty: Any) -> Solution:
+    """Fit a design, by the factor of its basis and a constant."""
+    bk, xp, basis, scaling = task.bk, task.bk.xp, task.basis, whole.scaling
+    if design.is_plain:
+        return _solve_plain(task, whole, design)
+    full, movable = basis.with_constant, _movable(basis, design.chosen)
+    ridged = bk.full((1,), False, xp.bool) if task.ridge is None else task.ridge > 0
+    origin, unit = xp.where(ridged, 0.0, scaling.center), bk.full((1, 1), 1.0)
+    if design.standardized:
+        origin, unit = _standard_units(task, whole)
+    given, columns = noise_of(whole, task.rounding, bk.full((1,), 0.0), full, bk).given, None
+    if design.chosen is not None or design.penalizes_columns:
+        first_levels = _first_levels(design, bk.to_numpy(origin), bk.to_numpy(unit), movable)
+        columns = _columns_of(task, design, empty, first_levels)
+
+    def about(origin: Array) -> Solution:
+        moved = _in_units(whole, xp.where(bk.from_numpy(movable), origin, 0.0), unit, bk)
+        if columns is None:
+            found = _solve_plain(task, moved, design)
+        else:
+            found = _solve_columns(task, moved, given, design, columns)
+        center = scaling.center if basis.intercept else found.scaling.center
+        units = found.scaling._replace(center=center, scale=scaling.units(bk).x)
+        # A standardized ridge's own coefficients are not the user's.
+        user_coef = None if design.standardized else found.user_coef
+        return found._replace(scaling=units, user_coef=user_coef)
+
+    solution = about(origin)
+    if (dropped := solution.dropped) is not None and empty is not None:
+        dropped = dropped & ~bk.from_numpy(design.masked_terms(empty)[-basis.size :])
+    if dropped is not None and bk.any_true(lacks := xp.any(dropped, axis=0)):
+        # About another origin, the terms that are kept would hold some of the dropped ones.
+        solution = about(xp.where(lacks, 0.0, origin))
+    return mark_unrepresentable(solution, basis, bk)
