@@ -105,7 +105,9 @@ def table(rows):
     cells = [header, *([row[name].replace("|", "/") for name in header] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
+    return "\n".join(
+        "| " + " | ".join(map(str.ljust, row, widths, strict=True)) + " |" for row in cells
+    )
 
 
 def _real_table_rows(results):

@@ -98,7 +98,7 @@ def pytest_collection_modifyitems(config, items):
     seen, kept = set(), []
     for item in items:
         library = getattr(getattr(item, "callspec", None), "params", {}).get("xp")
-        if not (library and library.compiles and len(config.libraries) > 1):
+        if not (getattr(library, "compiles", False) and len(config.libraries) > 1):
             kept.append(item)
         elif item.function not in seen:
             seen.add(item.function)

@@ -106,10 +106,11 @@ def test_units_of_y():
 @pytest.mark.parametrize("wrap", [np.asarray, pd.Series, lambda t: pl.DataFrame({"t": t})])
 def test_dates_a_microsecond_apart(wrap, tmp_path):
     start, steps = np.datetime64("2024-05-01T13:00", "us"), np.arange(20)
-    gf.fit(wrap(start + steps), steps).save(tmp_path / "model.npz")
+    dates = start + steps.astype("m8[us]")
+    gf.fit(wrap(dates), steps).save(tmp_path / "model.npz")
     model = gf.load(tmp_path / "model.npz")
     assert_close(model.r2, 1, 1e-11)
-    assert_close(model.predict(wrap(start + steps)), steps, 1e-5)
+    assert_close(model.predict(wrap(dates)), steps, 1e-5)
     assert_close(model.coef, [86_400e6], 1e-6)
     assert_close(model.intercept, -start.astype(float), 1e-6)
     for call in (
@@ -117,11 +118,11 @@ def test_dates_a_microsecond_apart(wrap, tmp_path):
         lambda t: gf.fit(t, steps, 2, ridge=1),
     ):
         with pytest.raises(ValueError, match="Subtract the start"):
-            call(wrap(start + steps))
+            call(wrap(dates))
 
 
 def test_dates_within_a_day_keep_their_coefficients_since_1970():
-    hours = np.datetime64("1970-01-04", "h") + np.arange(20)
+    hours = np.datetime64("1970-01-04", "h") + np.arange(20).astype("m8[h]")
     noisy = np.sin(np.arange(20))
     assert_same_fit(gf.fit(hours, noisy, 2), gf.fit(3 + np.arange(20) / 24, noisy, 2))
 

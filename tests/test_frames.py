@@ -262,12 +262,19 @@ def test_many_levels_give_what_their_indicators_give(xp, options, unit, noise):
         }
     )
     y = unit * (codes % 7 + x.T + noise * rng.normal(size=(2, 900)))
-    ones = (codes[:, None] == np.arange("intercept" not in options, 60)) * 1.0
+    ones = (
+        codes[:, None] == np.arange(options.keys().isdisjoint({"intercept", "ridge"}), 60)
+    ) * 1.0
     dense, w = np.c_[x[:, 0], ones, x[:, 1]], (1.0 + codes % 3) * (np.arange(900) % 50 > 0)
     expected = gf.fit(dense, y, weights=w, linear=range(1, 1 + ones.shape[1]), **options)
     model = gf.fit(frame, xp.asarray(y), weights=1.0 + codes % 3, missing="omit", **options)
-    np.testing.assert_allclose(xp.host(model.coef), expected.coef, atol=1e-9 * unit)
-    np.testing.assert_allclose(xp.host(model.stderr), expected.stderr, rtol=1e-6)
+    coef, stderr = expected.coef.copy(), expected.stderr
+    if "ridge" in options:
+        # A ridge penalizes every level, and reports the differences from the first.
+        coef[:, 2:61] -= coef[:, 1:2]
+        coef, stderr = np.delete(coef, 1, axis=1), np.nan
+    np.testing.assert_allclose(xp.host(model.coef), coef, atol=1e-9 * unit)
+    np.testing.assert_allclose(xp.host(model.stderr), stderr, rtol=1e-6)
     np.testing.assert_allclose(
         model.predict(frame), np.where(w, expected.predict(dense), np.nan), rtol=1e-10
     )

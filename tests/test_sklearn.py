@@ -1,5 +1,7 @@
 """The scikit-learn estimator."""
 
+import importlib.util
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,7 +20,11 @@ X, y = sample()
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("options", [{}, {"degree": 1, "ridge": 0.01, "missing": "omit"}])
-def test_check_estimator(options):
+def test_check_estimator(options, monkeypatch):
+    if importlib.util.find_spec("torch"):
+        # scikit-learn takes a CUDA build of PyTorch as a sign that there is a GPU.
+        cuda = importlib.import_module("torch").cuda
+        monkeypatch.setattr("torch.backends.cuda.is_built", cuda.is_available)
     results = check_estimator(PolynomialRegression(**options), on_fail=None)
     assert [
         (r["check_name"], r["exception"])

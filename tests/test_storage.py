@@ -149,7 +149,7 @@ def declaring_too_much(path):
         (lambda p: p.write_text("a,b\n1,2\n"), "not a gramfit model"),
         (lambda p: np.savez(p, x=np.ones(3)), "not a gramfit model"),
         (lambda p: np.savez(p, header=np.array([{}], dtype=object)), "not a gramfit model"),
-        (lambda p: rewritten(p, header={"version": 3}), "version 3.*newer"),
+        (lambda p: rewritten(p, header={"version": 4}), "version 4.*newer"),
         (lambda p: rewritten(p, coef=np.ones((9, 1))), "damaged"),
         (lambda p: rewritten(p, coef=np.full((3, 1), "a")), "type of coef"),
         (lambda p: rewritten(p, status=np.array([99])), "status"),
@@ -218,3 +218,18 @@ def test_version_2_files_of_chosen_terms_windows_and_losses_keep_opening():
     np.testing.assert_array_equal(
         gf.load(FIXTURES / "model-v2-clip.npz").outliers(x, x + 90 * (x == 9)), x == 9
     )
+
+
+@pytest.mark.parametrize("name", ["model-v2-levels.npz", "model-v3-levels.npz"])
+def test_files_of_groups_with_empty_levels_keep_their_own_baselines(name):
+    """The second group has no rows of level a, and the slope 2 + 1 for b and 2 + 3 for c."""
+    model = gf.load(FIXTURES / name)
+    assert model.terms == ["x", "g[b]", "g[c]", "x g[b]", "x g[c]"]
+    assert model.status.tolist() == [gf.Status.OK] * 2
+    np.testing.assert_allclose(model.coef, [[2, 10, 20, 1, 3], [3, 0, 10, 0, 2]], atol=1e-11)
+    np.testing.assert_allclose(model.intercept, [0, 10], atol=1e-11)
+    # Each level has the residuals 1, -1, -1 and 1 at x = 1 to 4.
+    errors = np.sqrt([0.4, np.nan, 6, np.nan, 0.8])
+    np.testing.assert_allclose(model.stderr[1], errors, rtol=1e-11)
+    points = {"x": [5, 5], "g": ["a", "c"]}
+    np.testing.assert_allclose(model.predict(pd.DataFrame(points), groups=[1, 1]), [np.nan, 45])

@@ -14,10 +14,8 @@ from gramfit._inputs.features import UnseenLevelError
 from gramfit._inputs.frames import as_frame, is_series
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Known, read_problem
-from gramfit._model.fitted import Fitted
 from gramfit._model.model import Model, announced, plain_coefficients
 from gramfit._model.predictor import predict_as_first, score_as_first
-from gramfit._solvers.tolerances import COEFFICIENTS, FEWEST_WIDE_TERMS
 from gramfit._solvers.wide import is_wide
 from gramfit._streams.partial import Partial
 from gramfit._types import Array, Data
@@ -38,22 +36,6 @@ def _backend(X: Data) -> Backend:
 
 def _is_on_a_gpu(data: Data) -> bool:
     return is_array_api_obj(data) and not backend_of(data).on_host
-
-
-def _as_few_distinct_rows(fitted: Fitted, X: Data, y: Data, weights: Data) -> Any:
-    """Merge repeated rows if fewer than the terms are left, as they then have the least norm.
-
-    scikit-learn requires that a row given twice equals a row of twice the weight.
-    """
-    solution, size = fitted.solution, fitted.basis.size
-    is_plain = type(X) is type(y) is np.ndarray and fitted.bk.same_place(HOST) and not fitted.omit
-    if not is_plain or size <= FEWEST_WIDE_TERMS or solution.dropped is None:
-        return None
-    if not (solution.dropped.any() and (solution.rss <= COEFFICIENTS * solution.tss).all()):
-        return None
-    _, first, labels = np.unique(np.c_[X, y], axis=0, return_index=True, return_inverse=True)
-    total = np.bincount(labels, np.broadcast_to(1.0 if weights is None else weights, len(X)))
-    return (X[first], y[first], total) if np.count_nonzero(total) < size else None
 
 
 class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -209,11 +191,6 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
             part = Partial.of(problem, options)
             part = part if earlier is None else earlier.merged(part)
             fitted = fit_partial(part, options, problem if earlier is None else None)
-        if may_be_wide and (distinct := _as_few_distinct_rows(fitted, X, y, weights)):
-            fitted = fit_problem(
-                read_problem(*distinct[:2], weights=distinct[2], axis=0, terms=options.terms),
-                options,
-            )
         if not fitted.bk.to_numpy(fitted.solution.n_obs).any():
             raise ValueError(
                 "No rows are left to fit: every sample weight is zero, or every row has a gap."

@@ -157,7 +157,7 @@ class Accumulator:
         del settings["omit"]
         return settings | {"linear": set(self._options.linear)}
 
-    def merge(self, other: "Accumulator") -> "Accumulator":
+    def merge(self, other: Accumulator) -> Accumulator:
         """Return an accumulator with the rows of both. Neither of them changes.
 
         Parameters

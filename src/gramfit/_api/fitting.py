@@ -23,6 +23,7 @@ from gramfit._solvers.robust import solve_robustly
 from gramfit._solvers.sandwich import with_sandwich
 from gramfit._solvers.solution import Solution, mark_empty, mark_unrepresentable
 from gramfit._solvers.task import Task
+from gramfit._solvers.wide import may_repeat_few_rows
 from gramfit._streams.partial import Partial
 from gramfit._sums.columns import sum_log_weights
 from gramfit._types import Array
@@ -99,7 +100,10 @@ def fit_partial(part: Partial, options: ModelOptions, at_hand: Problem | None = 
     part.check_dates_differ()
     with bk.scope(design.basis.size):
         solution = part.solve(design, flat_over(options.ridge, batch), batch)
-    if at_hand is not None and design.is_plain and bk.any_true(solution.pending):
+        needs_rows = at_hand is not None and (
+            len(may_repeat_few_rows(solution, design.basis, bk)) or bk.any_true(solution.pending)
+        )
+    if at_hand is not None and design.is_plain and needs_rows:
         return fit_problem(at_hand, options)
     solution = solution._replace(pending=None)
     return as_fitted(part._replace(batch=batch), bk, solution, design.basis, options)

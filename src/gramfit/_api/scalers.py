@@ -212,7 +212,7 @@ class Scaler:
         )
 
     @staticmethod
-    def _restore(*state: Any) -> "Scaler":
+    def _restore(*state: Any) -> Scaler:
         return Scaler(HOST, *state)
 
     def __repr__(self) -> str:

@@ -172,8 +172,8 @@ class Basis:
     def keys(self) -> NDArray[np.uint64]:
         """A hash of each term, such that the key of a product is the sum of its factors' keys."""
         random = np.random.default_rng(0).integers(2**64, size=self.n_features, dtype=np.uint64)
-        keys: NDArray[np.uint64] = np.append(random, np.uint64(0))[self.factors].sum(axis=1)
-        return keys
+        by_factor = np.append(random, np.uint64(0))[self.factors]
+        return np.asarray(by_factor.sum(axis=1), np.uint64)
 
     @functools.cached_property
     def occurrences(self) -> tuple[Occurrences, ...]:
@@ -207,16 +207,16 @@ class Basis:
         lowered = self._numbered(self.keys[term] - self.keys[1 + features])
         return list(zip(features.tolist(), lowered.tolist(), strict=True))
 
-    def __reduce__(self) -> tuple[type["Basis"], tuple[object, ...]]:
+    def __reduce__(self) -> tuple[type[Basis], tuple[object, ...]]:
         return Basis, astuple(self)
 
     @functools.cached_property
-    def with_constant(self) -> "Basis":
+    def with_constant(self) -> Basis:
         """These terms with a constant, which a factor needs to change its units."""
         return self if self.intercept else replace(self, intercept=True)
 
     @functools.cached_property
-    def complete(self) -> tuple["Basis", slice | Indices]:
+    def complete(self) -> tuple[Basis, slice | Indices]:
         """The basis with a constant and every power, and where these coefficients lie in it."""
         first = int(not self.intercept)
         if not self.flags:

@@ -5,17 +5,13 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from gramfit._devices.layout import is_row_major
 from gramfit._devices.namespace import Namespace
 from gramfit._types import Array, Indices
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-Signature = ParamSpec("Signature")
 
 # An array of up to this many values crosses to or from a device as fast as one value does.
 _SMALL_TRANSFER = 4096
@@ -100,7 +96,7 @@ class Backend:
         return f"{self.name}:{self.device}"
 
     @property
-    def owner(self) -> "Backend":
+    def owner(self) -> Backend:
         """The backend whose arrays the user holds."""
         return self
 
@@ -109,7 +105,7 @@ class Backend:
         """The library and device, for messages."""
         return f"{self.name} ({self.device})"
 
-    def same_place(self, other: "Backend") -> bool:
+    def same_place(self, other: Backend) -> bool:
         """Tell whether this backend can use the arrays of `other` as they are."""
         return self is other or (self.xp is other.xp and bool(self.device == other.device))
 
@@ -122,7 +118,9 @@ class Backend:
         """
         return np.errstate(all="ignore")
 
-    def call(self, function: Callable[..., Result], args: Any, static: dict[str, Any]) -> Result:
+    def call[Result](
+        self, function: Callable[..., Result], args: Any, static: dict[str, Any]
+    ) -> Result:
         """Run a pure function. `args` hold its arrays and `static` its hashable settings."""
         return function(*args, **static)
 
@@ -149,7 +147,9 @@ class Backend:
         """Return the number of blocks that may be worked on at once."""
         return 1
 
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    def map[Item, Result](
+        self, function: Callable[[Item], Result], items: Sequence[Item]
+    ) -> list[Result]:
         """Apply `function` to independent blocks of work."""
         return [function(item) for item in items]
 
@@ -174,11 +174,11 @@ class Backend:
         return twin
 
     @property
-    def untracked(self) -> "Backend":
+    def untracked(self) -> Backend:
         """The same device, for plain values."""
         return self._untracked or self
 
-    def differentiably(self, function: Callable[[Array], Result], array: Array) -> Result:
+    def differentiably[Result](self, function: Callable[[Array], Result], array: Array) -> Result:
         """Call `function`, such that a backward pass through it has the working precision too."""
         return function(array)
 
@@ -228,7 +228,7 @@ class Backend:
         (positions,) = self.xp.nonzero(values)
         return self.to_numpy(positions), self.to_numpy(self.take(values, positions))
 
-    def receive(self, array: Array, source: "Backend") -> Array:
+    def receive(self, array: Array, source: Backend) -> Array:
         """Bring an array over from `source`, if it is not here already."""
         if self.same_place(source):
             return self.gathered(array)
@@ -392,7 +392,9 @@ class IndexedBackend(Backend):
         return out
 
 
-def compiled(function: Callable[Signature, Result]) -> Callable[Signature, Result]:
+def compiled[Result, **Signature](
+    function: Callable[Signature, Result],
+) -> Callable[Signature, Result]:
     """Mark a pure function that a compiling backend may treat as one operation.
 
     Arrays, and tuples of them, go by position. Settings go by keyword, `bk` among them.

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from gramfit._devices.base import IndexedBackend, no_gradient
 from gramfit._devices.namespace import Namespace
 from gramfit._types import Array, Indices
 
-Result = TypeVar("Result")
 _ALIGNMENT, _BYTES_PER_COPY = 64, 2**21
 
 
@@ -87,11 +86,13 @@ class JaxBackend(IndexedBackend):
         ):
             yield
 
-    def call(self, function: Callable[..., Result], args: Any, static: dict[str, Any]) -> Result:
+    def call[Result](
+        self, function: Callable[..., Result], args: Any, static: dict[str, Any]
+    ) -> Result:
         result: Result = _compiled(function, tuple(static))(*args, **static)
         return result
 
-    def differentiably(self, function: Callable[[Array], Result], array: Array) -> Result:
+    def differentiably[Result](self, function: Callable[[Array], Result], array: Array) -> Result:
         if not (self.tracks_gradient and self.narrows_results()):
             return function(array)
 

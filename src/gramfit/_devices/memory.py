@@ -1,11 +1,8 @@
 """How large a block may be on a GPU, and what happens when one does not fit."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from gramfit._devices.base import Backend, no_gradient
-
-Result = TypeVar("Result")
 
 # 512 MB of float64: launches cost under 1% of a pass, and 32-bit indices cannot overflow.
 _LARGEST_TILE = 2**26
@@ -19,7 +16,7 @@ def tile_elements_for(free_bytes: int) -> int:
     return max(_SMALLEST_TILE, min(_LARGEST_TILE, free_bytes // 8 // _TILES_IN_FREE_MEMORY))
 
 
-def run_within_memory(
+def run_within_memory[Result](
     bk: Backend,
     job: Callable[[Backend], Result],
     size: int | None = 0,

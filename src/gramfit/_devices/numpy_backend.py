@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from threading import get_ident
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,9 +16,6 @@ from gramfit._devices.blas_threads import one_blas_thread
 from gramfit._devices.counting_sort import order_by_code
 from gramfit._devices.numpy_namespace import SMALL_ARRAY, NumpyNamespace
 from gramfit._types import Array, Indices
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _WORTH_BLAS_THREADS = 1200
 _NAMESPACE = NumpyNamespace()
@@ -60,7 +57,9 @@ class NumpyBackend(IndexedBackend):
     def thread_count(self) -> int:
         return threads.thread_count()
 
-    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    def map[Item, Result](
+        self, function: Callable[[Item], Result], items: Sequence[Item]
+    ) -> list[Result]:
         if len(items) < 2 or (count := min(len(items), self.thread_count())) < 2:
             return [function(item) for item in items]
         return threads.map_in_threads(function, items, count)

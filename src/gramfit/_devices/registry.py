@@ -135,7 +135,7 @@ def _restore(kind: Any, fields: tuple[Any, ...], spec: str) -> Any:
     state = kind(HOST, *fields)
     try:
         bk = backend_named(spec)
-    except (RuntimeError, ValueError):
+    except RuntimeError, ValueError:
         # What was fitted on a GPU is often used where there is none.
         return state
     return state.on(bk)

@@ -3,14 +3,11 @@
 import contextvars
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from gramfit._devices.blas_threads import allowed_threads, one_blas_thread
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _COPYING_THREADS = 4
 _BYTES_PER_THREAD = 2**22
@@ -37,7 +34,7 @@ def stop_if_abandoned() -> None:
         raise _AbandonedError
 
 
-def map_in_threads(
+def map_in_threads[Item, Result](
     function: Callable[[Item], Result], items: Sequence[Item], n_threads: int
 ) -> list[Result]:
     """Apply `function` to each item and return the results in order."""

@@ -127,7 +127,7 @@ class TorchBackend(IndexedBackend):
             has_memory = array.untyped_storage().data_ptr() != 0
             # Unlike `.numpy()`, this leaves the tensor resizable.
             return np.from_dlpack(array.detach().resolve_neg()) if has_memory else None
-        except (BufferError, RuntimeError):
+        except BufferError, RuntimeError:
             # NumPy lacks the type, or the tensor is a wrapper, as under `torch.func`.
             return None
 

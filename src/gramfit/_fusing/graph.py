@@ -3,7 +3,7 @@
 Every simplification here gives the value that NumPy would, for NaN, infinity and -0.0 too.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Node:
         *("loops_before", "number", "op", "varies"),
     )
 
-    def __init__(self, graph: "Graph", op: str, args: tuple[Any, ...]) -> None:
+    def __init__(self, graph: Graph, op: str, args: tuple[Any, ...]) -> None:
         self.graph, self.op, self.args, self.number = graph, op, args, len(graph.nodes)
         self.inputs: list[Node] = [arg for arg in args if isinstance(arg, Node)]
         """The nodes that it is computed from."""
@@ -60,7 +60,7 @@ class Node:
                 raise UntraceableError("it uses a row's value after the pass over the rows")
 
 
-Scalar: TypeAlias = Node | float | bool
+type Scalar = Node | float | bool
 
 
 def is_truth(value: Scalar) -> bool:

@@ -8,7 +8,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, Card
@@ -20,9 +20,6 @@ from gramfit._passes.records import batch_length, copied, map_fields
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import fold_pairwise
 from gramfit._types import Array
-
-Result = TypeVar("Result")
-Parameters = ParamSpec("Parameters")
 
 # What a problem with no rows counts for, when deciding whether a job is worth a kernel.
 _ROWS_PER_SOLVE = 16
@@ -202,7 +199,7 @@ def _is_a_matrix_product(rows: Rows, width: int) -> bool:
     )
 
 
-def fused(function: Callable[..., Result], *args: Any, **settings: Any) -> Result | None:
+def fused[Result](function: Callable[..., Result], *args: Any, **settings: Any) -> Result | None:
     """Run a function as one kernel, or return None if the portable path should run it.
 
     Its arguments are `Rows`, records with the batch last, and hashable settings. It has `Rows`
@@ -235,7 +232,9 @@ def _explain(function: Callable[..., Any], reason: object) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def fusable(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def fusable[Result, **Parameters](
+    function: Callable[Parameters, Result],
+) -> Callable[Parameters, Result]:
     """Mark a function that `fused` can run. It runs as it is written wherever that declines."""
 
     @functools.wraps(function)

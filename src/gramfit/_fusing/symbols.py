@@ -45,7 +45,7 @@ class Symbols:
         self.values, self.dtype = np.asarray(values, object), np.dtype(dtype)
         self.shape, self.ndim = self.values.shape, self.values.ndim
 
-    def __getitem__(self, key: Any) -> "Symbols":
+    def __getitem__(self, key: Any) -> Symbols:
         return Symbols(self.values[key], self.dtype)
 
     def __setitem__(self, key: Any, values: Any) -> None:
@@ -53,12 +53,12 @@ class Symbols:
         self.values[key] = values if values.ndim else values.item()
 
     @property
-    def T(self) -> "Symbols":
+    def T(self) -> Symbols:
         """The transpose."""
         return Symbols(self.values.T, self.dtype)
 
     @property
-    def mT(self) -> "Symbols":
+    def mT(self) -> Symbols:
         """The transpose of each matrix."""
         return Symbols(self.values.mT, self.dtype)
 

@@ -45,7 +45,7 @@ class ProductSums:
 
 
 class _TracedOperand(Operand):
-    def __init__(self, signature: OperandSignature, tracer: "Tracer") -> None:
+    def __init__(self, signature: OperandSignature, tracer: Tracer) -> None:
         self.signature, self.source = signature, tracer
         self.has_features = signature.n_features is not None
         self.n_features = signature.n_features or 0

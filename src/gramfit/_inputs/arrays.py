@@ -66,25 +66,25 @@ class Values(NamedTuple):
         """What a model remembers of this argument, if it is y."""
         return Response(self.kind, max(32, min(64, self.source.xp.finfo(self.float_type).bits)))
 
-    def for_work_on(self, bk: Backend) -> "Values":
+    def for_work_on(self, bk: Backend) -> Values:
         """Give a borrowed array back if `bk` carries a gradient, which NumPy would lose."""
         if not bk.tracks_gradient or (owner := self.source.owner) is self.source:
             return self
         return self._replace(array=owner.given_back(self.array), source=owner)
 
-    def indexed(self, key: Any) -> "Values":
+    def indexed(self, key: Any) -> Values:
         """Apply a basic index."""
         mask = None if self.mask is None else self.mask[key]
         return self._replace(array=self.array[key], mask=mask)
 
-    def with_columns(self, picked: tuple[int, ...]) -> "Values":
+    def with_columns(self, picked: tuple[int, ...]) -> Values:
         """Keep some positions of the last axis."""
         is_repeated = (strides_of(self.array) or [1])[-1] == 0
         index = slice(len(picked)) if is_repeated else as_slice(np.array(picked))
         mask = None if self.mask is None else self.mask[..., picked]
         return self._replace(array=self.source.take(self.array, index, -1), mask=mask)
 
-    def with_last(self, axis: int) -> "Values":
+    def with_last(self, axis: int) -> Values:
         """Move an axis to the end."""
         if axis in (-1, self.array.ndim - 1):
             return self

@@ -34,20 +34,20 @@ class Dims(NamedTuple):
         axis = self.order.index(self.rows) - len(self.order)
         return Layout(None if axis == -1 else axis)
 
-    def rolling(self, coords: Coords) -> "Dims":
+    def rolling(self, coords: Coords) -> Dims:
         """Return the dimensions of a model with a window for each row, which has `coords`."""
         points = f"{self.rows}_new"
         order = (*(points if dim == self.rows else dim for dim in self.order), self.rows)
         return Dims(order, points, self.coords | coords, self.features)
 
-    def before_rolling(self) -> "Dims":
+    def before_rolling(self) -> Dims:
         """Undo `rolling`."""
         *order, rows = self.order
         return self._replace(
             order=tuple(rows if dim == self.rows else dim for dim in order), rows=rows
         )
 
-    def widened(self, n_axes: int, name: str) -> "Dims":
+    def widened(self, n_axes: int, name: str) -> Dims:
         """Name further leading axes, up to `n_axes` of batch."""
         extra = [f"{name}_{k}" if k else name for k in range(n_axes - len(self.batch))]
         return self._replace(order=(*extra, *self.order))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,7 +29,6 @@ from gramfit._passes.operand import Columns, FrameOperand, Operand, as_days, col
 from gramfit._passes.rows import Category
 from gramfit._types import Array, Data
 
-Result = TypeVar("Result")
 _LONG_CHUNK = 1000
 _MANY_LEVELS = 32
 
@@ -104,7 +103,7 @@ class Features(NamedTuple):
             values.name, values.array, values.source, has_features=True, column_names=names
         )
 
-    def transformed(
+    def transformed[Result](
         self, home: Backend, job: Callable[[Backend, Operand], Result], refuse_gradient: str = ""
     ) -> Result:
         """Run a job that makes arrays of these rows, and can carry their gradient."""
@@ -143,7 +142,7 @@ class Features(NamedTuple):
 
     def with_levels(
         self, in_use: Any, known: Schema | None, *, intercept: bool, terms: Any, whole: bool
-    ) -> "Features":
+    ) -> Features:
         """Give each category the levels of the rows in use, and those already known.
 
         Unless these are the `whole` of the rows, few of them may well have a label each.
@@ -191,7 +190,7 @@ class Features(NamedTuple):
             return tuple((j, array[..., j]) for j in range(array.shape[-1]))
         return self.table.dates if self.table else ()
 
-    def near_origins(self, *, may_move: bool) -> "Features":
+    def near_origins(self, *, may_move: bool) -> Features:
         """Count dates that lie within a day from that day, so that floats can tell them apart."""
         if not (columns := self._dates()):
             return self
@@ -206,7 +205,7 @@ class Features(NamedTuple):
         moved = self._replace(schema=self.schema._replace(origins=tuple(origins)))
         return moved.from_origins() if any(origins) else self
 
-    def from_origins(self) -> "Features":
+    def from_origins(self) -> Features:
         """Count dates from the schema's origins."""
         if not (dates := self._dates()):
             return self
@@ -233,7 +232,7 @@ class Features(NamedTuple):
         lone = [j for j, column in enumerate(self.schema.columns or ()) if not column.width]
         return np.isnan([column_of(self.values.array, j) for j in lone]).T if lone else None
 
-    def without_unseen(self, *, as_first: bool = False) -> "Features":
+    def without_unseen(self, *, as_first: bool = False) -> Features:
         """Turn levels that the schema lacks into gaps, or into the first level."""
         assert self.table is not None
         array, categories = np.array(self.table.array), list(self.table.categories)

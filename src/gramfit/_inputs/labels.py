@@ -114,7 +114,7 @@ def places_among(labels: Any, known: Any) -> Indices:
         common = np.promote_types(labels.dtype, known.dtype)
         labels, known, order = labels.astype(common), known.astype(common), np.argsort(known)
         places = order[np.searchsorted(known[order], labels).clip(max=len(known) - 1)]
-        return np.where(known[places] == labels, places, -1)
+        return np.asarray(np.where(known[places] == labels, places, -1), np.intp)
     # NumPy would compare mixed numbers as floats, which merges large integers.
     same_kind = kind_of(labels) == kind_of(known)
     place = {label: k for k, label in enumerate(known.tolist())} if same_kind else {}

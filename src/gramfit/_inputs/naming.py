@@ -49,6 +49,6 @@ def naming_of(frames: Mapping[str, Any]) -> Naming:
     keys = []
     if groups is not None:
         each = [groups] if is_series(groups) else groups.iter_columns()
-        keys = list(map(_key, column_names(groups), each))
+        keys = list(map(_key, column_names(groups), each, strict=True))
     response = column_names(y)[0] if y is not None and is_series(y) else ""
     return Naming(response, library if library in LIBRARIES else "", keys)

@@ -73,7 +73,7 @@ class ModelOptions(NamedTuple):
         terms: Any = None,
         standardize: Any = False,
         min_obs: Any = None,
-    ) -> "ModelOptions":
+    ) -> ModelOptions:
         """Check the keywords as users give them."""
         one_name = isinstance(linear, str) or not isinstance(linear, Iterable)
         if not (isinstance(ridge, int | float) and ridge == 0):
@@ -119,8 +119,8 @@ class ModelOptions(NamedTuple):
             len(places) == basis.n_terms and (basis.intercept or not basis.chosen)
         )
         standardized = self.standardize and ridged and basis.n_features > 0
-        chosen = None if is_whole else np.sort(places)  # type: ignore[arg-type]
-        categories = schema.categories if schema.has_categories and basis.n_features else ()
+        chosen = None if places is None or is_whole else np.sort(places)
+        categories = schema.categories if basis.n_features else ()
         design = Design(basis, chosen, categories, standardized, ridged)
         runs = tuple(c.features for c in categories if c.has_baseline and c.features)
         if ridged and runs and design.is_plain:
@@ -161,7 +161,7 @@ class ModelOptions(NamedTuple):
             schema.flag_features,
         )
 
-    def by_position(self, schema: Schema) -> "ModelOptions":
+    def by_position(self, schema: Schema) -> ModelOptions:
         """Return the same options, for plain arrays of a schema's columns, none a category."""
         terms = self.terms and tuple(ChosenTerms(self.terms, schema).products())
         return self._replace(linear=tuple(self.positions(schema)), terms=terms)

@@ -32,7 +32,7 @@ class Column(NamedTuple):
         """The number of features that the column becomes."""
         return 1 if self.levels is None else len(self.indicated)
 
-    def united(self, other: "Column") -> "Column":
+    def united(self, other: Column) -> Column:
         """Return the column with the levels of both."""
         if self.levels is None or other.levels is None:
             return self
@@ -78,6 +78,8 @@ class Schema(NamedTuple):
     @property
     def categories(self) -> tuple[Categorical, ...]:
         """The categorical columns with levels, as features and levels."""
+        if not self.has_categories:
+            return ()
         found, start = [], 0
         for column, features in zip(self.spelled_out(), self.features_of(), strict=True):
             if column.levels:
@@ -99,7 +101,7 @@ class Schema(NamedTuple):
         """Return the columns, giving an array's the names x0, x1 and so on."""
         return self.columns or tuple(Column(f"x{j}") for j in self.picked or range(self.n_columns))
 
-    def narrowed(self, picked: tuple[int, ...]) -> "Schema":
+    def narrowed(self, picked: tuple[int, ...]) -> Schema:
         """Return the schema of some columns, or of all if none is picked."""
         if not picked:
             return self

@@ -51,7 +51,7 @@ class Fitted(NamedTuple):
         logs = self.solution.log_weights
         return logs is not None and bool(np.nan_to_num(self.bk.to_numpy(logs)).any())
 
-    def whole(self) -> "Fitted":
+    def whole(self) -> Fitted:
         """Return the state with no field that repeats, as those of windows on one X do."""
         if self.previous is None or self.solution.n_obs.shape[-1] == (
             count := math.prod(self.batch)
@@ -69,14 +69,14 @@ class Fitted(NamedTuple):
         """Cut values (1 + terms, ...) for the basis down to the constant and the model's terms."""
         return values if self.places is None else self.bk.take(values, np.r_[0, self.places])
 
-    def select(self, ids: Selection) -> "Fitted":
+    def select(self, ids: Selection) -> Fitted:
         """Return the state of some problems, as a flat batch."""
         with self.bk.scope():
             solution, costs = pick_repeating((self.solution, self.costs), ids, self.bk)
         ridge = pick(self.ridge, ids, HOST)
         return self._replace(solution=solution, costs=costs, ridge=ridge, batch=(len(ids),))
 
-    def with_dims(self, dims: Dims | None) -> "Fitted":
+    def with_dims(self, dims: Dims | None) -> Fitted:
         """Return the state of a fit whose y had these dimensions."""
         if dims is None:
             return self
@@ -89,7 +89,7 @@ class Fitted(NamedTuple):
         empty = self.solution.empty_levels
         return None if empty is None else self.bk.to_numpy(empty)
 
-    def on(self, bk: Backend) -> "Fitted":
+    def on(self, bk: Backend) -> Fitted:
         """Return the same state on another backend."""
         with bk.scope():
             solution, costs = moved((self.whole().solution, self.costs), self.bk, bk)

@@ -33,13 +33,13 @@ class Model(Statistics, Predictor):
     <Model: y = 0.7 + 2.2 x0; 4 rows, R² 0.930769, OK>
     """
 
-    def __reduce__(self) -> tuple[type["Model"], tuple[Fitted]]:
+    def __reduce__(self) -> tuple[type[Model], tuple[Fitted]]:
         return Model, (self._fitted,)
 
     # A batch can be indexed, but its labels would make looping over it by position wrong.
     __iter__ = None
 
-    def __getitem__(self, key: Any) -> "Model":
+    def __getitem__(self, key: Any) -> Model:
         """Return the model of some problems.
 
         Parameters

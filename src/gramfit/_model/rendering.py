@@ -36,7 +36,9 @@ def _as_text(sections: Sequence[Section], notes: Sequence[str]) -> str:
         cells = [[printable(cell) for cell in row] for row in table]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         rows = [
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+            "  ".join(
+                [row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=True)]
+            ).rstrip()
             for row in cells
         ]
         lines += [printable(title), *facts, "", rows[0], "-" * len(rows[0]), *rows[1:], ""]

@@ -192,7 +192,7 @@ def _many_problems(n: _Numbers, most: int | None) -> Section:
     names = ("(rows)", "(R²)", "(Adjusted R²)", "(Residual std)", "(F)")[
         : 4 + (n.fitted.errors == "classic")
     ]
-    table += map(spread, names, (n.n_obs, n.r2, n.adjusted, n.std, n.f))
+    table += map(spread, names, (n.n_obs, n.r2, n.adjusted, n.std, n.f), strict=False)
     counts = "   ".join(f"{s.name} {k:,}" for s, k in count_statuses(n.status, n.count).items())
     title = f"Least squares of degree {n.fitted.basis.degree}, "
     title += f"{n.count:,} problems of shape {n.fitted.batch}"

@@ -3,14 +3,11 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from gramfit._devices import HOST, Backend
 from gramfit._passes.records import map_fields
 from gramfit._passes.rows import Rows
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
 
 def backend_of_call(args: tuple[Any, ...], settings: dict[str, Any]) -> Backend:
@@ -27,7 +24,9 @@ def _count_values(arg: Any) -> float:
     return math.prod(getattr(arg, "shape", ()))
 
 
-def hosted(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def hosted[**Parameters, Result](
+    function: Callable[Parameters, Result],
+) -> Callable[Parameters, Result]:
     """Mark a step of many small operations, which NumPy runs if its arguments are small.
 
     Records of arrays go by position, and are copied. So do `Rows` that it reads only a sample of.

@@ -196,7 +196,7 @@ class View(NamedTuple):
     """Each problem's place in the operand's own batch, or one place that all of them share."""
 
     @classmethod
-    def broadcast(cls, operand: Operand, batch: tuple[int, ...]) -> "View":
+    def broadcast(cls, operand: Operand, batch: tuple[int, ...]) -> View:
         """View an operand from a batch that its own broadcasts to."""
         return cls(operand, broadcast_ids(operand.batch, batch))
 
@@ -205,7 +205,7 @@ class View(NamedTuple):
         """Whether every problem sees the same values."""
         return len(self.ids) == 1
 
-    def select(self, problems: Selection) -> "View":
+    def select(self, problems: Selection) -> View:
         """View from some of the problems."""
         if self.shared:
             return self

@@ -7,15 +7,13 @@ or 1 if the record names it in `ones_if_absent`.
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from array_api_compat import array_namespace
 
 from gramfit._devices import Backend
 from gramfit._types import Array, Indices, Selection
-
-Record = TypeVar("Record")
 
 
 def _with_absent_filled(arrays: tuple[Any, ...], ones: bool) -> tuple[Any, ...]:
@@ -31,7 +29,7 @@ def _with_absent_filled(arrays: tuple[Any, ...], ones: bool) -> tuple[Any, ...]:
     return tuple(filler if array is None else array for array in arrays)
 
 
-def map_fields(function: Callable[..., Any], first: Record, *others: Any) -> Record:
+def map_fields[Record](function: Callable[..., Any], first: Record, *others: Any) -> Record:
     """Apply `function` to the matching arrays of several records."""
     if isinstance(first, tuple):
         groups: Iterable[tuple[Any, ...]] = zip(first, *others, strict=True)
@@ -67,13 +65,13 @@ def as_array(ids: Selection) -> Indices:
     return np.arange(ids.start, ids.stop) if isinstance(ids, range) else ids
 
 
-def pick(record: Record, ids: Selection, bk: Backend) -> Record:
+def pick[Record](record: Record, ids: Selection, bk: Backend) -> Record:
     """Return the record of some problems."""
     index = as_index(ids)
     return map_fields(lambda a: a if a.shape[-1] == 1 else bk.take(a, index, -1), record)
 
 
-def pick_repeating(record: Record, ids: Selection, bk: Backend) -> Record:
+def pick_repeating[Record](record: Record, ids: Selection, bk: Backend) -> Record:
     """Do what `pick` does, where a field that is shorter than the batch repeats itself."""
     last = ids[-1] if isinstance(ids, range) else ids.max()
     places = functools.cache(lambda n: as_array(ids) % n)
@@ -84,7 +82,7 @@ def pick_repeating(record: Record, ids: Selection, bk: Backend) -> Record:
     return map_fields(field, record)
 
 
-def moved(record: Record, source: Backend, target: Backend) -> Record:
+def moved[Record](record: Record, source: Backend, target: Backend) -> Record:
     """Return a record on another backend."""
     if target.same_place(source):
         return record
@@ -100,7 +98,7 @@ def _spread(array: Array, count: int, bk: Backend) -> Array:
     return bk.xp.broadcast_to(array, (*array.shape[:-1], count))
 
 
-def join(
+def join[Record](
     parts: Sequence[Record], counts: Sequence[int], bk: Backend, *, same_if_shared: bool = False
 ) -> Record:
     """Join the records of consecutive runs of problems.
@@ -119,7 +117,9 @@ def join(
     return map_fields(concat, *parts)
 
 
-def join_classes(parts: Sequence[Record], classes: Sequence[Selection], bk: Backend) -> Record:
+def join_classes[Record](
+    parts: Sequence[Record], classes: Sequence[Selection], bk: Backend
+) -> Record:
     """Join the records of sets of problems that may interleave, into the problems' own order."""
     joined = join(parts, [len(ids) for ids in classes], bk)
     if all(isinstance(ids, range) for ids in classes):
@@ -129,7 +129,7 @@ def join_classes(parts: Sequence[Record], classes: Sequence[Selection], bk: Back
     return joined if in_order else pick(joined, np.argsort(np.concatenate(classes)), bk)
 
 
-def patch(record: Record, ids: Indices, part: Record, count: int, bk: Backend) -> Record:
+def patch[Record](record: Record, ids: Indices, part: Record, count: int, bk: Backend) -> Record:
     """Replace some of `count` problems. The arrays of `record` may be overwritten."""
     if len(ids) == count:
         return part
@@ -144,7 +144,7 @@ def patch(record: Record, ids: Indices, part: Record, count: int, bk: Backend) -
     return map_fields(write, record, part)
 
 
-def pairs_merged(
+def pairs_merged[Record](
     record: Record, count: int, merged: Callable[[Record, Record], Record], bk: Backend
 ) -> Record:
     """Merge problems 0 and 1, 2 and 3 and so on. The last of an odd count stays as it is."""

@@ -56,7 +56,7 @@ class Subsets(NamedTuple):
     starts: Indices
     lengths: Indices
 
-    def sample(self, size: int) -> "Subsets":
+    def sample(self, size: int) -> Subsets:
         """Return up to `size` evenly spaced rows of each."""
         bk, lengths = backend_of(self.order), np.minimum(self.lengths, size)
         places = (
@@ -124,7 +124,7 @@ class Rows(NamedTuple):
     """Whether y is read as 1, once its gaps are known."""
 
     @classmethod
-    def of_tile(cls, tile: Tile, bk: Backend) -> "Rows":
+    def of_tile(cls, tile: Tile, bk: Backend) -> Rows:
         """Return the rows that a tile holds."""
         x = Operand("X", bk.xp.permute_dims(tile.x, (1, 2, 0)), bk, has_features=True)
         operands = [x, *(None if a is None else Operand("y", a, bk) for a in tile[1:])]
@@ -160,7 +160,7 @@ class Rows(NamedTuple):
         sources = (self.w, *self.masks, self.y if "y" in self.gaps else None)
         return self.shares_x and all(view is None or view.shared for view in sources)
 
-    def select(self, ids: Selection) -> "Rows":
+    def select(self, ids: Selection) -> Rows:
         """Return the rows of some problems."""
         if isinstance(ids, range) and len(ids) == self.n_problems:
             return self
@@ -179,16 +179,16 @@ class Rows(NamedTuple):
             subsets=subsets,
         )
 
-    def in_subsets(self, subsets: Subsets) -> "Rows":
+    def in_subsets(self, subsets: Subsets) -> Rows:
         """Give each problem only some of the rows."""
         return self._replace(subsets=subsets, n_rows=int(subsets.lengths.max()))
 
-    def without_features(self) -> "Rows":
+    def without_features(self) -> Rows:
         """Return rows whose x is empty, and so is shared by all problems."""
         nothing = Operand("X", np.empty((self.x.operand.n_rows, 0)), HOST, has_features=True)
         return self._replace(x=View(nothing, range(1)))
 
-    def sample(self, size: int) -> "Rows":
+    def sample(self, size: int) -> Rows:
         """Return `size` evenly spaced rows, or all if skipping would save nothing."""
         if self.n_rows <= 4 * size:
             return self._replace(progress=None) if self.progress else self

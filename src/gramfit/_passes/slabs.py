@@ -3,15 +3,13 @@
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from gramfit._devices import Backend
 from gramfit._passes.records import as_index, copied, join_classes, map_fields
 from gramfit._types import Array, Selection
 from gramfit.kernels._algebra import batch_last
 from gramfit.kernels._cholesky import SMALL_MATRIX
-
-Record = TypeVar("Record")
 
 # A slab's matrices stay in cache, and its whole-array steps are long enough to hide their calls.
 _SLABS_PER_TILE = 4
@@ -34,7 +32,7 @@ def _room_for(like: Array, count: int, bk: Backend) -> Array:
     return bk.empty((*like.shape[:-1], count), like.dtype)
 
 
-def map_slabs(
+def map_slabs[Record](
     function: Callable[[Selection], Record],
     classes: Sequence[Selection],
     elements_each: int | Callable[[Selection], int],
@@ -61,7 +59,7 @@ def map_slabs(
     return collect(function, slabs, places, bk)
 
 
-def collect(
+def collect[Record](
     function: Callable[[Any], Record],
     slabs: Sequence[Any],
     places: Sequence[Selection],

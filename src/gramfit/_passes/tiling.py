@@ -1,14 +1,12 @@
 """Passes over the rows: tile by tile, in threads where the backend has them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from gramfit._devices import stop_if_abandoned
 from gramfit._passes.records import as_index, join, join_classes, map_fields
 from gramfit._passes.rows import LONG_SUBSET, Rows, Tile, count_rows
 from gramfit._types import Array
-
-Record = TypeVar("Record")
 
 # A product with many targets needs this many of them, and of rows, to run at full speed.
 _TARGETS_PER_TILE = 512
@@ -61,12 +59,14 @@ def tile_grid(
     return _runs(rows.n_problems, n_problems), _runs(rows.n_rows, tile_rows)
 
 
-def add_records(a: Record, b: Record) -> Record:
+def add_records[Record](a: Record, b: Record) -> Record:
     """Add two records field by field."""
     return map_fields(lambda u, v: u + v, a, b)
 
 
-def fold_pairwise(items: Iterable[Record], combine: Callable[[Record, Record], Record]) -> Record:
+def fold_pairwise[Record](
+    items: Iterable[Record], combine: Callable[[Record, Record], Record]
+) -> Record:
     """Combine items as a balanced tree, so that rounding errors grow with the logarithm."""
     pending: list[Record] = []
     for position, item in enumerate(items, start=1):
@@ -79,7 +79,7 @@ def fold_pairwise(items: Iterable[Record], combine: Callable[[Record, Record], R
     return pending[0]
 
 
-def _visitor(
+def _visitor[Record](
     rows: Rows, function: Callable[[Tile, range, range], Record]
 ) -> Callable[[range, range], Record]:
     if rows.progress:
@@ -95,7 +95,7 @@ def _visitor(
     return visit
 
 
-def reduce_tiles(
+def reduce_tiles[Record](
     rows: Rows,
     grid: tuple[Sequence[range], Sequence[range]],
     function: Callable[[Tile, range], Record],
@@ -143,7 +143,7 @@ def reduce_tiles(
     return join(parts, [len(run) for run in problem_runs], bk, same_if_shared=rows.subsets is None)
 
 
-def over_uploads(
+def over_uploads[Record](
     rows: Rows, function: Callable[[Rows, range], Record], *, min_rows: int = 1
 ) -> Record:
     """Copy each tile to the device, compute a record of its rows, and add these along the rows."""

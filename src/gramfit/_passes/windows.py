@@ -5,7 +5,7 @@ the next, so its sums are two running totals, and nothing is ever subtracted.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from gramfit._passes.records import map_fields
 from gramfit._passes.rows import Rows, Subsets, Tile
 from gramfit._passes.slabs import collect
 from gramfit._types import Array, Indices, Selection
-
-Record = TypeVar("Record")
 
 # What a slab knows of its design takes this many values for each row, however small a target is.
 _LEAST_VALUES_PER_ROW = 32
@@ -33,7 +31,7 @@ class Blocks(NamedTuple):
     """Whether the block before is of the same group."""
     length: int
 
-    def before(self) -> "Blocks":
+    def before(self) -> Blocks:
         """Return the block before each that has one."""
         return self._replace(starts=self.starts[self.follows] - self.length)
 
@@ -143,7 +141,7 @@ def in_windows(rows: Rows, windows: Windows, ids: Indices) -> Rows:
     return rows.select(problems).in_subsets(windows.ending_on(ends))
 
 
-def flattened(record: Record, n_problems: int, bk: Backend) -> Record:
+def flattened[Record](record: Record, n_problems: int, bk: Backend) -> Record:
     """Join the last two axes of each field, which are (problems or 1, windows)."""
 
     def flat(part: Array) -> Array:
@@ -155,7 +153,7 @@ def flattened(record: Record, n_problems: int, bk: Backend) -> Record:
     return map_fields(flat, record)
 
 
-def over_windows(
+def over_windows[Record](
     rows: Rows, windows: Windows, each: int, function: Callable[[range, Blocks], Record]
 ) -> Record:
     """Make a record of every window of every problem. Each needs `each` values of memory."""

@@ -33,6 +33,8 @@ from gramfit._solvers.tolerances import Goal
 from gramfit._solvers.triangular import solve_as_given, solve_by_elimination
 from gramfit._solvers.wide import (
     is_wide,
+    may_repeat_few_rows,
+    repeats_few_rows,
     rows_as_factor,
     solve_dual,
     solve_least_norm,
@@ -330,6 +332,12 @@ def solve(task: Task) -> Solution:
         # Neither these solvers nor a constant's sums would show NaN in the features.
         check_finite(task.rows)
     solution = escalate(task, ON_FEW_ROWS if wide else ON_ROWS, to_the_end=not wide)
+    suspects = may_repeat_few_rows(solution, task.basis, task.bk).tolist()
+    if ids := [k for k in suspects if repeats_few_rows(task.select(range(k, k + 1)))]:
+        again = _least_norm(
+            task.select(wide_ids := np.array(ids)), pick(solution, wide_ids, task.bk)
+        )
+        solution = patch(solution, wide_ids, again, task.n_problems, task.bk)
     return mark_unrepresentable(solution._replace(pending=None), task.basis, task.bk)
 
 

@@ -35,6 +35,7 @@ from gramfit._sums.factor import Factor
 from gramfit._sums.finite import check_finite
 from gramfit._sums.merging import merge
 from gramfit._sums.nodes import surplus_powers
+from gramfit._sums.scaling import Scaling
 from gramfit._sums.sliding import Sums, as_moments, running_error, window_sums
 from gramfit._sums.sliding_targets import SharedWindows
 from gramfit._types import Array, Indices, Selection
@@ -75,18 +76,39 @@ def _constant_features(sums: Sums, least: Array, *, basis: Basis, bk: Backend) -
     return is_constant & (moments.n_obs >= least)
 
 
+def _as_z_scores(scaling: Scaling, gram: Array, basis: Basis, bk: Backend) -> Scaling:
+    """Return the same working units, as if the user's features had been z-scored.
+
+    A ridge penalizes the user's coefficients, so this changes the penalty and nothing else.
+    """
+    xp, features = bk.xp, (slice(1, 1 + basis.n_features), slice(None))
+    means = gram[0, ...][features] / gram[0, 0, :]
+    variances = diagonal(gram, xp)[features] / gram[0, 0, :] - means * means
+    deviations = xp.where(variances > 0, xp.sqrt(variances), 1.0)
+    return scaling._replace(center=-means / deviations, scale=1 / deviations)
+
+
 @fusable
 def _from_sums(
-    sums: Sums, dependent: Array, min_obs: Array, *given: Any, bk: Backend, **settings: Any
+    sums: Sums,
+    dependent: Array,
+    min_obs: Array,
+    *given: Any,
+    standardized: bool,
+    bk: Backend,
+    **settings: Any,
 ) -> Solution:
     moments, scaling, logs = as_moments(sums, settings["basis"], bk)
+    units = _as_z_scores(scaling, moments.gram, settings["basis"], bk) if standardized else scaling
     solution = solve_normal(
-        moments, Choice(scaling, dependent), *given, guessed=True, bk=bk, **settings
+        moments, Choice(units, dependent), *given, guessed=True, bk=bk, **settings
     )
-    return mark_empty(solution._replace(log_weights=logs), bk, min_obs)
+    return mark_empty(solution._replace(scaling=scaling, log_weights=logs), bk, min_obs)
 
 
-def _window_solver(task: Task, windows: Windows, min_obs: int) -> Callable[[Sums], Solution]:
+def _window_solver(
+    task: Task, windows: Windows, min_obs: int, standardized: bool = False
+) -> Callable[[Sums], Solution]:
     """Return a function that solves windows, given their sums."""
     bk, xp, basis, error = task.bk, task.bk.xp, task.basis, running_error(windows.length)
     squares_may_vanish = functools.cache(lambda: _holds_tiny_values(task.rows))
@@ -98,13 +120,13 @@ def _window_solver(task: Task, windows: Windows, min_obs: int) -> Callable[[Sums
         if bk.any_true(is_constant) and not squares_may_vanish():
             dependent = surplus_powers(xp.where(is_constant, bk.constant(1.0), xp.inf), basis, bk)
         given = sums, dependent, least[0, :], task.ridge, task.rounding, error
-        return _from_sums(*given, basis=basis, goal=task.goal, bk=bk)
+        return _from_sums(*given, standardized=standardized, basis=basis, goal=task.goal, bk=bk)
 
     return solved
 
 
-def _each_alone(task: Task, windows: Windows, min_obs: int) -> Solution:
-    bk, basis, solved = task.bk, task.basis, _window_solver(task, windows, min_obs)
+def _each_alone(task: Task, windows: Windows, min_obs: int, standardized: bool) -> Solution:
+    bk, basis, solved = task.bk, task.basis, _window_solver(task, windows, min_obs, standardized)
 
     def slab(problems: range, blocks: Blocks) -> Solution:
         sums = window_sums(task.rows, problems, blocks, basis)
@@ -262,12 +284,16 @@ def _window_counts(rows: Rows, windows: Windows) -> tuple[Array, Array]:
 def _solved(task: Task, windows: Windows, design: Design, min_obs: int) -> Solution:
     bk, rows, count = task.bk, task.rows, task.n_problems * task.rows.n_rows
     is_shared = rows.n_problems > 1 and rows.shares_design and task.ridge is None
-    solution = (_on_one_design if is_shared else _each_alone)(task, windows, min_obs)
+    if is_shared:
+        solution = _on_one_design(task, windows, min_obs)
+    else:
+        solution = _each_alone(task, windows, min_obs, design.standardized)
+    is_direct = design.chosen is None and not design.penalizes_columns
     unsolved = (
-        bk.xp.astype(solution.pending, bk.xp.bool) if design.is_plain else solution.n_obs >= min_obs
+        bk.xp.astype(solution.pending, bk.xp.bool) if is_direct else solution.n_obs >= min_obs
     )
     solution = solution._replace(pending=None)
-    if design.categories and design.is_plain:
+    if design.categories and is_direct:
         empty = find_empty_levels(design, *_window_counts(rows, windows), bk)
         solution = solution if empty is None else pick_repeating(solution, range(count), bk)
         solution = design.finished(solution, empty, task.ridge, bk)

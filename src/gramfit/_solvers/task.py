@@ -1,7 +1,7 @@
 """What a solver is asked to do."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,6 @@ from gramfit._passes.slabs import map_slabs
 from gramfit._solvers.tolerances import Goal
 from gramfit._sums.factor import Factor
 from gramfit._types import Array, Selection
-
-Record = TypeVar("Record")
 
 
 class Task(NamedTuple):
@@ -38,12 +36,12 @@ class Task(NamedTuple):
     """(B,): how many columns are 0 because they are no terms of a problem's own model."""
 
     @classmethod
-    def on_rows(cls, rows: Rows, basis: Basis, ridge: Array | None, rounding: Array) -> "Task":
+    def on_rows(cls, rows: Rows, basis: Basis, ridge: Array | None, rounding: Array) -> Task:
         """Describe a fit of rows that are at hand."""
         used = rounding[: basis.n_features, :]
         return cls(rows.bk, rows.n_problems, basis, ridge, used, Goal.usual(rows.bk), rows)
 
-    def on_factor(self, factor: Factor) -> "Task":
+    def on_factor(self, factor: Factor) -> Task:
         """Return the same task, with the rows reduced to their factor."""
         return self._replace(given_rows=None, factor=factor)
 
@@ -67,7 +65,7 @@ class Task(NamedTuple):
             return self.given_rows.shares_design
         return self.factor is not None and self.factor.upper.shape[-1] == 1
 
-    def select(self, ids: Selection) -> "Task":
+    def select(self, ids: Selection) -> Task:
         """Return the task of some problems, in rising order."""
         if len(ids) == self.n_problems:
             return self
@@ -76,7 +74,7 @@ class Task(NamedTuple):
         rows = self.given_rows and self.given_rows.select(ids)
         return self._replace(n_problems=len(ids), given_rows=rows, **own)
 
-    def in_slabs(self, function: Callable[..., Record], *records: Any) -> Record:
+    def in_slabs[Record](self, function: Callable[..., Record], *records: Any) -> Record:
         """Call `function(task, *records)` on each slab of problems, and join the results."""
         if self.has_one_matrix:
             # All else is no larger than the answer.

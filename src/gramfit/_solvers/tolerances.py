@@ -48,7 +48,7 @@ class Goal(NamedTuple):
     """Whether that factor must be one of monomials."""
 
     @classmethod
-    def usual(cls, bk: Backend) -> "Goal":
+    def usual(cls, bk: Backend) -> Goal:
         """Aim for the contract, as far as the device's floats allow."""
         coef = max(COEFFICIENTS, 64 * bk.eps)
         return cls(coef, max(RSS, 1e3 * bk.eps), max(INVERSE, coef))

@@ -4,12 +4,16 @@ The order of the terms means nothing there, so with no ridge the answer is the o
 That norm is of the terms of the centred features, each centred and scaled to unit length.
 """
 
+import numpy as np
+
 from gramfit._basis.origin import shift_coefficients, shift_terms
 from gramfit._basis.polynomials import per_term
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
+from gramfit._passes.hashing import row_keys
 from gramfit._passes.records import padded
 from gramfit._passes.rows import Tile, count_rows
+from gramfit._passes.tiling import tile_grid
 from gramfit._solvers.estimates import inflation
 from gramfit._solvers.noise import TYPICAL, Noise, noise_of
 from gramfit._solvers.solution import Solution, Stage, all_ok, code, mark_empty, recode, solve_with
@@ -29,7 +33,7 @@ from gramfit._sums.factor import Factor
 from gramfit._sums.qr import orthonormalize
 from gramfit._sums.resolution import resolution_of
 from gramfit._sums.scaling import Scaling, across_levels
-from gramfit._types import Array
+from gramfit._types import Array, Indices
 from gramfit.kernels._algebra import (
     apply,
     apply_transposed,
@@ -67,6 +71,30 @@ def wide_ones_passed_on(solution: Solution, task: Task) -> Solution:
     wide = (solution.n_obs > 0) & (bk.floats(solution.n_obs) < size) & (size > FEWEST_WIDE_TERMS)
     wide = wide if task.ridge is None else wide & (task.ridge == 0)
     return solution._replace(pending=recode(solution.pending, wide, Stage.LEAST_NORM, bk))
+
+
+def may_repeat_few_rows(solution: Solution, basis: Basis, bk: Backend) -> Indices:
+    """Return a large model's exact fits that dropped terms, as those of few distinct rows do."""
+    if basis.size <= FEWEST_WIDE_TERMS or solution.dropped is None:
+        return np.empty(0, np.intp)
+    is_exact = solution.rss <= COEFFICIENTS * solution.tss
+    return bk.read_nonzero(bk.xp.any(solution.dropped, axis=0) & is_exact)[0]
+
+
+def repeats_few_rows(task: Task) -> bool:
+    """Tell whether one problem has fewer distinct rows than a large model's terms.
+
+    A row that is given twice must count as one of twice the weight, so such a problem is wide.
+    """
+    bk, rows, keys = task.bk, task.rows, np.empty(0, np.uint64)
+    size = task.basis.size - (0 if task.n_masked is None else bk.to_numpy(task.n_masked)[0])
+    for run in tile_grid(rows, 8 * task.basis.size)[1]:
+        tile = rows.read(range(1), run)
+        found = row_keys(tile._replace(w=None), bk.full((1,), 0.0), bk)
+        keys = np.union1d(keys, found if tile.w is None else found[bk.to_numpy(tile.w) != 0])
+        if len(keys) >= size:
+            return False
+    return bool(size > FEWEST_WIDE_TERMS)
 
 
 @compiled

@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -34,10 +34,8 @@ from gramfit._sums.rounding import SummationError
 from gramfit._types import Array, Indices, Selection
 from gramfit.kernels._algebra import apply_transposed, outer_over_rows, sum_squares
 
-Record = TypeVar("Record")
 
-
-def _all_but_each(
+def _all_but_each[Record](
     record: Record, count: int, merged: Callable[[Record, Record], Record], bk: Backend
 ) -> Record:
     """Merge, for each of 2 problems or more, all the others. Nothing is ever subtracted."""
@@ -201,7 +199,7 @@ class FoldFitter:
     def _rows_of(self, pieces_of: Callable[[int], Indices], folds: Indices) -> Rows:
         """Return one problem for each entry of `folds`, with the rows of that fold's set."""
         wanted, places = np.unique(folds, return_inverse=True)
-        rows = [self._folds.rows_of(pieces_of(fold)) for fold in wanted]
+        rows = [self._folds.rows_of(pieces_of(fold)) for fold in wanted.tolist()]
         counts = np.array([*map(len, rows)])
         subsets = Subsets(
             np.concatenate(rows), (np.cumsum(counts) - counts)[places], counts[places]

@@ -46,7 +46,7 @@ class Grid(NamedTuple):
     @classmethod
     def of(
         cls, options: ModelOptions, degrees: Iterable[int] | None, ridges: Any, schema: Schema
-    ) -> "Grid":
+    ) -> Grid:
         """List the models for some degrees. With chosen terms, None stands for all of them."""
         options = options._replace(ridge=ridges if ridges.any() else None)
         if options.terms is None:

@@ -62,7 +62,7 @@ class Absorbed:
         self.rows = rows._replace(x=View(category.rest, range(1)))
 
     @classmethod
-    def of(cls, rows: Rows, basis: Basis, *, with_gaps: bool = False) -> "Absorbed | None":
+    def of(cls, rows: Rows, basis: Basis, *, with_gaps: bool = False) -> Absorbed | None:
         """Split off the largest category, if that pays. A gap in it must be one to leave out."""
         is_plain = (
             rows.subsets is None and rows.shuffle is None and rows.step == 1 and basis.n_features

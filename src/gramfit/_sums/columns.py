@@ -27,7 +27,7 @@ class Range(NamedTuple):
     high: Array
 
     @classmethod
-    def of(cls, values: Array, w: Array | None, bk: Backend) -> "Range":
+    def of(cls, values: Array, w: Array | None, bk: Backend) -> Range:
         """Measure a tile's values (..., B, m), given its weights."""
         xp = bk.xp
         low = high = values = bk.floats(values)
@@ -35,7 +35,7 @@ class Range(NamedTuple):
             low, high = xp.where(w != 0, values, xp.inf), xp.where(w != 0, values, -xp.inf)
         return cls(xp.min(low, axis=-1), xp.max(high, axis=-1))
 
-    def united(self, other: "Range", xp: Namespace) -> "Range":
+    def united(self, other: Range, xp: Namespace) -> Range:
         """Return the range of both."""
         return Range(xp.minimum(self.low, other.low), xp.maximum(self.high, other.high))
 

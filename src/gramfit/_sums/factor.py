@@ -61,7 +61,7 @@ class Factor(NamedTuple):
         norms = safe_norm(self.upper, xp)
         return norms if self.sizes is None else xp.maximum(norms, self.sizes)
 
-    def where_seen(self, seen: Array, xp: Namespace) -> "Factor":
+    def where_seen(self, seen: Array, xp: Namespace) -> Factor:
         """Return the factor with no rows in the problems that are not `seen` (B,)."""
         sums = self._replace(scaling=None, resolution=None)  # type: ignore[arg-type]
         sums = map_fields(lambda a: xp.where(seen, a, xp.zeros_like(a)), sums)

@@ -27,7 +27,7 @@ class Resolution(NamedTuple):
     lightest: Array
     """(B,): the root of the least weight."""
 
-    def where_seen(self, seen: Array, xp: Namespace) -> "Resolution":
+    def where_seen(self, seen: Array, xp: Namespace) -> Resolution:
         """Return that of no rows in the problems that are not `seen` (B,)."""
 
         def lows(values: Array) -> Array:
@@ -36,7 +36,7 @@ class Resolution(NamedTuple):
         x, y = (Range(lows(extent.low), -lows(-extent.high)) for extent in (self.x, self.y))
         return Resolution(x, y, lows(self.detail), lows(self.lightest))
 
-    def united(self, other: "Resolution", xp: Namespace) -> "Resolution":
+    def united(self, other: Resolution, xp: Namespace) -> Resolution:
         """Return the resolution of the rows of both."""
         detail = xp.minimum(self.detail, other.detail)
         for ours, theirs in zip(self.x, other.x, strict=True):

@@ -42,7 +42,7 @@ class Scaling(NamedTuple):
         """What the scaled features lack of the user's origin: (features, B)."""
         return self.center if self.scale is None else self.center / self.scale
 
-    def without_cancellation(self, xp: Namespace) -> "Scaling":
+    def without_cancellation(self, xp: Namespace) -> Scaling:
         """Put every centre and node on the far side of the origin, where all contributions add."""
         mixing, nodes = self.shape.mixing, self.shape.nodes
         shape = self.shape._replace(
@@ -51,7 +51,7 @@ class Scaling(NamedTuple):
         )
         return self._replace(center=-xp.abs(self.center), shape=shape)
 
-    def units(self, bk: Backend) -> "Units":
+    def units(self, bk: Backend) -> Units:
         """Return the scales, with those that are absent spelled out."""
         one = bk.full((1,), 1.0)
         return Units(

@@ -6,13 +6,10 @@ make the Gram matrix, a step no longer reads the rows.
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 from gramfit._devices import Namespace, namespace_of
 from gramfit._types import Array
 from gramfit.kernels._algebra import matvec
-
-Gradient = TypeVar("Gradient")
 
 
 def descend(A: Array, y: Array, beta: Array, rate: Array, steps: int) -> tuple[Array, Array]:
@@ -60,7 +57,7 @@ def descend(A: Array, y: Array, beta: Array, rate: Array, steps: int) -> tuple[A
     return beta + move, xp.moveaxis(xp.stack(changes) / 2 + at_start, 0, -1)
 
 
-def iterate(
+def iterate[Gradient](
     gradient_at: Callable[[Array], Gradient], step_for: Callable[[Gradient], Array], beta: Array
 ) -> Iterator[tuple[Array, Gradient]]:
     """Descend from `beta` without end, yielding each new beta and the gradient there.

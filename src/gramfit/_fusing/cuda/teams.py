@@ -272,5 +272,10 @@ class TeamKernel:
             *unrolled(f"for (int turn = 0; turn < {teams.n_turns}; turn++)", each_turn, 1),
         ]
         if finishing:
-            lines += ["__syncthreads()", *finding, *map(declared, held, held.values()), *finishing]
+            lines += [
+                "__syncthreads()",
+                *finding,
+                *map(declared, held, held.values(), strict=True),
+                *finishing,
+            ]
         return Body(lines, teams.n_threads, n_staged + len(held) * n_items)

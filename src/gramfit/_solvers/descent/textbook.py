@@ -80,7 +80,7 @@ class _Costs(NamedTuple):
     outside: Array
 
     @classmethod
-    def of(cls, factor: Factor, bk: Backend) -> "_Costs":
+    def of(cls, factor: Factor, bk: Backend) -> _Costs:
         units = factor.scaling.units(bk)
         y_unit = units.y * units.w
         return cls(
