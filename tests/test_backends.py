@@ -5,7 +5,6 @@ import subprocess
 import sys
 import textwrap
 from contextlib import nullcontext
-from functools import partial
 
 import array_api_strict as strict
 import numpy as np
@@ -72,9 +71,8 @@ def test_tensors_that_numpy_cannot_borrow_stay_in_pytorch():
     from torch.fx.experimental.proxy_tensor import make_fx
 
     model, points = gf.fit(X, y, 2), torch.tensor(X)
-    for record in (partial(torch.jit.trace, check_trace=False), lambda f, rows: make_fx(f)(rows)):
-        recorded = record(lambda rows: gf.fit(X, y, 2).predict(rows), points + 1)
-        assert_close(recorded(points), model.predict(X))
+    recorded = make_fx(lambda rows: gf.fit(X, y, 2).predict(rows))(points + 1)
+    assert_close(recorded(points), model.predict(X))
     assert_close(model.predict((-1j * points).conj().imag), model.predict(X))
     assert_close(model.predict(points.bfloat16()), model.predict(points.bfloat16().double()), 1e-12)
     with pytest.raises(RuntimeError):

@@ -83,7 +83,7 @@ def test_on_every_backend_in_a_batch(xp, case):
 
 def test_a_flag_keeps_its_effect_and_the_dropped_term_is_named():
     table = pd.DataFrame({"flag": 1.0 * FLAG, "x": X[:, 0]})
-    with pytest.warns(gf.FitWarning, match=r"RANK_DEFICIENT.*dropped.*: flag\^2\.$"):
+    with pytest.warns(gf.FitWarning, match=r"RANK_DEFICIENT.*dropped.*: flag\^2\. .*: flag\.$"):
         model = gf.fit(table, 10 * table.flag + table.x, 2)
     assert_close(model.coef, [10, 1, np.nan, 0, 0])
     assert "dropped, and are NaN in `coef`: flag^2" in " ".join(model.summary().split())

@@ -64,7 +64,7 @@ def test_gradcheck(name):
     )
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
 def test_forward_mode_flows_too():
     assert torch.autograd.gradcheck(
         FLOWS["weighted ridge"], tracked(X, y, W), check_forward_ad=True, fast_mode=True
@@ -146,3 +146,37 @@ def test_the_gradient_by_the_weights_alone_and_at_zero(degree):
     residuals = x**3 - A @ inverse @ (A.T * w) @ x**3
     assert_close(weights.grad, (inverse @ A.T)[1:].sum(axis=0) * residuals)
     gf.fit(x, x, degree).score(x, x**3, weights=weights + 1).backward()
+
+
+def test_a_gap_in_new_rows_has_a_gradient_of_zero():
+    x, (target,) = FIXED[:, 0] + GAPS, tracked(y)
+    is_known = ~x.isnan()
+    gf.fit(x, target, 2, missing="omit").predict(x)[is_known].sum().backward()
+    assert_close(target.grad.numpy(), is_known.double().numpy())
+
+
+def test_a_problem_with_no_rows_spoils_no_gradient():
+    (x,) = tracked(X[:, 0])
+    targets = torch.stack([torch.tensor(y), torch.full((14,), torch.nan)])
+    model = gf.fit(FIXED[:, 0], targets, missing="omit")
+    model.predict(x)[0].sum().backward()
+    assert_close(x.grad.numpy(), np.full(14, float(model.coef[0, 0])))
+
+
+def test_a_gap_spoils_no_gradient_of_a_scaler():
+    (values,) = tracked(X)
+    gf.fit_scaler(values).transform(FIXED + GAPS[:, None])[GAPS == 0].sum().backward()
+    assert values.grad.isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+@pytest.mark.parametrize("transform", ["grad", "vmap", "jacrev", "jacfwd"])
+def test_torch_func_is_refused_with_the_way_out(transform):
+    targets = torch.tensor(y[None] if transform == "vmap" else y)
+    with pytest.raises(TypeError, match=r"torch\.func.*`gramfit.kernels`"):
+        getattr(torch.func, transform)(lambda b: gf.fit(FIXED, b).coef.sum())(targets)
+    found = getattr(torch.func, transform)(
+        lambda b: gf.kernels.solve_normal_equations(FIXED, b).sum()
+    )
+    row = np.linalg.pinv(X).sum(axis=0)
+    assert_close(found(targets).numpy(), row @ y[:, None] if transform == "vmap" else row)

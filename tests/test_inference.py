@@ -16,7 +16,9 @@ def test_agrees_with_statsmodels(xp, intercept):
     w = np.random.default_rng(1).uniform(0.5, 30, (2, 60))
     model = gf.fit(xp.asarray(X), xp.asarray(y), 2, weights=xp.asarray(w), intercept=intercept)
     new = xp.asarray(X[0, :7])
-    bands = {kind: model.predict_interval(new, 0.9, kind) for kind in ("observation", "mean")}
+    bands = {
+        kind: model.predict_interval(new, 0.9, kind, weights=1) for kind in ("observation", "mean")
+    }
     for i in range(2):
         peer = sm.WLS(y[i], terms(X[i], 2)[:, int(not intercept) :], weights=w[i]).fit()
         assert_allclose(xp.host(model.stderr)[i], peer.bse[-5:], rtol=1e-9)

@@ -174,8 +174,7 @@ def test_each_route_gives_the_fit_of_its_rows_alone(seed, tmp_path):
         return
     assert model.dof == expected.dof
     low, high = model.predict_interval(points[known], kind="mean")
-    law = stats.t(expected.dof) if case.errors == "classic" else stats.norm
-    half = law.ppf(0.975) * np.sqrt(expected.variances[case.errors][known])
+    half = stats.t(expected.dof).ppf(0.975) * np.sqrt(expected.variances[case.errors][known])
     assert_allclose((high - low) / 2, half, rtol=1e-5, atol=1e-6)
 
 

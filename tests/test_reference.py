@@ -137,7 +137,9 @@ def test_inference_on_a_real_table(data, weighted):
     assert_allclose(model.pvalues, peer.pvalues[1:], rtol=1e-7)
     assert_allclose(model.conf_int(), peer.conf_int()[1:], rtol=1e-7)
     bands = peer.get_prediction(homes, weights=1.0)
-    assert_allclose(np.stack(model.predict_interval(homes), 1), bands.conf_int(obs=True), rtol=1e-7)
+    assert_allclose(
+        np.stack(model.predict_interval(homes, weights=1), 1), bands.conf_int(obs=True), rtol=1e-7
+    )
 
 
 @pytest.mark.parametrize("degree", range(1, 9))

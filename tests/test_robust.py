@@ -119,7 +119,8 @@ def test_what_is_refused(call, problem):
 
 def test_counts_that_are_mostly_zero():
     x, y = np.arange(200.0), np.random.default_rng(0).poisson(0.2, (60, 200))
-    clipped, huber = (gf.fit(x, y, 2, loss=loss) for loss in (gf.Clip(), gf.Huber()))
+    with pytest.warns(gf.FitWarning, match="all the variation in `y`"):
+        clipped, huber = (gf.fit(x, y, 2, loss=loss) for loss in (gf.Clip(), gf.Huber()))
     assert_array_equal(clipped.n_obs + clipped.outliers(x, y).sum(axis=1), 200)
     assert_array_equal(huber.outliers(x, y), y > 0)
 

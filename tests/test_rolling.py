@@ -119,7 +119,7 @@ def test_frames_and_cubes_keep_their_labels():
     assert np.isnan(model.forecast(frame)[12]).all()
     assert (model.status[:, 7:] == gf.Status.OK).all()
     assert_close(answer(model["b"][29])[:2], answer(gf.fit(frame.x[22:], frame.b[22:])))
-    assert list(model.table())[:3] == ["target", "row", "term"]
+    assert list(model.table())[:4] == ["target", "row", "index", "term"]
     cube = xr.DataArray(y.T, {"time": np.arange(30) * 2.0, "site": [5, 6]})
     trend = gf.rolling(cube.time, cube, 8)
     assert trend.coef.dims == ("site", "time", "term")

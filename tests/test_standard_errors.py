@@ -29,12 +29,16 @@ def peer(kind, design, y, w, labels):
     norms = np.linalg.norm(design[seen], axis=0)
     model = sm.WLS(y[seen], design[seen] / norms, w[seen])
     if kind == "cluster":
-        fit = model.fit(cov_type="cluster", cov_kwds={"groups": pd.factorize(labels[seen])[0]})
+        groups = {"groups": pd.factorize(labels[seen])[0]}
+        fit = model.fit(cov_type="cluster", cov_kwds=groups, use_t=True)
     elif kind == "lags":
         rows = np.where(seen[:, None], np.c_[y, design / norms] * np.sqrt(w)[:, None], 0)
-        fit = sm.OLS(rows[:, 0], rows[:, 1:]).fit(cov_type="HAC", cov_kwds={"maxlags": 4})
+        padded = sm.OLS(rows[:, 0], rows[:, 1:])
+        padded.df_resid = model.df_resid
+        fit = padded.fit(cov_type="HAC", cov_kwds={"maxlags": 4}, use_t=True)
     else:
-        fit = model.fit(cov_type={"classic": "nonrobust", "known": "fixed scale"}.get(kind, kind))
+        name = {"classic": "nonrobust", "known": "fixed scale"}.get(kind, kind)
+        fit = model.fit(cov_type=name, use_t=kind != "known")
     return fit, model.fit(), norms, seen
 
 
@@ -64,8 +68,7 @@ def assert_agrees(model, kind, design, y, w, labels):
     assert_allclose(to_numpy(statistic), joint.fvalue, rtol=1e-8)
     if kind == "known":
         joint = fit.wald_test(np.eye(len(norms))[1:3], use_f=False, scalar=True)
-    if kind != "lags" or fit.nobs == plain.nobs:
-        assert_allclose(to_numpy(pvalue), joint.pvalue, rtol=1e-6, atol=1e-12)
+    assert_allclose(to_numpy(pvalue), joint.pvalue, rtol=1e-6, atol=1e-12)
 
 
 def uneven(n_rows=150, batch=()):
@@ -242,7 +245,7 @@ def test_a_singular_covariance_gives_no_test():
     for errors in ("HC1", "HC2", gf.Cluster(frame.c)):
         model = gf.fit(frame, y, errors=errors)
         assert np.isnan(model.test("c")).all()
-        assert "The residuals say nothing" in model.summary()
+        assert "The residuals cannot estimate" in model.summary()
         assert_allclose(model.test(0)[0], (model.coef[0] / model.stderr[0]) ** 2)
 
 

@@ -88,14 +88,15 @@ def test_parts_by_label(sales):
     assert_close(model[1, 3].predict(rows), alone.predict(rows))
     assert model["b"][1:3].groups["town"].tolist() == ["u", "v"]
     by_number = gf.fit(frame.a, frame.b, groups=np.arange(120) % 3 + 1)
-    assert by_number[1].coef == by_number.coef[0]
+    assert by_number.loc[1].coef == by_number.coef[0]
     with pytest.raises(KeyError):
         by_number[0]
 
 
 def test_a_summary_folds_levels_before_it_hides_terms(sales):
     frame = pd.DataFrame(sales).assign(street=pd.Categorical(np.arange(120) % 70))
-    model = gf.fit(frame[["street", "a", "b"]], frame.price, 2, errors="HC1")
+    with pytest.warns(gf.FitWarning, match="cannot estimate"):
+        model = gf.fit(frame[["street", "a", "b"]], frame.price, 2, errors="HC1")
     text = model.summary()
     assert all(
         part in text for part in ("street (69 terms)", "b^2", "Response price", "Errors HC1")
@@ -141,5 +142,5 @@ def test_an_integer_that_names_another_target_is_refused():
     x = np.arange(5.0)
     model = gf.fit(x, pd.DataFrame({2: 2 * x, 1: x, 0: -x}))
     assert_close([model["2"].coef, model[1].coef], [[2], [1]])
-    with pytest.raises(KeyError, match="both the name"):
+    with pytest.raises(KeyError, match="both the label"):
         model[2]

@@ -17,7 +17,7 @@ class Status(IntEnum):
     NO_DATA
         No rows were left. The coefficients are NaN.
     NOT_CONVERGED
-        Descent missed its tolerance.
+        Descent or Huber's loss missed its tolerance, or clipping left too little to fit.
     INACCURATE
         Rounding may have spoilt the fitted values, or a ridge's coefficients.
     """

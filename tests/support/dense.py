@@ -88,10 +88,12 @@ def fit(model, train, y, w, points):
     is_known = np.abs(at_points @ inverse @ system - at_points).max(axis=1) < 1e-7
     for name in {column for term in model.terms for column in term} & set(CATEGORIES):
         is_known &= points[name].isin(train[name]).to_numpy()
+    is_alone = np.einsum("ij,ji->i", weighted, inverse[:, : len(y)]) > 1 - 1e-9
+    leans = (gains[:, is_alone] ** 2).sum(axis=1) > 1e-14 * (gains**2).sum(axis=1)
     with np.errstate(all="ignore"):
         dof = len(y) - rank
         variances = {
             "classic": (gains**2).sum(axis=1) * (residuals @ residuals) / dof,
-            "HC1": gains**2 @ residuals**2 * len(y) / dof,
+            "HC1": np.where(leans, np.nan, gains**2 @ residuals**2 * len(y) / dof),
         }
     return Fit(np.where(is_known, gains @ (y * root), np.nan), dof, variances)

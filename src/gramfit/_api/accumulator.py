@@ -16,6 +16,7 @@ from gramfit._inputs.frames import as_frame
 from gramfit._inputs.named import arranged
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Known, NoGroupsError, read_problem
+from gramfit._inputs.shapes import Layout
 from gramfit._model.model import Model, announced
 from gramfit._streams.partial import Partial, merge_parts
 from gramfit._types import Data
@@ -122,7 +123,7 @@ class Accumulator:
             known = Known(schema, True, part.groups, part.targets, part.response)
             # Earlier chunks have shown where the rows are, should this one be square.
             is_batch = len(part.batch) > (part.groups is not None)
-            if axis is None and is_batch and part.layout == (None, False) and not is_labelled(y):
+            if axis is None and is_batch and part.layout == Layout() and not is_labelled(y):
                 axis = (self._dims and self._dims.layout.axis) or -1
         X, y, weights, groups, axis, dims = arranged(
             X, y, weights, groups, axis, self._dims, known.schema

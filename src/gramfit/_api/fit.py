@@ -17,7 +17,8 @@ from gramfit._solvers.descent.solver import GradientDescent
 from gramfit._solvers.losses import Clip, Huber, Loss
 from gramfit._solvers.sandwich import score_products
 from gramfit._streams.partitions import Partitions
-from gramfit._types import Array, Data
+from gramfit._sums.scores import ScoreSums
+from gramfit._types import Data
 
 
 def _check_loss(loss: Any, errors: str) -> None:
@@ -161,7 +162,7 @@ def fit(
     if isinstance(loss, Huber):
         return announced(fitted._replace(errors="Huber").with_dims(dims))
 
-    def products(bk: Backend) -> tuple[Array, Array | None]:
+    def products(bk: Backend) -> ScoreSums:
         return score_products(problem.rows._replace(bk=bk), fitted.solution, fitted.basis, kind)
 
     return announced(with_errors(fitted, errors, products).with_dims(dims))

@@ -26,7 +26,7 @@ from gramfit._solvers.task import Task
 from gramfit._solvers.wide import may_repeat_few_rows
 from gramfit._streams.partial import Partial
 from gramfit._sums.columns import sum_log_weights
-from gramfit._types import Array
+from gramfit._sums.scores import ScoreSums
 
 # Work on fewer values than this needs neither buffers nor a say in threads.
 _TINY = 2**12
@@ -109,15 +109,13 @@ def fit_partial(part: Partial, options: ModelOptions, at_hand: Problem | None = 
     return as_fitted(part._replace(batch=batch), bk, solution, design.basis, options)
 
 
-def with_errors(
-    fitted: Fitted, errors: Errors, products: Callable[[Backend], tuple[Array, Array | None]]
-) -> Fitted:
+def with_errors(fitted: Fitted, errors: Errors, products: Callable[[Backend], ScoreSums]) -> Fitted:
     """Give a fit its kind of errors. `products` makes the second pass, if they need one."""
     kind, solution = describe_errors(errors), fitted.solution
     if kind not in PLAIN_ERRORS and not fitted.bk.tracks_gradient:
         solution = run_within_memory(
             fitted.bk,
-            lambda bk: with_sandwich(solution, *products(bk), kind, bk),
+            lambda bk: with_sandwich(solution, products(bk), kind, bk),
             fitted.basis.size,
         )
     return fitted._replace(solution=solution, errors=kind)

@@ -16,6 +16,8 @@ from gramfit._inputs.limits import check_matrices
 from gramfit._inputs.named import arranged
 from gramfit._inputs.options import ModelOptions, check_integer
 from gramfit._inputs.problem import Problem, read_problem, rows_in_use
+from gramfit._inputs.row_keys import RowKey, group_keys, index_keys
+from gramfit._inputs.time_order import check_time_order
 from gramfit._model.model import Model, announced
 from gramfit._passes.operand import Operand, View
 from gramfit._passes.records import pick_repeating
@@ -25,14 +27,15 @@ from gramfit._solvers.rolling import solve_windows
 from gramfit._solvers.sandwich import score_products
 from gramfit._solvers.solution import Solution
 from gramfit._solvers.task import Task
-from gramfit._types import Array, Data
+from gramfit._sums.scores import ScoreSums
+from gramfit._types import Data
 
 
-def _in_groups(problem: Problem, groups: Data, *, omit: bool) -> tuple[Rows, Subsets]:
-    """Return the rows, and their groups. Those with no label are a group of absent rows."""
+def _in_groups(problem: Problem, groups: Data, *, omit: bool) -> tuple[Rows, Subsets, list[RowKey]]:
+    """Return the rows, their groups and the groups' keys. Rows with no label are absent."""
     rows, n_rows = problem.rows, problem.rows.n_rows
     if groups is None:
-        return rows, Subsets(None, np.zeros(1, np.intp), np.array([n_rows]))
+        return rows, Subsets(None, np.zeros(1, np.intp), np.array([n_rows])), []
     frame = as_frame("groups", groups)
     check_indexes({**(problem.frames or {}), "groups": frame})
     coded = code_groups(groups, frame, (n_rows,))
@@ -42,7 +45,7 @@ def _in_groups(problem: Problem, groups: Data, *, omit: bool) -> tuple[Rows, Sub
         unlabelled = View(Operand("groups", coded.codes < 0, HOST), range(1))
         rows = rows._replace(masks=(*rows.masks, unlabelled))
     count = len(coded.labels) + coded.has_gaps
-    return rows, subsets_by_code(coded.codes % count, count)
+    return rows, subsets_by_code(coded.codes % count, count), group_keys(coded, frame)
 
 
 def rolling(
@@ -73,7 +76,7 @@ def rolling(
     X : array or frame, shape (..., rows, features)
     y : array or frame, shape (..., rows)
     window : int or None
-        The number of rows, gaps included. None takes all the rows so far.
+        The number of rows, gaps included. It cannot be a duration. None takes all the rows so far.
     degree : int, default 1
     min_obs : int, optional
         A window with fewer rows that count is `Status.NO_DATA`, with no warning. The default is
@@ -119,7 +122,8 @@ def rolling(
         terms=options.terms,
         backend=backend,
     )
-    rows, segments = _in_groups(problem, groups, omit=options.omit)
+    rows, segments, keys = _in_groups(problem, groups, omit=options.omit)
+    check_time_order(problem._replace(rows=rows), segments, "`rolling`", may_fall=False)
     design = options.design(problem.schema)
     basis, count = design.basis, rows.n_problems * rows.n_rows
     windows = Windows(segments, min(window or count, rows.n_rows))
@@ -138,12 +142,15 @@ def rolling(
 
     solution = run_within_memory(rows.bk, job, basis.size, refuse_gradient="`rolling`")
     fitted = as_fitted(problem, rows.bk, solution, basis, options._replace(min_obs=1))
-    fitted = fitted._replace(previous=windows.previous())
+    keys = index_keys(problem.frames or {}) + keys
+    fitted = fitted._replace(previous=windows.previous(), row_keys=tuple(keys))
     fitted = fitted if errors in PLAIN_ERRORS else fitted.whole()
 
-    def products(bk: Backend) -> tuple[Array, Array | None]:
+    def products(bk: Backend) -> ScoreSums:
         each = in_windows(rows._replace(bk=bk), windows, np.arange(count))
-        return score_products(each, fitted.solution, basis, score_kind(errors, problem))
+        return score_products(
+            each, fitted.solution, basis, score_kind(errors, problem._replace(times=None))
+        )
 
     dims = dims and dims.rolling(coords_of(given_y, [dims.rows]))
     return announced(with_errors(fitted, errors, products).with_dims(dims))

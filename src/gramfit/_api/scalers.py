@@ -89,7 +89,12 @@ def _rescaled(rows: Rows, statistics: Any, *, inverse: bool, dtype: Any, order: 
     bk, n_columns = rows.bk, rows.x.operand.n_features
 
     def fill(tile: Tile, problems: range, _: range, out: Array) -> Array:
-        return _rescale(tile.x, out, *pick(statistics, problems, bk), inverse=inverse, bk=bk)
+        own = pick(statistics, problems, bk)
+        if not bk.tracks_gradient:
+            return _rescale(tile.x, out, *own, inverse=inverse, bk=bk)
+        # Otherwise 0 times NaN would spoil the gradient of the statistics.
+        x = bk.xp.where(is_gap := bk.xp.isnan(tile.x), 0.0, tile.x)
+        return bk.xp.where(is_gap, float("nan"), _rescale(x, out, *own, inverse=inverse, bk=bk))
 
     return fill_tiles(rows, tile_grid(rows, n_columns), fill, n_columns, dtype, order)
 

@@ -21,7 +21,7 @@ def no_gradient(what: str) -> TypeError:
     """Word the error for something that would lose a gradient."""
     return TypeError(
         f"No gradient can flow through {what}. Call `.detach()` on tensors first, call it outside "
-        "jax.jit, jax.vmap and jax.grad, or use `gramfit.kernels`."
+        "torch.func, jax.jit, jax.vmap and jax.grad, or use `gramfit.kernels`."
     )
 
 

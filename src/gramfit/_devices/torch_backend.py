@@ -113,6 +113,8 @@ class TorchBackend(IndexedBackend):
         return target.permute(back)
 
     def to_numpy(self, array: Array) -> Any:
+        if torch.func.debug_unwrap(array := array.detach(), recurse=False) is not array:
+            raise no_gradient("a call that reads values, under `torch.func`")
         return (array.float() if array.dtype == torch.bfloat16 else array).numpy(force=True)
 
     def adopted(self, array: Array) -> Array:

@@ -10,7 +10,8 @@ from gramfit._inputs.groups import code_groups, on_host
 from gramfit._inputs.labels import code_array, subsets_by_code
 from gramfit._inputs.options import check_integer
 from gramfit._inputs.problem import Problem, rows_in_use
-from gramfit._sums.scores import Cells
+from gramfit._inputs.time_order import check_time_order
+from gramfit._sums.clusters import Cells
 from gramfit._types import Data
 
 PLAIN_ERRORS = ("classic", "known")
@@ -126,4 +127,8 @@ def score_kind(errors: Errors, problem: Problem) -> str | int | Cells:
     """Return the argument in the form that the second pass takes."""
     if isinstance(errors, Cluster):
         return cluster_cells(errors, problem)
-    return int(errors.lags) if isinstance(errors, NeweyWest) else errors
+    if not isinstance(errors, NeweyWest):
+        return errors
+    # The estimate is the same for a series that runs backwards.
+    check_time_order(problem, problem.rows.subsets, "`NeweyWest`", may_fall=True)
+    return int(errors.lags)

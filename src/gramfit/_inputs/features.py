@@ -18,11 +18,12 @@ from gramfit._inputs.frames import (
     rows_as_frame,
     subject_of,
 )
-from gramfit._inputs.kinds import check_dates_differ, check_kinds
+from gramfit._inputs.kinds import DATES, check_dates_differ, check_kinds
 from gramfit._inputs.labels import subsets_by_code
 from gramfit._inputs.limits import check_levels
-from gramfit._inputs.named import by_feature_names
+from gramfit._inputs.named import by_feature_names, feature_kinds
 from gramfit._inputs.schema import Column, Schema, ordered
+from gramfit._inputs.shapes import Layout
 from gramfit._inputs.terms import columns_used, parsed
 from gramfit._inputs.text import refuse_untidy
 from gramfit._passes.operand import Columns, FrameOperand, Operand, as_days, column_of
@@ -90,6 +91,13 @@ class Features(NamedTuple):
     table: Table | None = None
     labelled: Any = None
     """X, if it is a DataArray."""
+
+    def paired(self, layout: Layout, n_model_axes: int | None = None) -> Features:
+        """Add axes of length 1 for the targets that each problem of a batch has."""
+        if not layout.target_axes or len(self.values.shape) < 3:
+            return self
+        index = layout.pairing(len(self.values.shape) - 2, n_model_axes)
+        return self._replace(values=self.values.indexed(index))
 
     def operand(self, *, as_codes: bool = False) -> Operand:
         """Return a reader of the features, or of the columns with categories left as codes."""
@@ -189,6 +197,29 @@ class Features(NamedTuple):
         if self.table is None and self.values.source is HOST and array.dtype.kind == "M":
             return tuple((j, array[..., j]) for j in range(array.shape[-1]))
         return self.table.dates if self.table else ()
+
+    def times(self) -> tuple[str, Any] | None:
+        """Return the name and the values (..., rows) of the only column of dates, or None."""
+        found = [j for j, kind in enumerate(self.schema.kinds or ()) if kind.startswith(DATES)]
+        if len(found) != 1 or not self.values.source.same_place(HOST):
+            return None
+        return self.schema.names[found[0]], self._column(found[0])
+
+    def _column(self, j: int) -> Array:
+        array = self.values.array
+        return column_of(array, j) if isinstance(array, Columns) else array[..., j]
+
+    def with_true_flags(self) -> Features:
+        """Stop calling a column boolean if it holds other values than 0 and 1 here."""
+        xp, bk = self.values.source.xp, self.values.source
+
+        def is_boolean(column: Array) -> bool:
+            if column.dtype == xp.bool:
+                return True
+            return not bk.any_true((column != 0) & (column != 1) & (column == column))
+
+        flags = tuple(j for j in self.schema.flags if is_boolean(self._column(j)))
+        return self._replace(schema=self.schema._replace(flags=flags))
 
     def near_origins(self, *, may_move: bool) -> Features:
         """Count dates that lie within a day from that day, so that floats can tell them apart."""
@@ -326,7 +357,7 @@ def read_features(
         n_columns = values.shape[-1]
         flags = tuple(range(n_columns)) if values.array.dtype == values.source.xp.bool else ()
         columns = tuple(map(Column, names)) if names else None
-        own = Schema(n_columns, columns, flags, (values.kind,) * n_columns)
+        own = Schema(n_columns, columns, flags, feature_kinds(X) or (values.kind,) * n_columns)
         schema_used = schema or own.narrowed(columns_used(terms, own.names) if terms else ())
         if schema_used.picked and n_columns == len(schema_used.given):
             values = values.with_columns(schema_used.picked)
@@ -348,7 +379,8 @@ def read_features(
     if n_columns == 0:
         raise ValueError(f"`{name}` has shape {features.given_shape}, so it has no features.")
     if schema and schema.kinds:
-        found = features.table.kinds if features.table else (features.values.kind,) * n_columns
+        found = features.table.kinds if features.table else feature_kinds(X)
+        found = found or (features.values.kind,) * n_columns
         if found != schema.kinds:
             subjects = [subject_of(name, c if schema.columns else "") for c in schema.names]
             check_kinds(subjects, found, schema.kinds)

@@ -47,17 +47,22 @@ def check_matrices(basis: Basis, height: int, count: int) -> None:
     check_memory(basis, each * (_MATRICES_AT_PEAK + count))
 
 
-def check_memory(basis: Basis, n_bytes: int) -> None:
-    """Refuse work whose memory the system would not grant. Asking for it touches none of it."""
-    if n_bytes < _SURELY_GRANTED:
-        return
+def is_granted(n_bytes: int) -> bool:
+    """Tell whether the system would grant this much memory. Asking for it touches none of it."""
     try:
-        np.empty(n_bytes, np.uint8)
+        np.empty(n_bytes * (n_bytes >= _SURELY_GRANTED), np.uint8)
     except MemoryError:
+        return False
+    return True
+
+
+def check_memory(basis: Basis, n_bytes: int) -> None:
+    """Refuse work whose memory the system would not grant."""
+    if not is_granted(n_bytes):
         raise MemoryError(
             f"{_request(basis)}, for which this call needs about {_size(n_bytes)}. That is more "
             "than the system grants. Lower `degree`, or name some features in `linear`."
-        ) from None
+        )
 
 
 def check_result(basis: Basis, n_bytes: int, what: str) -> None:

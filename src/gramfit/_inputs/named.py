@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from array_api_compat import array_namespace, is_array_api_obj
 
-from gramfit._inputs.arrays import as_host_array, is_dataset, is_labelled, refuse_dataset
+from gramfit._inputs.arrays import as_host_array, as_values, is_dataset, is_labelled, refuse_dataset
 from gramfit._inputs.coordinates import Dims, check_aligned, check_coordinates, coords_of
-from gramfit._inputs.kinds import DATES, kind_of_array
+from gramfit._inputs.kinds import DATES, NUMBERS, kind_of_array
 from gramfit._inputs.options import check_integer
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import find_layout
 from gramfit._inputs.stored import is_lazy
+from gramfit._passes.operand import as_days
 from gramfit._types import Data
+
+_KINDS = "_feature_kind"
 
 
 class Arranged(NamedTuple):
@@ -54,12 +57,33 @@ def _one_array(X: Data, schema: Schema | None) -> Data:
         if absent := [column for column in schema.names if column not in own]:
             raise ValueError(f"`X` lacks the features {absent[:20]} among its variables.")
         X = X[[own[column] for column in schema.names]]
-    kinds = {kind_of_array(v.data, v.dtype) if v.dtype != object else DATES for v in X.values()}
-    if len(kinds) > 1:
-        raise TypeError(
-            f"`X` is a Dataset that mixes {' and '.join(sorted(kinds))}. Convert them to numbers."
-        )
-    return X.to_dataarray("feature").transpose(..., "feature")
+    kinds = [DATES if v.dtype == object else kind_of_array(v.data, v.dtype) for v in X.values()]
+    if len(set(kinds)) == 1:
+        return X.to_dataarray("feature").transpose(..., "feature")
+    # One array holds one type, so each variable becomes plain numbers and keeps its kind aside.
+    plain = {name: _as_numbers(str(name), variable) for name, variable in X.items()}
+    X = X.assign({name: numbers for name, (numbers, _) in plain.items()}).to_dataarray("feature")
+    kinds = [kind for _, kind in plain.values()]
+    if schema is not None and schema.origins:
+        X = X - np.reshape(schema.origins, (-1, *[1] * (X.ndim - 1)))
+    return X.assign_coords({_KINDS: ("feature", kinds)}).transpose(..., "feature")
+
+
+def _as_numbers(name: str, variable: Any) -> tuple[Any, str]:
+    """Return a variable of a Dataset with dates as days and without units, and its kind."""
+    kind = kind_of_array(variable.data, variable.dtype)
+    if kind == NUMBERS and variable.dtype != object:
+        return variable, kind
+    values = as_values(f"X[{name!r}]", variable)
+    numbers = as_days(values.array) if values.array.dtype.kind in "mM" else values.array
+    return variable.copy(data=numbers), values.kind
+
+
+def feature_kinds(X: Data) -> tuple[str, ...] | None:
+    """Return the kind of each feature, if X was made from a Dataset of several kinds."""
+    return (
+        tuple(X.coords[_KINDS].values.tolist()) if is_labelled(X) and _KINDS in X.coords else None
+    )
 
 
 def _is_unnamed(data: Data) -> bool:
@@ -78,7 +102,7 @@ def _transposed(
 
 def _unwrapped(data: Data) -> Data:
     """Expose the Dask array under a DataArray, so that it stays chunked."""
-    return data.data if is_labelled(data) and is_lazy(data) else data
+    return data.data if is_labelled(data) and is_lazy(data) and not feature_kinds(data) else data
 
 
 def _features_last(X: Any, dims: Dims, schema: Schema | None) -> Data:

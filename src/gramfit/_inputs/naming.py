@@ -41,14 +41,17 @@ def _key(name: str, series: Any) -> list[Any]:
     return [name, kind, *([list(series.dtype.categories)] if kind == "Enum" else details)]
 
 
+def describe_keys(frame: Any) -> list[list[Any]]:
+    """Return the name and type of each column of a narwhals frame or series."""
+    each = [frame] if is_series(frame) else frame.iter_columns()
+    return list(map(_key, column_names(frame), each, strict=True))
+
+
 def naming_of(frames: Mapping[str, Any]) -> Naming:
     """Read the names from narwhals frames, which are None for other arguments."""
     if not (present := [frame for frame in frames.values() if frame is not None]):
         return Naming()
     y, groups, library = frames["y"], frames["groups"], str(present[0].implementation.value)
-    keys = []
-    if groups is not None:
-        each = [groups] if is_series(groups) else groups.iter_columns()
-        keys = list(map(_key, column_names(groups), each, strict=True))
+    keys = [] if groups is None else describe_keys(groups)
     response = column_names(y)[0] if y is not None and is_series(y) else ""
     return Naming(response, library if library in LIBRARIES else "", keys)

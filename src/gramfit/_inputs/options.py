@@ -1,5 +1,6 @@
 """Checks on the arguments that are not data."""
 
+import datetime
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,12 @@ from gramfit._types import Data, Indices
 
 def check_integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     """Return `value` if it is an integer in the range."""
+    if isinstance(value, np.timedelta64 | datetime.timedelta):
+        # NumPy counts a duration as an integer.
+        raise TypeError(
+            f"`{name}` is a count, but it is the duration {value!r}. Resample the rows to equal "
+            "steps, and pass the number of steps."
+        )
     is_integer = isinstance(value, int | np.integer) and not isinstance(value, bool)
     if is_integer and low <= value and (high is None or value <= high):
         return int(value)

@@ -56,6 +56,8 @@ class Problem(NamedTuple):
     naming: Naming = Naming()
     frames: Mapping[str, Any] | None = None
     """The arguments that are frames, with which further ones must pair."""
+    times: tuple[str, Any] | None = None
+    """The name and the values (..., rows) of the column of dates, if X has exactly one."""
 
     def rounding(self, bk: Backend) -> Array:
         """Return each feature's precision as the engine takes it."""
@@ -210,7 +212,7 @@ def read_problem(
         check_kinds(["`y`"], [target.kind], [known.response.kind])
     y_shape, n_rows = target.shape, features.values.shape[-2]
     layout = find_layout(features.given_shape, y_shape, axis)
-    target = rows_last(target, layout)
+    target, features = rows_last(target, layout), features.paired(layout)
     if not (n_rows or allow_empty):
         raise ValueError(f"`X` has shape {features.given_shape}, so there are no rows to fit.")
 
@@ -255,6 +257,8 @@ def read_problem(
         rows = with_gaps(rows)
         if "x" in rows.gaps and not allow_empty and known.schema is None:
             features.check_columns_have_values()
+    if known.levels_may_grow:
+        features = features.with_true_flags()
     if features.schema.has_categories:
         features = _with_levels(
             features, rows, coded, known, intercept=intercept, terms=terms, whole=not allow_empty
@@ -283,4 +287,5 @@ def read_problem(
         coded.orders if coded else (),
         naming_of(frames),
         frames,
+        features.times(),
     )

@@ -1,6 +1,7 @@
 """What a model knows of its columns, and the names that follow from it."""
 
 import itertools
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -120,21 +121,27 @@ class Schema(NamedTuple):
             precision = np.repeat(precision, [column.width for column in self.spelled_out()])
         return bk.shared_constant(np.maximum(precision, bk.eps)[:, None])
 
-    def feature_names(self) -> list[str]:
-        """Return the name of each feature."""
+    def feature_names(self, *, quoted: bool = False) -> list[str]:
+        """Return the name of each feature. Names that read as other terms can be `quoted`."""
         names = []
         for column in self.spelled_out():
-            own = [f"{column.name}[{level}]" for level in column.indicated]
-            names += [column.name] if column.levels is None else own
+            is_misleading = quoted and re.search(r"[ ^\[]|^intercept$", column.name)
+            name = f"`{column.name}`" if is_misleading else column.name
+            own = [f"{name}[{level}]" for level in column.indicated]
+            names += [name] if column.levels is None else own
         return names
 
     def term_names(self, basis: Basis) -> list[str]:
-        """Return the name of each term, in scikit-learn's style."""
-        features = self.feature_names()
-        names = []
-        for factors in basis.factors[1:, ::-1].tolist():
-            powers = [
-                (features[j], len(list(run))) for j, run in itertools.groupby(factors) if j >= 0
-            ]
-            names.append(" ".join(name if k == 1 else f"{name}^{k}" for name, k in powers))
-        return names
+        """Return a distinct name for each term, in scikit-learn's style."""
+        names = _term_names(self.feature_names(), basis)
+        if len({*names, "intercept" * basis.intercept}) > len(names):
+            return names
+        return _term_names(self.feature_names(quoted=True), basis)
+
+
+def _term_names(features: list[str], basis: Basis) -> list[str]:
+    names = []
+    for factors in basis.factors[1:, ::-1].tolist():
+        powers = [(features[j], len(list(run))) for j, run in itertools.groupby(factors) if j >= 0]
+        names.append(" ".join(name if k == 1 else f"{name}^{k}" for name, k in powers))
+    return names

@@ -17,6 +17,14 @@ class Layout(NamedTuple):
     axis: int | None = None
     """The rows axis, if it is not the last."""
     column: bool = False
+    target_axes: int = 0
+    """How many axes after the rows hold the targets of each problem of a batched X."""
+
+    def pairing(self, n_batch_axes: int, n_model_axes: int | None = None) -> tuple[Any, ...]:
+        """Return an index that lines up the batch axes of X with those of y, or of a model."""
+        is_whole = n_model_axes is not None and n_batch_axes + self.target_axes > n_model_axes
+        added = 0 if is_whole or not n_batch_axes else self.target_axes
+        return (..., *[None] * added, slice(None), slice(None))
 
     def arrange(self, values: Array, n_trailing: int = 0) -> Array:
         """Lay out (..., rows), followed by `n_trailing` further axes, as y was."""
@@ -46,7 +54,8 @@ def _mismatch(x_shape: tuple[int, ...], y_shape: tuple[int, ...], n_rows: int) -
                 "if `X` is (features, rows), pass `X.T`; if it is a batch of curves, `x[..., None]`"
             )
     if len(y_shape) > 1 and n_rows in y_shape[:-1]:
-        axis = y_shape.index(n_rows)
+        paired = len(x_shape) - 2
+        axis = paired if y_shape[paired:-1][:1] == (n_rows,) else y_shape.index(n_rows)
         if y_shape[-1] == 1 and axis == len(y_shape) - 2:
             mends.append("for a batch of columns, pass `y[..., 0]`")
         else:
@@ -65,12 +74,10 @@ def find_layout(x_shape: tuple[int, ...], y_shape: tuple[int, ...], axis: Any) -
         raise _mismatch(x_shape, y_shape, n_rows)
     if axis is not None:
         axis = check_integer("axis", axis, -len(y_shape), len(y_shape) - 1)
+        n_before = axis % len(y_shape)
+        n_after, is_paired = len(y_shape) - 1 - n_before, 0 < n_before == len(x_shape) - 2
         is_cube = x_shape == (*y_shape, 1) or (x_shape == y_shape and len(x_shape) > 2)
-        if (
-            is_cube
-            and axis % len(y_shape) < len(y_shape) - 1
-            and math.prod(y_shape) > y_shape[axis]
-        ):
+        if is_cube and n_after and not is_paired and math.prod(y_shape) > y_shape[axis]:
             raise ValueError(
                 f"`X` has shape {x_shape} and `y` has shape {y_shape}, but `axis` names an axis of "
                 f"`y` alone. So {_CUBES}."
@@ -81,18 +88,19 @@ def find_layout(x_shape: tuple[int, ...], y_shape: tuple[int, ...], axis: Any) -
                 f"{y_shape}, has {y_shape[axis]}. `axis` must name the rows axis of `y`, and a "
                 "batch of one feature is `x[..., None]`."
             )
-        return Layout(None if axis % len(y_shape) == len(y_shape) - 1 else axis)
+        return Layout(axis if n_after else None, target_axes=n_after * is_paired)
     if y_shape == (n_rows, 1):
         return Layout(column=True)
     if y_shape[-1] != n_rows:
         raise _mismatch(x_shape, y_shape, n_rows)
-    if len(x_shape) <= 2 and len(y_shape) > 1 and y_shape[0] == n_rows > 1:
+    other = max(len(x_shape) - 2, 0)
+    if y_shape[:-1][: other + 1] == (*x_shape[:other], n_rows) and n_rows > 1:
         curves = " For a batch of curves with one feature each, pass `x[..., None]`." * (
             x_shape == y_shape
         )
         raise ValueError(
-            f"`X` has shape {x_shape} and `y` has shape {y_shape}, so either its first or its last "
-            f"axis could hold the rows. Pass `axis=0` or `axis=-1`.{curves}"
+            f"`X` has shape {x_shape} and `y` has shape {y_shape}, so more than one axis of `y` "
+            f"could hold the rows. Pass `axis={other}` or `axis=-1`.{curves}"
         )
     return Layout()
 

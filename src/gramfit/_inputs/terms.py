@@ -47,6 +47,8 @@ def _readings(text: str, columns: Mapping[str, int]) -> Iterator[Term]:
     """Yield each way to read a name. Columns and levels may hold spaces and brackets themselves."""
     for cut in _END_OF_NAME.finditer(text):
         column, rest = text[: cut.start()], text[cut.start() :]
+        if column not in columns and column[:1] == column[-1:] == "`":
+            column = column[1:-1]
         heads: list[tuple[Term, int]] = []
         if column in columns and rest.startswith("["):
             heads = [

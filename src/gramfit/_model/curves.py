@@ -39,9 +39,12 @@ class Curves(NamedTuple):
     whitener: Array = None
     sandwich: Array = None
     """What stands for the whitener in standard errors, if anything does."""
+    unestimable: Array = None
     error_scale: Array = None
     noise: Array = None
     """(B,): the deviation of a row whose scaled weight is 1, or NaN where it is not defined."""
+    weight: Array = None
+    """(B,): the weight of a new row that is given none."""
     quantile: Array = None
     """(B,): the half-width of an interval, in standard errors."""
     freedom: Array = None
@@ -96,15 +99,22 @@ def _interval(tile: Tile, curves: Curves, *, observation: bool, basis: Basis, bk
     xp, design = bk.xp, design_of(Tile(tile.x, None, None), curves.scaling, basis, bk)
     terms, middle = design.columns, _values(design, curves, bk)
     spread = reach = xp.sqrt(_variance(_errors(curves), terms, bk))
+    spread = spread * curves.error_scale[:, None]
+    if curves.sandwich is not None and not (curves.blind is None and curves.unestimable is None):
+        reach = xp.sqrt(_variance(curves.whitener, terms, bk))
+    if curves.unestimable is not None:
+        # An observation interval assumes one variance for all rows, which the classic error needs.
+        instead = reach * curves.noise[:, None] if observation else float("nan")
+        is_lost = xp.abs(sum_over_terms(curves.unestimable, terms, xp)) > reach
+        spread = xp.where(is_lost, instead, spread)
     if curves.blind is not None:
         # The data say nothing of points that break a dependence among the terms.
-        reach = reach if curves.sandwich is None else xp.sqrt(_variance(curves.whitener, terms, bk))
         seen = xp.abs(sum_over_terms(curves.blind, terms, xp)) <= 10 * (1 + reach)
         spread = xp.where(seen, spread, float("nan"))
-    spread = spread * curves.error_scale[:, None]
     if observation:
         noise = (curves.noise * curves.scaling.units(bk).w)[:, None]
-        spread = xp.hypot(spread, noise if tile.w is None else noise / xp.sqrt(tile.w))
+        weight = curves.weight[:, None] if tile.w is None else tile.w
+        spread = xp.hypot(spread, noise / xp.sqrt(weight))
     half = _in_y_units(spread * curves.quantile[:, None], curves.scaling)
     return xp.stack(xp.broadcast_arrays(middle - half, middle + half))
 
@@ -136,6 +146,27 @@ def _crossed_slopes(terms: Array, coef: Array, shape: Shape, basis: Basis, bk: B
     return apply_to_rows(lowered, terms, bk.xp)
 
 
+def _variance_in_terms(root: Array, *, held: Any, vectors: Array, bk: Backend) -> Array:
+    return _variance(transposed(bk.take(root, held), bk.xp), vectors, bk)
+
+
+def _variance_of(curves: Curves, basis: Basis, bk: Backend) -> Callable[..., Array]:
+    """Return a function that gives variances, or NaN where the residuals cannot estimate them.
+
+    Its argument maps a root (1 + terms, r, B) of a covariance to the variances under it.
+    """
+    roots = [transposed(_errors(curves), bk.xp)]
+    if curves.unestimable is not None:
+        roots += [curves.unestimable[:, None, :], transposed(curves.whitener, bk.xp)]
+    roots = [with_constant(root, basis, bk) for root in roots]
+
+    def variances(under: Callable[[Array], Array]) -> Array:
+        found, *checks = map(under, roots)
+        return bk.xp.where(checks[0] > checks[1], float("nan"), found) if checks else found
+
+    return variances
+
+
 @compiled
 def _slopes(tile: Tile, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
     """Return the slopes, then their standard errors if there is a whitener: (outputs, B, m)."""
@@ -149,8 +180,10 @@ def _slopes(tile: Tile, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
     size = (basis.n_features, max(coef.shape[-1], terms.shape[1]), terms.shape[2])
     value = bk.put(bk.empty(size), ..., coef[features, :, None])
     if has_errors:
-        root = with_constant(transposed(_errors(curves), xp), basis, bk)
-        errors = xp.sqrt(sum_squares(transposed(root[features, ...], xp), xp))
+        variances = _variance_of(curves, basis, bk)
+        errors = xp.sqrt(
+            variances(lambda root: sum_squares(transposed(root[features, ...], xp), xp))
+        )
         error = bk.put(bk.empty(size), ..., errors[..., None])
     by_terms = has_errors or shape.nodes is not None
     if basis.crossed and not by_terms:
@@ -162,7 +195,7 @@ def _slopes(tile: Tile, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
         value = bk.put(value, (feature, ...), sum_over_terms(bk.take(coef, held), slopes, xp))
         if not has_errors:
             continue
-        variance = _variance(transposed(bk.take(root, held), xp), slopes, bk)
+        variance = variances(partial(_variance_in_terms, held=held, vectors=slopes, bk=bk))
         if curves.undetermined is not None and curves.dropped is None:
             unknown = xp.any(
                 bk.take(with_constant(curves.undetermined, basis, bk), holders), axis=0
@@ -185,6 +218,19 @@ def _slopes(tile: Tile, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
     )
 
 
+def _past_gaps(
+    function: Callable[[Tile, Curves], Array], tile: Tile, curves: Curves, bk: Backend
+) -> Array:
+    """Compute on zeros in place of NaN. Otherwise 0 times NaN would spoil every gradient."""
+    xp, nan = bk.xp, float("nan")
+    has_gap, has_no_fit = xp.isnan(tile.x), xp.any(xp.isnan(curves.coef), axis=0)
+    is_absent = has_gap if tile.w is None else has_gap | (tile.w == 0)
+    x, coef = xp.where(is_absent, 0.0, tile.x), xp.where(has_no_fit, 0.0, curves.coef)
+    scaling = map_fields(lambda part: xp.where(xp.isnan(part), 1.0, part), curves.scaling)
+    values = function(tile._replace(x=x), curves._replace(coef=coef, scaling=scaling))
+    return xp.where(xp.any(has_gap, axis=0) | has_no_fit[:, None], nan, values)
+
+
 def _over_points(
     points: Points,
     curves: Curves,
@@ -199,7 +245,7 @@ def _over_points(
 
     def at(tile: Tile, fits: Selection) -> Array:
         own = pick(curves, fits, bk)
-        values = function(tile, own)
+        values = _past_gaps(function, tile, own, bk) if bk.tracks_gradient else function(tile, own)
         if own.empty_counter is None:
             return values
         count = (
@@ -228,7 +274,7 @@ def _over_points(
             values = xp.reshape(values, (n_outputs, *shape))
         return finish(values if tile.w is None else xp.where(tile.w != 0, values, float("nan")))
 
-    matrices = (curves.scaling.center, curves.whitener, curves.sandwich)
+    matrices = (curves.scaling.center, curves.whitener, curves.sandwich, curves.unestimable)
     shared = rows.shares_design and points.groups is None and n_outputs <= 2
     shared = shared and all(part is None or part.shape[-1] == 1 for part in matrices)
     if points.groups is not None and curves.whitener is not None:

@@ -42,6 +42,8 @@ def check_header(header: dict[str, Any]) -> None:
     require(
         header["axis"] is None or _is_count(header["axis"], -len(batch) - 1, len(batch)), "axis"
     )
+    require(_is_count(header["target_axes"], 0, len(batch)), "target_axes")
+    require(all(_is_list(key[:3], str) and len(key) > 2 for key in header["row_keys"]), "row_keys")
     require(header["targets"] is None or _is_list(header["targets"], str), "targets")
     require(_is_list(header["linear"], int), "linear")
     require(all(_is_count(j, 0, n - 1) for j in header["flags"]), "flags")
@@ -88,7 +90,7 @@ def check_arrays(fitted: Fitted, arrays: dict[str, Any]) -> None:
     basis, count, schema = fitted.basis, math.prod(fitted.batch), fitted.schema
     size, n_crossed = (basis.size,), len(basis.crossed)
     leads: dict[str, tuple[int, ...]] = dict.fromkeys(("center", "scale"), (basis.n_features,))
-    leads |= dict.fromkeys(("coef", "dropped", "aliased", "blind"), size)
+    leads |= dict.fromkeys(("coef", "dropped", "aliased", "blind", "unestimable"), size)
     leads |= dict.fromkeys(("nodes", "stretch"), (basis.degree, n_crossed))
     leads |= {"mixing": (n_crossed, n_crossed), "fold": size * 2}
     leads["empty_levels"] = (sum(len(column.levels or ()) for column in schema.columns or ()),)
@@ -98,7 +100,7 @@ def check_arrays(fitted: Fitted, arrays: dict[str, Any]) -> None:
         require(places.ndim == 1 and places.dtype.kind == "i", "places")
         require(len(set(places) & set(range(1, 1 + basis.n_terms))) == len(places), "places")
     leads["user_coef"] = (basis.n_terms,)
-    leads["bounds"] = (2,)
+    leads["bounds"] = leads["log_weights"] = (2,)
     if fitted.previous is not None:
         previous = as_array(fitted.previous)
         require(
@@ -112,9 +114,15 @@ def check_arrays(fitted: Fitted, arrays: dict[str, Any]) -> None:
         fitted.strays is None or (fitted.strays.ndim, fitted.strays.dtype) == (1, np.uint64),
         "strays",
     )
+    for _, labels, codes in fitted.row_keys:
+        require(fitted.previous is not None and codes.shape == fitted.batch[-1:], "row_keys")
+        require(codes.dtype.kind == "i" and labels.ndim == 1, "row_keys")
+        require(codes.min() >= -1 and codes.max() < len(labels), "row_keys")
     leads["costs"] = np.shape(fitted.costs)[:1]
     for name, array in arrays.items():
-        if name not in ("groups", "places", "previous", "strays") and not name.startswith("coord_"):
+        if name not in ("groups", "places", "previous", "strays") and not name.startswith(
+            ("coord_", "row_")
+        ):
             shapes = [(*leads.get(name, ()), n) for n in (1, count)]
             require(array.shape in shapes, f"{name} has shape {array.shape}, which")
             require(array.dtype.kind in _LETTERS.get(name, "f"), f"the type of {name}")

@@ -11,6 +11,7 @@ from gramfit._devices import HOST, Backend, pickled_by_host
 from gramfit._inputs.coordinates import Dims
 from gramfit._inputs.kinds import Response
 from gramfit._inputs.naming import Naming
+from gramfit._inputs.row_keys import RowKey
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import Layout
 from gramfit._passes.records import moved, pick, pick_repeating
@@ -42,6 +43,8 @@ class Fitted(NamedTuple):
     naming: Naming = Naming()
     previous: Selection | None = None
     """For rolling windows, which are the last axis of the batch: the row before each, or -1."""
+    row_keys: tuple[RowKey, ...] = ()
+    """For rolling windows: the pandas index and the group of the row that each ends on."""
     strays: Any = None
     """The keys of rows that were clipped, though they lie within the final bounds."""
 
@@ -49,7 +52,7 @@ class Fitted(NamedTuple):
     def had_weights(self) -> bool:
         """Whether the fit is known to have had weights other than 1."""
         logs = self.solution.log_weights
-        return logs is not None and bool(np.nan_to_num(self.bk.to_numpy(logs)).any())
+        return logs is not None and bool(np.nan_to_num(self.bk.to_numpy(logs)[1]).any())
 
     def whole(self) -> Fitted:
         """Return the state with no field that repeats, as those of windows on one X do."""

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from gramfit._inputs.labels import kind_of, places_among, plain_array
 from gramfit._inputs.shapes import Layout
 from gramfit._model.fitted import Fitted
 from gramfit._passes.records import as_array
+
+By = Literal["either", "label", "position"]
+"""How a key is read: by `model[key]`, `model.loc[key]` or `model.iloc[key]`."""
 
 
 def _targets_axis(fitted: Fitted) -> int | None:
@@ -57,19 +60,48 @@ def _place_of(label: Any, labels: Any) -> int:
     return int(np.argmax(matches)) if matches.any() else -1
 
 
-def _check_one_meaning(position: int, targets: Any) -> None:
-    if 0 <= position < len(targets) and _place_of(str(position), targets) not in (-1, position):
+def _ambiguous(number: int, labels: Any, what: str) -> KeyError:
+    return KeyError(
+        f"{number} is both the label of one {what} and the position of another, "
+        f"{labels.item(number)!r}. Write `model.loc[{number}]` for the label, or "
+        f"`model.iloc[{number}]` for the position."
+    )
+
+
+def _position(fitted: Fitted, axis: int, labels: Any, item: Any, by: By) -> int | slice:
+    """Read one item of a key."""
+    if isinstance(item, slice):
+        ends = (item.start, item.stop)
+        is_labelled = by == "label" and ends != (None, None)
+        if is_labelled or not all(isinstance(end, numbers.Integral | None) for end in ends):
+            raise TypeError(f"A slice of a model goes by position, but this one is {item}.")
+        return item
+    is_integer = isinstance(item, numbers.Integral) and not isinstance(item, np.timedelta64)
+    if is_integer and (by == "position" or labels is None):
+        return int(item)
+    if by == "position":
+        raise TypeError(f"`iloc` takes integers and slices, but it was given {item!r}.")
+    is_targets = axis == _targets_axis(fitted)
+    place = _place_of(str(item) if is_integer and is_targets else item, labels)
+    if is_integer and by == "either":
+        is_groups = fitted.groups is not None and axis == len(fitted.batch) - 1
+        is_other = -len(labels) <= item < len(labels) and place not in (-1, item % len(labels))
+        if is_other and (is_groups or is_targets):
+            raise _ambiguous(int(item), labels, "group" if is_groups else "target")
+        if not (is_groups and kind_of(labels) == "numbers"):
+            return int(item)
+    if place < 0:
         raise KeyError(
-            f"{position} is both the name of a target and the position of "
-            f"{targets.item(position)!r}. Pass the name as text, as in {str(position)!r}."
+            f"Axis {axis} of the batch has no label {item!r}. For a position, use `model.iloc`."
         )
+    return place
 
 
-def _positions(fitted: Fitted, key: Any) -> list[int | slice]:
+def _positions(fitted: Fitted, key: Any, by: By) -> list[int | slice]:
     """Return an integer or a slice for each axis."""
     labels, n_axes = axis_labels(fitted), len(fitted.batch)
     items = list(key) if isinstance(key, tuple) else [key]
-    if not isinstance(key, numbers.Integral):
+    if by == "label" or (by == "either" and not isinstance(key, numbers.Integral)):
         for axis in reversed(range(n_axes)):
             if (place := _place_of(key, labels[axis])) >= 0:
                 return [place if k == axis else slice(None) for k in range(n_axes)]
@@ -79,24 +111,7 @@ def _positions(fitted: Fitted, key: Any) -> list[int | slice]:
         raise IndexError(
             f"The batch has shape {fitted.batch}, so it cannot take the index {key!r}."
         )
-    for axis, item in enumerate(items):
-        by_label = (
-            fitted.groups is not None and axis == n_axes - 1 and kind_of(labels[axis]) == "numbers"
-        )
-        ends = (item.start, item.stop) if isinstance(item, slice) else ()
-        if not all(isinstance(end, numbers.Integral | None) for end in ends):
-            raise TypeError(f"A slice of a model goes by position, but this one is {item}.")
-        if axis == _targets_axis(fitted) and isinstance(item, numbers.Integral):
-            _check_one_meaning(int(item), labels[axis])
-        if ends or (isinstance(item, numbers.Integral) and not by_label):
-            continue
-        items[axis] = _place_of(item, labels[axis])
-        if items[axis] < 0:
-            raise KeyError(
-                f"Axis {axis} of the batch has no label {item!r}. Pass a label, an integer or a "
-                f"slice."
-            )
-    return items
+    return [_position(fitted, axis, labels[axis], item, by) for axis, item in enumerate(items)]
 
 
 def _dims_left(dims: Dims, items: list[int | slice]) -> Dims:
@@ -110,9 +125,9 @@ def _dims_left(dims: Dims, items: list[int | slice]) -> Dims:
     return dims._replace(order=tuple(dim for dim in dims.order if dim not in gone), coords=coords)
 
 
-def indexed(fitted: Fitted, key: Any) -> Fitted:
+def indexed(fitted: Fitted, key: Any, by: By = "either") -> Fitted:
     """Return the state of the problems that `key` names."""
-    items = _positions(fitted, key)
+    items = _positions(fitted, key, by)
     ids = np.arange(math.prod(fitted.batch)).reshape(fitted.batch)[(*items, ...)]
     if not ids.size:
         raise IndexError(f"The index {key!r} picks no problem of a batch of shape {fitted.batch}.")
@@ -129,7 +144,8 @@ def indexed(fitted: Fitted, key: Any) -> Fitted:
         places = np.full(len(fitted.previous) + 1, -1)
         places[kept] = np.arange(kept.size).reshape(kept.shape)
         part = part._replace(
-            previous=places[as_array(fitted.previous)[kept]] if kept.ndim else None
+            previous=places[as_array(fitted.previous)[kept]] if kept.ndim else None,
+            row_keys=tuple(key.at(kept) for key in fitted.row_keys if kept.ndim),
         )
     if fitted.dims is not None:
         return part.with_dims(_dims_left(fitted.dims, items))
@@ -137,6 +153,7 @@ def indexed(fitted: Fitted, key: Any) -> Fitted:
         before = [
             isinstance(item, slice) for item in items[: fitted.layout.axis % (len(items) + 1)]
         ]
-        is_last = sum(before) == sum(isinstance(item, slice) for item in items)
-        part = part._replace(layout=Layout(None if is_last else sum(before)))
+        n_after = sum(isinstance(item, slice) for item in items) - sum(before)
+        target_axes = n_after if fitted.layout.target_axes and any(before) else 0
+        part = part._replace(layout=Layout(sum(before) if n_after else None, False, target_axes))
     return part

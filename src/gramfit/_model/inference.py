@@ -64,7 +64,7 @@ def information_criterion(fitted: Fitted, *, bayesian: bool) -> Array:
     if solution.robust_scale is not None:
         return xp.full_like(solution.rss, _NAN)
     deviance = n_obs * (log_variance + 1 + math.log(2 * math.pi))
-    deviance = deviance if solution.log_weights is None else deviance - solution.log_weights
+    deviance = deviance if solution.log_weights is None else deviance - solution.log_weights[0, :]
     return _unless_ridged(
         deviance + (xp.log(n_obs) if bayesian else 2) * bk.floats(solution.rank), fitted
     )
@@ -93,10 +93,25 @@ def covariance_root(fitted: Fitted) -> tuple[Array, Array]:
 
 
 def reference_freedom(fitted: Fitted) -> Array:
-    """Return the degrees of freedom of t. All but classic errors take the normal distribution."""
-    return (
-        degrees_of_freedom(fitted) if fitted.errors == "classic" else fitted.bk.full((1,), math.inf)
-    )
+    """Return the degrees of freedom (B,) of every t and F test. Infinity gives the normal."""
+    bk, n_clusters = fitted.bk, fitted.solution.n_clusters
+    if fitted.errors in ("known", "Huber"):
+        return bk.full((1,), math.inf)
+    if n_clusters is None:
+        return degrees_of_freedom(fitted)
+    return bk.xp.where(n_clusters > 1, n_clusters - 1, _NAN)
+
+
+def common_weight(fitted: Fitted) -> Array:
+    """Return the weight (B,) that all of a problem's rows had, or NaN if they differed."""
+    bk, xp, logs = fitted.bk, fitted.bk.xp, fitted.solution.log_weights
+    if logs is None:
+        return bk.full((1,), 1.0)
+    # A file of format version 1 does not record its weights.
+    means = xp.where(xp.isnan(logs), 0.0, logs) / nonzero(bk.floats(fitted.solution.n_obs), xp)
+    mean, square = means[0, :], means[1, :]
+    is_equal = square - mean * mean <= bk.eps**0.75 * (1 + mean * mean)
+    return xp.where(is_equal, xp.exp(mean), _NAN)
 
 
 def _in_user_terms(values: Array, fitted: Fitted) -> Array:
@@ -148,6 +163,24 @@ def in_user_units(polynomials: Array, fitted: Fitted) -> Array:
     )
 
 
+def sizes_in_user_terms(polynomials: Array, fitted: Fitted) -> Array:
+    """Return each user's coefficient's norm (1 + terms, B) over scaled polynomials (p, k, B)."""
+    xp = fitted.bk.xp
+    return safe_norm(transposed(in_user_units(polynomials, fitted), xp), xp)
+
+
+def unestimable_terms(fitted: Fitted) -> Array:
+    """Mark the coefficients (1 + terms, B) whose variance the residuals cannot estimate."""
+    bk, solution = fitted.bk, fitted.solution
+    if solution.unestimable is None:
+        return fitted.reported(bk.full((1 + fitted.basis.n_terms, 1), False, bk.xp.bool))
+    unseen, classic = (
+        sizes_in_user_terms(solution.folded(polynomials, bk.xp), fitted)
+        for polynomials in (solution.unestimable[:, None, :], transposed(solution.whitener, bk.xp))
+    )
+    return _unless_dropped(fitted.reported(unseen), fitted) > fitted.reported(classic)
+
+
 def _errors_and_directions(fitted: Fitted) -> tuple[Array, Array]:
     """Return standard errors, and vectors (1 + terms, r, B) whose cosines are the correlations."""
     bk, xp, basis, solution = fitted.bk, fitted.bk.xp, fitted.basis, fitted.solution
@@ -163,6 +196,8 @@ def _errors_and_directions(fitted: Fitted) -> tuple[Array, Array]:
     if solution.aliased is not None:
         errors = xp.where(with_constant(solution.aliased, basis, bk), _NAN, errors)
     errors = _unless_dropped(fitted.reported(errors), fitted)
+    if solution.unestimable is not None:
+        errors = xp.where(unestimable_terms(fitted), _NAN, errors)
     return errors if basis.intercept else bk.put(errors, (0, ...), _NAN), rows
 
 

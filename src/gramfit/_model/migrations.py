@@ -21,6 +21,14 @@ def add_version_2_entries(header: dict[str, Any], arrays: dict[str, Any]) -> Non
     arrays["log_weights"] = np.array([np.nan])
 
 
+def add_version_3_entries(arrays: dict[str, Any]) -> None:
+    """Version 2 did not record whether weights were equal. Any but ones count as unequal."""
+    if "lacking" in arrays:
+        arrays["empty_levels"] = arrays.pop("lacking")
+    if (logs := arrays.get("log_weights")) is not None:
+        arrays["log_weights"] = np.stack([logs, np.where(np.abs(logs) > 0, np.inf, logs)])
+
+
 def with_own_baselines(fitted: Fitted) -> Fitted:
     """Move the baselines of a version 2 file, as that release did whenever it read a result.
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from gramfit._model import inference
 from gramfit._model.fitted import Fitted
-from gramfit._model.indexing import indexed
+from gramfit._model.indexing import By, indexed
 from gramfit._model.outcomes import count_statuses, printable, warn_about
 from gramfit._model.predictor import Predictor
 from gramfit._model.statistics import Statistics
@@ -47,6 +47,8 @@ class Model(Statistics, Predictor):
         key : int, slice, label or a tuple of those
             One for each of the first axes of the batch. A lone label finds its own axis.
             Slices and integers are positions, except that integers label groups that are numbers.
+            An integer that is one group's label and another's position is refused: use `loc` or
+            `iloc`.
 
         Returns
         -------
@@ -60,6 +62,16 @@ class Model(Statistics, Predictor):
         array([-1.])
         """
         return Model(indexed(self._fitted, key))
+
+    @property
+    def loc(self) -> Indexer:
+        """Select problems by label, as in `model.loc[2]` for the group labelled 2."""
+        return Indexer(self._fitted, "label")
+
+    @property
+    def iloc(self) -> Indexer:
+        """Select problems by position, as in `model.iloc[2]` for the third group."""
+        return Indexer(self._fitted, "position")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to a file that `load` and every later release can read.
@@ -100,6 +112,18 @@ class Model(Statistics, Predictor):
             r2 = inference.explained_share(fitted.solution.rss, fitted.solution.tss, fitted.bk)
         facts = f"{int(self.n_obs):,} rows, R² {float(r2[0]):.6g}, {next(iter(counts)).name}"
         return f"<Model: y = {formula}{rest}; {facts}>"
+
+
+class Indexer:
+    """What `Model.loc` and `Model.iloc` return."""
+
+    __iter__ = None
+
+    def __init__(self, fitted: Fitted, by: By) -> None:
+        self._fitted, self._by = fitted, by
+
+    def __getitem__(self, key: Any) -> Model:
+        return Model(indexed(self._fitted, key, self._by))
 
 
 def announced(fitted: Fitted) -> Model:

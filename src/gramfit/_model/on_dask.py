@@ -57,6 +57,7 @@ def predict(fitted: Fitted, X: Array, groups: Data, unseen: str = "raise") -> Ar
     backend_for_state(HOST, fitted.bk)
     dtype, given_shape = _prediction_type(fitted, X), as_dask("X", X).shape
     X, own = as_dask_features(X), prediction.batch_of_rows(fitted)
+    X = X[fitted.layout.pairing(X.ndim - 2, len(own))]
     n_axes = len(broadcast_batches({f"`X` of shape {given_shape}": X.shape[:-2], "the model": own}))
 
     # A block of predictions should be no larger than Dask's usual chunk.
@@ -98,6 +99,7 @@ def score(fitted: Fitted, X: Data, y: Data, weights: Data, groups: Data) -> Arra
         given = Values("weights", as_dask("weights", weights), HOST)
         weights = arrange_weights(given, y.shape, layout, as_dask_features(X).shape[-2]).array
     y = rows_last(Values("y", y, HOST), layout).array
+    X = X[layout.pairing(X.ndim - 2)] if layout.target_axes else X
     exact_x = X.astype(np.float64) if X.dtype.kind == "f" else X
     residuals = y - predict(fitted._replace(layout=Layout()), exact_x, groups)
     constant = ModelOptions(0, True, None, fitted.omit, ())

@@ -2,23 +2,23 @@
 
 import inspect
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from gramfit._devices import HOST, Backend
 from gramfit._model.fitted import Fitted, dropped_terms
+from gramfit._model.inference import sizes_in_user_terms, unestimable_terms
 from gramfit._status import FitWarning, Status
 from gramfit._types import Array
+from gramfit.kernels._algebra import product, transposed
 
 _PACKAGE = str(Path(__file__).parents[1])
 _MOST_NAMES = 8
+_ABOVE_ROUNDING = 100
 _MEANING = {
     Status.NO_DATA: "no rows, or fewer than `min_obs`, so the coefficients are NaN",
-    Status.NOT_CONVERGED: (
-        "descent missed `tol` (raise `max_iter` or leave `learning_rate` unset), or a robust fit "
-        "did not settle"
-    ),
     Status.INACCURATE: (
         "float arithmetic cannot hold this answer; lower the degree, rescale the data, or remove "
         "wild values. A stream may fit better in memory"
@@ -50,20 +50,78 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def why_deficient(fitted: Fitted) -> str:
-    """Say what became of dependent terms, and name those that some problem dropped."""
-    with fitted.bk.scope():
-        dropped = np.flatnonzero(
-            fitted.bk.to_numpy(fitted.bk.xp.any(dropped_terms(fitted, absent=False), axis=-1))
-        )
-    if not len(dropped):
-        return "the rows do not determine all the coefficients"
-    names = fitted.terms
-    listed = ", ".join(printable(names[k]) for k in dropped[:_MOST_NAMES])
-    more = f" and {len(dropped) - _MOST_NAMES:,} more" * (len(dropped) > _MOST_NAMES)
-    return (
-        f"terms that earlier ones already give were dropped, and are NaN in `coef`: {listed}{more}"
+def _listed(names: Sequence[str], marked: Array, bk: Backend) -> str:
+    """List the names that some problem marks: (names, B)."""
+    found = np.flatnonzero(bk.to_numpy(bk.xp.any(marked, axis=-1)))
+    more = f" and {len(found) - _MOST_NAMES:,} more" * (len(found) > _MOST_NAMES)
+    return ", ".join(printable(names[k]) for k in found[:_MOST_NAMES]) + more
+
+
+def _dependent_columns(fitted: Fitted) -> str:
+    """List every column that takes part in a dependence among the terms."""
+    bk, xp, schema = fitted.bk, fitted.bk.xp, fitted.schema
+    if fitted.solution.blind is None:
+        return ""
+    ids = np.flatnonzero(bk.to_numpy(xp.any(fitted.solution.dropped, axis=0)))
+    solution = fitted.select(ids).solution
+    assert solution.blind is not None
+    # A few random sums of the whitener's rows give each standard error closely enough.
+    random = np.random.default_rng(0).normal(size=(solution.whitener.shape[0], 4, 1))
+    sketch = product(transposed(solution.whitener, xp), bk.constant(random), xp)
+    null, errors = (
+        sizes_in_user_terms(polynomials, fitted._replace(solution=solution))
+        for polynomials in (solution.blind[:, None, :], sketch)
     )
+    is_involved = bk.to_numpy(xp.any(null > _ABOVE_ROUNDING * errors, axis=-1))
+    features = fitted.basis.factors[is_involved]
+    marked = [[np.isin(features, own).any()] for own in schema.features_of()]
+    return _listed(schema.names, np.array(marked), HOST)
+
+
+def why_deficient(fitted: Fitted) -> str:
+    """Name the terms that some problem dropped, and the columns that depend on each other."""
+    with fitted.bk.scope():
+        terms = _listed(fitted.terms, dropped_terms(fitted, absent=False), fitted.bk)
+        if not terms:
+            return "the rows do not determine all the coefficients"
+        columns = _dependent_columns(fitted)
+    found = f"terms that earlier ones already give were dropped, and are NaN in `coef`: {terms}"
+    if not columns:
+        return found
+    return (
+        f"{found}. The dependence involves these columns, whose coefficients change with the "
+        f"choice of terms to drop: {columns}"
+    )
+
+
+def why_unestimable(fitted: Fitted) -> str:
+    """Name the terms whose robust standard errors are NaN, or return nothing if none is."""
+    if fitted.solution.unestimable is None:
+        return ""
+    with fitted.bk.scope():
+        terms = _listed(["intercept", *fitted.terms], unestimable_terms(fitted), fitted.bk)
+    unit = "row" if fitted.solution.n_clusters is None else "cluster"
+    return terms and (
+        f"The residuals cannot estimate the standard errors of some terms, so those are NaN: "
+        f"{terms}. Each of them depends on a {unit} that has a parameter of its own."
+    )
+
+
+def _why_unconverged(fitted: Fitted) -> str:
+    if fitted.solution.robust_scale is not None:
+        return "the weights of Huber's loss kept changing. Try a larger `threshold`"
+    if fitted.solution.bounds is not None:
+        return (
+            "clipping removed most of the rows, or all the variation in `y`. Use a larger `sigma`, "
+            "or no loss if `y` has few distinct values"
+        )
+    return "descent missed `tol`. Raise `max_iter`, or leave `learning_rate` unset"
+
+
+def _meaning(status: Status, fitted: Fitted) -> str:
+    if status == Status.NOT_CONVERGED:
+        return _why_unconverged(fitted)
+    return _MEANING.get(status) or why_deficient(fitted)
 
 
 def warn_about(counts: dict[Status, int], fitted: Fitted, what: str = "problems") -> None:
@@ -71,10 +129,10 @@ def warn_about(counts: dict[Status, int], fitted: Fitted, what: str = "problems"
     total = sum(counts.values())
     subject = "The fit is" if total == 1 else f"{{:,}} of {total:,} {what} ended"
     found = [
-        f"{subject.format(n)} {status.name}: {_MEANING.get(status) or why_deficient(fitted)}."
+        f"{subject.format(n)} {status.name}: {_meaning(status, fitted)}."
         for status, n in counts.items()
         # Empty problems are usual in a batch, as the sea is on a map of the land.
         if status != Status.OK and (status != Status.NO_DATA or n == total or what != "problems")
     ]
-    if found:
-        warn(" ".join(found))
+    if message := " ".join(filter(None, [*found, why_unestimable(fitted)])):
+        warn(message)

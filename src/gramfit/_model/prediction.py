@@ -12,12 +12,14 @@ from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import as_frame, check_indexes
 from gramfit._inputs.groups import among_known, check_labelled, code_groups
 from gramfit._inputs.kinds import check_kinds
+from gramfit._inputs.limits import is_granted
 from gramfit._inputs.problem import Known, make_rows, read_numbers, read_problem, read_weights
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import arrange_weights, broadcast_batches, find_layout, rows_last
 from gramfit._model.curves import Curves, Points, values_at
 from gramfit._model.fitted import Fitted, terms_without_value
 from gramfit._model.inference import (
+    common_weight,
     covariance_root,
     degrees_of_freedom,
     explained_share,
@@ -42,6 +44,16 @@ def check_groups_given(fitted: Fitted, groups: Data) -> None:
         raise ValueError("The model was fitted by groups, so pass `groups=` with each row's label.")
     if fitted.groups is None and groups is not None:
         raise ValueError("The model was fitted without groups, so it cannot take `groups=`.")
+
+
+def check_weights_were_equal(fitted: Fitted) -> None:
+    """Raise unless the fit tells the weight of a new row."""
+    with fitted.bk.scope():
+        if fitted.bk.any_true(fitted.bk.xp.isnan(common_weight(fitted.whole()))):
+            raise ValueError(
+                "The fit had unequal weights, so an interval for a new row needs that row's "
+                'weight. Pass `weights=`, or pass `kind="mean"` for an interval around the curve.'
+            )
 
 
 def batch_of_rows(fitted: Fitted) -> tuple[int, ...]:
@@ -87,6 +99,16 @@ def _for_each_point(
     return target, w
 
 
+def _check_rolling_size(n_windows: int, n_rows: int, n_features: int) -> None:
+    if not is_granted(8 * n_windows * n_rows * n_features):
+        raise MemoryError(
+            f"This call would evaluate each of {n_windows:,} windows at each of {n_rows:,} rows, "
+            "which does not fit in memory. To evaluate each window at its own last row, pass `X` "
+            "with the shape (rows, 1, features), or call `model.forecast(X, lag=0)` for the fitted "
+            "values. The last window alone is `model[..., -1]`."
+        )
+
+
 def evaluate(
     fitted: Fitted,
     X: Data,
@@ -108,8 +130,9 @@ def evaluate(
     elif fitted.schema.has_categories:
         features = features.without_unseen(as_first=unseen == "first")
     home = backend_for_state(features.values.source, fitted.bk)
+    features = features.paired(fitted.layout, len(own := batch_of_rows(fitted)))
     features = features._replace(values=features.values.for_work_on(home))
-    values, own = features.values, batch_of_rows(fitted)
+    values = features.values
     if fitted.schema.has_categories:
         values = values._replace(mask=features.hidden_gaps())
     batch = broadcast_batches(
@@ -119,6 +142,8 @@ def evaluate(
     batch = broadcast_batches(
         {"`X` and the model": batch, **{f"`{v.name}`": v.shape[:-1] for v in (target, w) if v}}
     )
+    if fitted.previous is not None and groups is None:
+        _check_rolling_size(math.prod(batch), *values.shape[-2:])
     codes = None
     if groups is not None:
         frame = as_frame("groups", groups)
@@ -195,6 +220,8 @@ def curves_with_errors(fitted: Fitted, bk: Backend, level: float | None = None) 
         curves = curves_with_dropped(fitted, own)._replace(
             whitener=solution.whitener,
             sandwich=solution.sandwich,
+            unestimable=solution.unestimable,
+            weight=common_weight(fitted),
             error_scale=covariance_root(fitted)[1],
             noise=scaled_noise(fitted),
             freedom=own.full((1,), math.inf)

@@ -10,8 +10,10 @@ from gramfit._devices import Backend
 from gramfit._inputs.arrays import is_dask, is_labelled
 from gramfit._inputs.coordinates import with_labels
 from gramfit._inputs.features import UnseenLevelError, read_features
+from gramfit._inputs.frames import as_frame
 from gramfit._inputs.named import arranged, arranged_points, laid_out
 from gramfit._inputs.options import check_choice, check_flag, check_integer
+from gramfit._inputs.row_keys import check_same_order
 from gramfit._inputs.shapes import Layout
 from gramfit._inputs.stored import in_blocks, is_lazy
 from gramfit._model import on_dask, prediction
@@ -61,7 +63,7 @@ class Predictor(Results):
     def _predict(self, X: Data, groups: Data, unseen: str) -> Array:
         fitted = self._fitted
         X, groups, finish, _ = _points(fitted, X, groups)
-        if is_dask(blocks := in_blocks(X)):
+        if is_lazy(blocks := in_blocks(X)):
             values = on_dask.predict(fitted, blocks, groups, unseen)
             return finish(values if blocks is X else values.compute())
 
@@ -94,7 +96,8 @@ class Predictor(Results):
         kind : {"observation", "mean"}
             Whether to cover a new row, or the true curve.
         weights : array, shaped like the predictions or (rows,), optional
-            Those of the new rows, which are 1 by default. A weight of 0 gives NaN.
+            Those of the new rows. They are required if the fit had unequal weights. Otherwise the
+            default is the weight of the fitted rows. A weight of 0 gives NaN.
         groups : array, shape (rows,), optional
             As for `predict`.
 
@@ -112,8 +115,8 @@ class Predictor(Results):
         """
         fitted = self._fitted
         observation = check_choice("kind", kind, ("observation", "mean")) == "observation"
-        if observation and weights is None and fitted.errors == "known" and fitted.had_weights:
-            warn("With no `weights`, the new rows are taken to have a known variance of 1.")
+        if observation and weights is None and fitted.had_weights:
+            prediction.check_weights_were_equal(fitted)
         X, groups, finish, given = _points(
             fitted, X, groups, weights=weights if observation else None
         )
@@ -295,6 +298,7 @@ class Predictor(Results):
                 f"`X` must hold the {len(labels):,} rows that `rolling` was given, but it has "
                 f"{n_rows:,}."
             )
+        check_same_order(fitted.row_keys, as_frame("X", X))
         return Predictor(fitted)._predict(X, np.ma.masked_less(earlier, 0), "nan")
 
     def score(self, X: Data, y: Data, *, weights: Data = None, groups: Data = None) -> Array:

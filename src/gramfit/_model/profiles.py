@@ -43,8 +43,8 @@ def profile(fitted: Fitted, X: Data, feature: str | int, level: float, n_points:
     fitted, schema = fitted.on(HOST)._replace(layout=Layout()), fitted.schema
     if fitted.batch:
         raise ValueError(
-            f"A curve needs one fit, but the batch has shape {fitted.batch}. Pick one, as in "
-            f"`model[0]`."
+            f"A curve needs one fit, but the batch has shape {fitted.batch}. Pick one with "
+            "`model.iloc`."
         )
     numbers = [column.name for column in schema.spelled_out() if column.levels is None]
     name = (

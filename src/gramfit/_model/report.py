@@ -1,7 +1,6 @@
 """What `Model.summary()` says."""
 
 import math
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,15 @@ from gramfit._devices import HOST
 from gramfit._inputs.schema import Column
 from gramfit._model import inference
 from gramfit._model.fitted import Fitted, dropped_terms
-from gramfit._model.outcomes import count_statuses, printable, why_deficient
+from gramfit._model.outcomes import count_statuses, printable, why_deficient, why_unestimable
 from gramfit._model.rendering import Report, Section, rendered
-from gramfit._model.wald import wald_test
+from gramfit._model.wald import needs_hotelling, wald_test
 from gramfit._status import Status
 
 _MOST_PROBLEMS = 4
 # Coefficients print with 7 digits, so each may be off by this share of itself.
 _PRINTED = 5e-7
+_LEAST_P = 1e-300
 _ASSUMPTIONS = {
     "classic": "assume independent, normal noise with constant variance "
     "(inverse to the weights, if there are any)",
@@ -58,6 +58,11 @@ class _Numbers:
 
     def _whole(self, values: Any) -> Any:
         return np.broadcast_to(values, (*values.shape[:-1], self.count))
+
+
+def _p_text(value: float) -> str:
+    """Show a p-value that underflows as a bound."""
+    return f"<{_LEAST_P:g}" if value < _LEAST_P else f"{value:.3g}"
 
 
 def _rows_to_show(n: _Numbers, most: int | None) -> tuple[list[tuple[str, list[int]]], int]:
@@ -154,16 +159,16 @@ def _one_problem(n: _Numbers, i: int, most: int | None) -> Section:
     coef, stderr, (rows, left_out) = n.coef[:, i], n.stderr[:, i], _rows_to_show(n, most)
     t, half = coef / stderr, n.quantile[i] * stderr
     p = inference.two_sided_p(t, n.reference[i])
-    letter = "t" if n.fitted.errors == "classic" else "z"
+    letter = "z" if np.isinf(n.reference[i]) else "t"
     table = [["term", "coef", "std err", letter, "p", "2.5%", "97.5%"]]
     for name, (k, *others) in rows:
         if others:
             f, f_p, *_ = _joint(n, i, [k, *others])
-            table.append([name, "", "", f"F {f:.4g}", f"{f_p:.3g}", "", ""])
+            table.append([name, "", "", f"F {f:.4g}", _p_text(f_p), "", ""])
             continue
         ends = (f"{coef[k] - half[k]:.5g}", f"{coef[k] + half[k]:.5g}")
         table.append(
-            [name, f"{coef[k]:.7g}", f"{stderr[k]:.4g}", f"{t[k]:.4g}", f"{p[k]:.3g}", *ends]
+            [name, f"{coef[k]:.7g}", f"{stderr[k]:.4g}", f"{t[k]:.4g}", _p_text(p[k]), *ends]
         )
     f, upper, lower = n.f[i], n.model_freedom[i], max(n.n_obs[i] - n.rank[i], 0)
     f_p = fdtrc(upper, n.freedom[i], f)
@@ -173,7 +178,7 @@ def _one_problem(n: _Numbers, i: int, most: int | None) -> Section:
         f"Status {Status(n.status[i]).name}   Rows {n.n_obs[i]:,}   "
         f"Rank {n.rank[i]:,} of {len(n.names):,}   Residual std {n.std[i]:.6g}",
         f"R² {n.r2[i]:.6f}   Adjusted R² {n.adjusted[i]:.6f}   "
-        f"F({upper:.0f}, {lower:.0f}) {f:.6g}, p {f_p:.3g}",
+        f"F({upper:.0f}, {lower:.0f}) {f:.6g}, p {_p_text(f_p)}",
     ]
     return Section(
         _problem_title(n.fitted, i), facts + _setting(n.fitted, i), _cut_short(table, left_out)
@@ -199,9 +204,20 @@ def _many_problems(n: _Numbers, most: int | None) -> Section:
     return Section(title, [f"Status {counts}", *_setting(n.fitted, None)], table)
 
 
-def _is_singular(n: _Numbers, i: int) -> bool:
-    terms = range(int(n.fitted.basis.intercept), len(n.names))
-    return bool(np.isfinite(n.stderr[terms, i]).any() and np.isnan(_joint(n, i, terms)[0]))
+def _notes_on_the_f_test(n: _Numbers) -> list[str]:
+    """Explain the test of all the terms, where robust errors make it unusual."""
+    fitted, notes = n.fitted, []
+    if fitted.solution.sandwich is None or n.count > _MOST_PROBLEMS or not fitted.terms:
+        return []
+    terms = range(int(fitted.basis.intercept), len(n.names))
+    f, _, upper, lower = np.transpose([_joint(n, i, terms) for i in range(n.count)])
+    if (np.isnan(f) & np.isfinite(n.stderr[terms]).any(axis=0)).any():
+        notes.append(
+            "F is NaN where the residuals cannot estimate the covariance of all its terms."
+        )
+    if fitted.solution.n_clusters is not None and (needs_hotelling(upper, lower) & (f >= 0)).any():
+        notes.append("With so few clusters for its terms, F takes its p-value from Hotelling's T².")
+    return notes
 
 
 def _notes(n: _Numbers) -> list[str]:
@@ -237,16 +253,7 @@ def _notes(n: _Numbers) -> list[str]:
         notes.append(f"Some {why_deficient(fitted)}.")
     if solution.bounds is not None and solution.robust_scale is None:
         notes.append("Outliers were clipped, and the statistics are those of the rows that remain.")
-    if (
-        solution.sandwich is not None
-        and n.count <= _MOST_PROBLEMS
-        and any(map(partial(_is_singular, n), range(n.count)))
-    ):
-        notes.append(
-            "The residuals say nothing of some combinations of terms, as of a category that is "
-            "also the clusters, or of levels with one row. Their errors are too small, and their "
-            "F is NaN or too large."
-        )
+    notes += filter(None, [why_unestimable(fitted), *_notes_on_the_f_test(n)])
     if solution.empty_levels is not None:
         notes.append(
             "A level with no rows in a problem is NaN there. Each problem's first level with rows "

@@ -118,7 +118,8 @@ class Statistics(Results):
         Returns
         -------
         statistic, pvalue : array, shape (...)
-            Wald's F. It is NaN if the covariance is singular, as with too few clusters.
+            Wald's F. It is NaN if the residuals cannot estimate the covariance of these terms, as
+            with too few clusters.
 
         Examples
         --------

@@ -17,12 +17,17 @@ from gramfit._devices import HOST
 from gramfit._inputs.coordinates import Dims
 from gramfit._inputs.kinds import Response
 from gramfit._inputs.naming import Naming
+from gramfit._inputs.row_keys import RowKey
 from gramfit._inputs.schema import Column, Schema
 from gramfit._inputs.shapes import Layout
 from gramfit._model.archive import read_array, write_archive
 from gramfit._model.file_checks import check_arrays, check_header, check_products, require
 from gramfit._model.fitted import Fitted
-from gramfit._model.migrations import add_version_2_entries, with_own_baselines
+from gramfit._model.migrations import (
+    add_version_2_entries,
+    add_version_3_entries,
+    with_own_baselines,
+)
 from gramfit._passes.records import as_array
 from gramfit._solvers.solution import Solution
 from gramfit._sums.scaling import Scaling
@@ -36,6 +41,7 @@ _SHAPE = ("mixing", "nodes", "stretch")
 _SOLUTION: tuple[str, ...] = ("coef", "whitener", "rss", "tss", "n_obs", "rank", "status", "method")
 _SOLUTION += ("dropped", "fold", "aliased", "blind", "centred", "user_coef", "empty_levels")
 _SOLUTION += ("log_weights", "sandwich", "n_clusters", "robust_scale", "bounds", "tags")
+_SOLUTION += ("unestimable",)
 _EXTRAS = ("ridge", "groups", "costs", "places", "previous", "strays")
 # A file that was compressed afterwards may hold this many times its size.
 _MOST_COMPRESSION = 1100
@@ -43,7 +49,14 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, OSErro
 _DAMAGE_TO_VALUES = (LookupError, TypeError, ValueError, SyntaxError)
 
 
-_DEFAULTS = {"products": [], "given": [], "picked": [], "errors": "classic", "naming": ["", "", []]}
+_DEFAULTS: dict[str, Any] = {
+    "products": [],
+    "given": [],
+    "picked": [],
+    "errors": "classic",
+    "naming": ["", "", []],
+}
+_DEFAULTS |= {"target_axes": 0, "row_keys": []}
 """Entries that a header may leave out."""
 
 
@@ -72,6 +85,8 @@ def write_model(fitted: Fitted, path: str | os.PathLike[str]) -> None:
     arrays["previous"] = None if fitted.previous is None else as_array(fitted.previous)
     dims, coords = _dims_entries(fitted.dims)
     arrays = {name: array for name, array in arrays.items() if array is not None} | coords
+    for k, key in enumerate(fitted.row_keys):
+        arrays[f"row_labels_{k}"], arrays[f"row_codes_{k}"] = key.coded()
     header = {
         "format": FORMAT,
         "version": VERSION,
@@ -98,7 +113,9 @@ def write_model(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         "batch": fitted.batch,
         "axis": fitted.layout.axis,
         "column": fitted.layout.column,
+        "target_axes": fitted.layout.target_axes,
         "dims": dims,
+        "row_keys": [key.kind for key in fitted.row_keys],
         "missing": "omit" if fitted.omit else "raise",
         "targets": fitted.targets,
     }
@@ -123,8 +140,8 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Fitted:
     require(header["version"] in range(1, VERSION + 1), "version")
     if header["version"] < 2:
         add_version_2_entries(header, arrays)
-    if header["version"] < 3 and "lacking" in arrays:
-        arrays["empty_levels"] = arrays.pop("lacking")
+    if header["version"] < 3:
+        add_version_3_entries(arrays)
     header = _DEFAULTS | header
     check_header(header)
     columns = header["columns"] and tuple(
@@ -162,13 +179,17 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Fitted:
         basis,
         schema,
         tuple(header["batch"]),
-        Layout(header["axis"], header["column"]),
+        Layout(header["axis"], header["column"], header["target_axes"]),
         header["missing"] == "omit",
         targets=_optional(header["targets"]),
         response=Response(header["y_kind"], header["y_bits"]),
         dims=_read_dims(header["dims"], arrays),
         errors=header["errors"],
         naming=Naming(*header["naming"]),
+        row_keys=tuple(
+            RowKey(kind, arrays[f"row_labels_{k}"], arrays[f"row_codes_{k}"])
+            for k, kind in enumerate(header["row_keys"])
+        ),
         **fields(_EXTRAS),
     )
     check_arrays(fitted, arrays)

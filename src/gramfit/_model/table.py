@@ -45,6 +45,14 @@ def _keys(fitted: Fitted) -> Iterator[tuple[str, Any, Sequence[Any]]]:
         yield "ridge", ridges, ()
 
 
+def _row_keys(fitted: Fitted) -> Iterator[tuple[str, Any, Sequence[Any]]]:
+    """Yield the same for the rows that rolling windows end on. A gap is masked."""
+    for key in fitted.row_keys:
+        labels, codes = key.coded()
+        codes = np.resize(codes, math.prod(fitted.batch))
+        yield key.kind[1], np.ma.array(labels[codes], mask=codes < 0), key.kind[2:]
+
+
 def _baselines(fitted: Fitted) -> Iterator[tuple[str, Any]]:
     """Yield each problem's baseline level, for the categories in which some problem has its own."""
     if (empty := fitted.empty_levels) is None:
@@ -118,12 +126,16 @@ def make_table(fitted: Fitted, level: float) -> Data:
     columns |= {
         name: np.repeat(np.resize(levels, count), len(names)) for name, levels in _baselines(fitted)
     }
-    keys, kinds = {}, {}
-    for name, values, kind in _keys(fitted):
+    keys, kinds, gaps = {}, {}, {}
+    for name, values, kind in (*_keys(fitted), *_row_keys(fitted)):
         while name in keys or name in columns:
             name += "_"
-        keys[name], kinds[name] = np.repeat(values, len(names)), kind
+        values = np.repeat(values, len(names))
+        keys[name], kinds[name] = np.asarray(values), kind
+        if np.ma.is_masked(values):
+            gaps[name] = nw.new_series(name, np.ma.getmaskarray(values), backend=library)  # type: ignore[arg-type]
     frame = nw.from_dict(keys | columns, backend=library)  # type: ignore[arg-type]
     if library == fitted.naming.library:
         frame = frame.with_columns(*(_as_given(frame[name], kind) for name, kind in kinds.items()))
-    return frame.to_native()
+    known = (nw.when(~gap).then(nw.col(name)).alias(name) for name, gap in gaps.items())
+    return frame.with_columns(*known).to_native()

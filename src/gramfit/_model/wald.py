@@ -27,6 +27,8 @@ from gramfit.kernels._cholesky import whitener_of
 _SINGULAR = 1e5
 # Shares of the sizes that went into an entry: below one it is 0, and below the other, in doubt.
 _ROUNDING, _LEAST_PIVOT = 1e-14, 1e-10
+# F is kept while a test at this level rejects no more than this share of true hypotheses.
+_LEVEL, _MOST_REJECTIONS = 0.05, 0.09
 
 
 def terms_named(fitted: Fitted, names: Any) -> Indices:
@@ -41,7 +43,9 @@ def terms_named(fitted: Fitted, names: Any) -> Indices:
             if isinstance(item, str | tuple)
             else parsed([item], schema.given or schema.names)[0][0].column
         )
-        if name in columns:
+        # A column named like a term, such as "a^2", has backticks in the names of its own terms.
+        is_other_term = f"`{name}`" in places and (name in places or name == "intercept")
+        if name in columns and not is_other_term:
             holds = np.isin(factors, columns[name]).any(axis=1)
             own = (1 + np.flatnonzero(holds)).tolist()
         elif name in places:
@@ -104,10 +108,32 @@ def _constraints(fitted: Fitted, tested: Indices, live: Array) -> Array:
     return batch_last(rows[:, len(out) :], xp)
 
 
+def needs_hotelling(n_tested: Any, freedom: Any) -> Any:
+    """Tell where clusters are too few for F to describe a joint test.
+
+    A covariance from few clusters is noisy, so Wald's statistic follows Hotelling's T² instead.
+    For one term the two are the same.
+    """
+    from scipy.special import fdtrc, fdtri
+
+    fewer = freedom - n_tested + 1
+    critical = fdtri(n_tested, freedom, 1 - _LEVEL)
+    return fdtrc(n_tested, fewer, critical * fewer / freedom) > _MOST_REJECTIONS
+
+
+def _p_value(statistic: Any, n_tested: Any, freedom: Any, fitted: Fitted) -> Any:
+    from scipy.special import chdtrc, fdtrc
+
+    if np.isinf(freedom).all():
+        return chdtrc(n_tested, statistic * n_tested)
+    lower = freedom
+    if fitted.solution.n_clusters is not None:
+        lower = np.where(needs_hotelling(n_tested, freedom), freedom - n_tested + 1, freedom)
+    return fdtrc(n_tested, lower, statistic * (lower / freedom))
+
+
 def wald_test(fitted: Fitted, tested: Indices) -> tuple[Any, Any, Any, Any]:
     """Return F, its p-value and its two degrees of freedom, each (B,)."""
-    from scipy.special import fdtrc
-
     # The highest terms go first, as their constraints hold the fewest unknowns.
     tested = tested[np.argsort(-fitted.reported(np.arange(1 + fitted.basis.n_terms))[tested])]
     xp, solution, (root, noise) = HOST.xp, fitted.solution, inference.covariance_root(fitted)
@@ -130,13 +156,8 @@ def wald_test(fitted: Fitted, tested: Indices) -> tuple[Any, Any, Any, Any]:
             fitted
         )
         statistic = np.where(np.abs(classic).max(axis=(0, 1)) < _SINGULAR, statistic, np.nan)
-    freedom = inference.degrees_of_freedom(fitted)
-    if solution.n_clusters is not None:
-        freedom = solution.n_clusters - 1
-        statistic = np.where(n_live <= freedom, statistic, np.nan)
-    if fitted.errors == "known":
-        # Nothing was estimated, so F is a chi-square over its degrees of freedom.
-        from scipy.special import chdtrc
-
-        return statistic, chdtrc(n_live, statistic * n_live), n_live, np.full(1, np.inf)
-    return statistic, fdtrc(n_live, freedom, statistic), n_live, freedom
+    is_unestimable = inference.unestimable_terms(fitted)[tested].any(axis=0)
+    freedom = inference.reference_freedom(fitted)
+    is_defined = ~is_unestimable & ((n_live <= freedom) | (solution.n_clusters is None))
+    statistic = np.where(is_defined, statistic, np.nan)
+    return statistic, _p_value(statistic, n_live, freedom, fitted), n_live, freedom

@@ -39,6 +39,9 @@ def _refined(task: Task, solution: Solution) -> Solution | None:
     """Correct the coefficients and the sum of squares from the rows, with no ridge."""
     bk, task = task.bk, task._replace(ridge=None)
     solution = refine(task, solution)
+    if bk.any_true((solution.rss <= bk.eps * solution.tss) & (solution.pending != int(Stage.QR))):
+        # No noise hides the error that one step leaves in the weak directions of an exact fit.
+        solution = refine(task, solution)
     # Only an exact fit has last digits to find, and QR finds those.
     is_exact = (solution.pending == int(Stage.EXTEND)) & (solution.rss <= bk.eps * solution.tss)
     if bk.any_true(is_exact | (solution.pending == int(Stage.QR))):

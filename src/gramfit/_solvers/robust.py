@@ -18,14 +18,15 @@ from gramfit._solvers.losses import Clip, Huber, Loss, clip_bounds, huber_scale,
 from gramfit._solvers.solution import Solution, recode
 from gramfit._solvers.task import Task
 from gramfit._status import Status
-from gramfit._sums.columns import sum_log_weights
+from gramfit._sums.columns import Range, sum_log_weights
 from gramfit._sums.design import design_of
 from gramfit._sums.finite import check_finite
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array, Indices, Selection
-from gramfit.kernels._algebra import finite_or_zero, nonzero, safe_norm
+from gramfit.kernels._algebra import finite_or_zero, safe_norm
 
 _MOST_FITS = 200
+_LEAST_KEPT = 0.25
 # Huber's fit has settled once no residual moves by more than this share of the scale.
 _SETTLED = 1e-7
 # The last rounds of a slab fit few problems, so their fixed cost calls for large slabs.
@@ -237,12 +238,18 @@ def _clipped(slab: _Slab, loss: Clip, tags: Array, strays: list[Any]) -> Solutio
         one_each = Subsets(places, np.arange(len(places)), np.ones_like(places))
         tile = rows.select(problems).in_subsets(one_each).read(range(len(places)), range(1))
         strays.append(row_keys(tile, bk.take(tags, problems), bk).ravel())
-    # Clipping that leaves an exact fit of a few rows has found no curve.
-    eroded = (whole.n_obs <= whole.rank) & xp.any(present & ~kept, axis=-1)
+    # Clipping has found no curve if it leaves few rows, or nothing of y to explain.
+    n_given, n_kept = (xp.sum(bk.floats(marked), axis=-1) for marked in (present, kept))
+    y = slab.for_each_row(lambda tile, _: bk.floats(tile.y))
+    before, after = (Range.of(y, bk.floats(marked), bk) for marked in (present, kept))
+    eroded = (whole.n_obs <= whole.rank) | (n_kept < _LEAST_KEPT * n_given)
+    eroded = (eroded | ((after.low == after.high) & (before.low < before.high))) & (
+        n_kept < n_given
+    )
     logs = (
         None
         if rows.w is None
-        else xp.sum(bk.keep_where(kept, xp.log(nonzero(slab.w, xp))), axis=-1)
+        else sum_log_weights(_with_weights(rows, bk.keep_where(kept, slab.w)))
     )
     whole = whole._replace(bounds=bounds, tags=tags, log_weights=logs)
     return _unconverged(whole, np.union1d(ids, np.flatnonzero(bk.to_numpy(eroded))), slab)

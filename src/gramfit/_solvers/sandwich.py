@@ -1,20 +1,17 @@
 """Covariances from the residuals, with the small-sample factors of statsmodels."""
 
+import numpy as np
+
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
-from gramfit._passes.records import as_index, pick
+from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows
 from gramfit._passes.slabs import map_slabs
 from gramfit._solvers.solution import Solution
-from gramfit._sums.scores import (
-    Cells,
-    ScoredFit,
-    clustered_products,
-    independent_products,
-    nearby_products,
-)
+from gramfit._sums.clusters import Cells, clustered_products
+from gramfit._sums.scores import ScoredFit, ScoreSums, independent_products, nearby_products
 from gramfit._types import Array, Selection
-from gramfit.kernels._algebra import batch_first, batch_last, diagonal, product
+from gramfit.kernels._algebra import apply_transposed, batch_first, batch_last, diagonal, product
 from gramfit.kernels._cholesky import invert_cholesky
 
 _LEVERAGE_POWERS = {"HC2": 1, "HC3": 2}
@@ -22,31 +19,40 @@ _LEVERAGE_POWERS = {"HC2": 1, "HC3": 2}
 
 def score_products(
     rows: Rows, solution: Solution, basis: Basis, kind: str | int | Cells
-) -> tuple[Array, Array | None]:
-    """Read the rows once, for a kind such as "HC1", for some lags, or for clusters.
+) -> ScoreSums:
+    """Read the rows again, for a kind such as "HC1", for some lags, or for clusters."""
+    probe = np.random.default_rng(0).normal(size=(solution.whitener.shape[0], 1))
+    bk, variance = rows.bk, solution.rss / rows.bk.floats(solution.n_obs)
+    fit = ScoredFit(
+        solution.scaling, solution.coef, solution.whitener, variance, bk.constant(probe)
+    )
 
-    Returns the middle of the sandwich (r, r, B), and the number of clusters if there are any.
-    """
-    bk, fit = rows.bk, ScoredFit(solution.scaling, solution.coef, solution.whitener)
-
-    def slab(ids: Selection) -> tuple[Array, Array | None]:
+    def slab(ids: Selection) -> ScoreSums:
         part, own = rows.select(ids), pick(fit, ids, bk)
         if isinstance(kind, str):
-            return independent_products(
-                part, own, power=_LEVERAGE_POWERS.get(kind, 0), basis=basis
-            ), None
+            return independent_products(part, own, power=_LEVERAGE_POWERS.get(kind, 0), basis=basis)
         if isinstance(kind, int):
-            return nearby_products(part, own, lags=kind, basis=basis), None
-        firsts, counts = (a[as_index(ids)] for a in kind[1:])
-        return clustered_products(part, own, Cells(kind.subsets, firsts, counts), basis)
+            return nearby_products(part, own, lags=kind, basis=basis)
+        return clustered_products(part, own, kind.select(ids), basis)
 
     return map_slabs(slab, rows.classes(roughly=False), basis.size**2, bk)
 
 
-def with_sandwich(
-    solution: Solution, middle: Array, n_clusters: Array | None, errors: str, bk: Backend
-) -> Solution:
+def _unestimable(solution: Solution, direction: Array, bk: Backend) -> Array | None:
+    """Turn a whitened direction (r, B) into `Solution.unestimable`."""
+    xp = bk.xp
+    has_residuals = (solution.n_obs > solution.rank) & (solution.rss >= 0)
+    is_live = xp.any(solution.whitener != 0, axis=1) & has_residuals
+    # A contrast may lean this far towards the direction through rounding alone.
+    direction = xp.where(is_live, direction, 0.0) / bk.eps ** (3 / 8)
+    if not bk.any_true(xp.abs(direction) > 1):
+        return None
+    return apply_transposed(solution.whitener, direction, xp)
+
+
+def with_sandwich(solution: Solution, sums: ScoreSums, errors: str, bk: Backend) -> Solution:
     """Give a solution the covariance W' middle W."""
+    middle, n_clusters = sums.middle, sums.n_clusters
     xp, size, n_obs = bk.xp, middle.shape[0], bk.floats(solution.n_obs)
     freedom = n_obs - bk.floats(solution.rank)
     factor = n_obs / freedom if errors == "HC1" else xp.ones_like(freedom)
@@ -60,4 +66,5 @@ def with_sandwich(
     sandwich = product(root, solution.whitener, xp) * xp.where(
         freedom > 0, xp.sqrt(factor), float("nan")
     )
-    return solution._replace(sandwich=sandwich, n_clusters=n_clusters)
+    unestimable = _unestimable(solution, sums.unestimable, bk)
+    return solution._replace(sandwich=sandwich, n_clusters=n_clusters, unestimable=unestimable)

@@ -85,9 +85,11 @@ class Solution(NamedTuple):
     centred: Array | None = None
     """Where `tss` is about the mean even with no intercept."""
     log_weights: Array | None = None
-    """The sum of the logarithms of the weights."""
+    """(2, B): the sums of the logarithms of the weights, and of their squares."""
     sandwich: Array | None = None
     """(r, p, B): S such that S'S is the covariance of `coef`, if that was found from residuals."""
+    unestimable: Array | None = None
+    """(p, B): a polynomial u. The residuals say nothing of c'coef if |c'u| exceeds |W c|."""
     n_clusters: Array | None = None
     robust_scale: Array | None = None
     """The deviation of the noise in the user's units, where `rss` does not give it."""

@@ -198,6 +198,7 @@ class Partitions:
         }
         self._labels["options"] = options
         arrays = {"X": as_dask_features(X), "y": rows_last(Values("y", y, HOST), layout).array}
+        arrays["X"] = arrays["X"][layout.pairing(arrays["X"].ndim - 2)]
         if schema.picked:
             arrays["X"] = arrays["X"][..., list(schema.picked)].rechunk({arrays["X"].ndim - 1: -1})
         if weights is not None:

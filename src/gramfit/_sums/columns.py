@@ -15,6 +15,7 @@ from gramfit._sums.finite import check_finite
 from gramfit._sums.powers_of_two import power_of_two_above
 from gramfit._sums.scaling import Scaling, scale_for
 from gramfit._types import Array
+from gramfit.kernels._algebra import nonzero
 from gramfit.kernels.normalize import about_the_mean, sum_deviations
 
 _SAMPLE = 256
@@ -136,16 +137,27 @@ def column_spread(rows: Rows) -> Spread:
     return patch(spread, ids, _carefully(rows.select(ids)), rows.n_problems, bk)
 
 
+def log_powers(w: Array, xp: Namespace) -> list[Array]:
+    """Return the logarithms of weights, and their squares. An absent row gives 0."""
+    logs = xp.log(nonzero(w, xp))
+    return [logs, logs * logs]
+
+
 @fusable
 def _log_weights(rows: Rows) -> Array:
-    bk, xp = rows.bk, rows.bk.xp
-    grid = tile_grid(rows, rows.x.operand.n_features + 3, shared=rows.shares_x)
-    return reduce_tiles(rows, grid, lambda t, _: xp.sum(xp.log(t.w + bk.floats(t.w == 0)), axis=-1))
+    xp = rows.bk.xp
+    grid = tile_grid(rows, rows.x.operand.n_features + 4, shared=rows.shares_x)
+    return reduce_tiles(
+        rows, grid, lambda t, _: xp.stack([xp.sum(a, axis=-1) for a in log_powers(t.w, xp)])
+    )
 
 
 def sum_log_weights(rows: Rows) -> Array:
-    """Return what the weights add to twice a fit's log-likelihood: (B,)."""
+    """Return the sums (2, B) of `log_powers`.
+
+    The first is part of the log-likelihood. Together they tell whether the weights are equal.
+    """
     if rows.w is None:
-        return rows.bk.full((1,), 0.0)
+        return rows.bk.full((2, 1), 0.0)
     rows = rows.select(range(1)) if rows.shares_design else rows
     return map_slabs(lambda ids: _log_weights(rows.select(ids)), rows.classes(), 0, rows.bk)

@@ -52,7 +52,7 @@ class Factor(NamedTuple):
     dependent: Array | None = None
     """(p, B): the terms that are already known to be."""
     log_weights: Array | None = None
-    """(B,): the sum of the logarithms of the weights, which a stream carries along."""
+    """`Solution.log_weights`, which a stream carries along."""
     counts: Array | None = None
     """(features, B): the features' plain sums, which count each level's rows."""
 

@@ -12,12 +12,13 @@ from gramfit._fusing.launch import fused_on_tile
 from gramfit._passes.records import map_fields, padded
 from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.windows import Blocks, flattened
+from gramfit._sums.columns import log_powers
 from gramfit._sums.design import design_of
 from gramfit._sums.moments import Moments
 from gramfit._sums.rounding import SummationError, sequential_error
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array
-from gramfit.kernels._algebra import finite_or_zero, nonzero
+from gramfit.kernels._algebra import finite_or_zero
 
 RUN = 16
 
@@ -30,7 +31,7 @@ class Sums(NamedTuple):
     totals: Array
     """Each term times y, then y times y, the count of rows, and the Gram matrix's distinct entries.
 
-    With weights, the sum of their logarithms comes last.
+    With weights, the two sums of their `log_powers` come last.
     """
 
 
@@ -111,13 +112,15 @@ def _summands(tile: Tile, scaling: Scaling, *, basis: Basis, logs: bool, bk: Bac
     """Return what each row adds to `Sums.totals`: (sums, B, m)."""
     (terms, y), (left, right) = design_of(tile, scaling, basis, bk), _plan(basis).distinct_pairs
     first = basis.size + 2
-    values = bk.scratch((first + len(left) + logs, *y.shape), "left terms")
+    values = bk.scratch((first + len(left) + 2 * logs, *y.shape), "left terms")
     values = bk.compute_into(values, (slice(0, basis.size), ...), "multiply", terms, y)
     values = bk.compute_into(values, (basis.size, ...), "multiply", y, y)
     values = bk.put(values, (first - 1, ...), 1.0 if tile.w is None else bk.floats(tile.w != 0))
     for k, (i, j) in enumerate(zip(left.tolist(), right.tolist(), strict=True), start=first):
         values = bk.compute_into(values, (k, ...), "multiply", terms[i, ...], terms[j, ...])
-    return bk.put(values, (-1, ...), bk.xp.log(nonzero(tile.w, bk.xp))) if logs else values
+    for k, powers in enumerate(log_powers(tile.w, bk.xp) if logs else (), start=first + len(left)):
+        values = bk.put(values, (k, ...), powers)
+    return values
 
 
 def _totals(tile: Tile, scaling: Scaling, basis: Basis, bk: Backend, *, logs: bool) -> Array:
@@ -154,6 +157,6 @@ def as_moments(sums: Sums, basis: Basis, bk: Backend) -> tuple[Moments, Scaling,
     xp, plan, size, totals = bk.xp, _plan(basis), basis.size, sums.totals
     gram = xp.reshape(bk.take(totals, size + 2 + plan.among_distinct), (size, size, -1))
     n_obs = xp.astype(totals[size + 1, :], bk.int_dtype)
-    logs = totals[-1, :] if totals.shape[0] > size + 2 + len(plan.distinct) else None
+    logs = totals[-2:, :] if totals.shape[0] > size + 2 + len(plan.distinct) else None
     moments = Moments(gram, totals[:size, :], totals[size, :], n_obs)
     return moments, Scaling(sums.center, sums.y_center), logs
