@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 from support.oracle import assert_close, assert_same_fit, sample
 
 import gramfit as gf
@@ -38,9 +39,10 @@ def test_a_sort_that_runs_out_of_memory_is_tried_again(real_cupy, monkeypatch, n
 
     monkeypatch.setattr(thrust, name, failing_once)
     (X, y), labels = sample(200), np.arange(200) % 3
-    model = gf.fit(*map(real_cupy.asarray, (X, y)), groups=real_cupy.asarray(labels))
+    options = {"groups": real_cupy.asarray(labels), "loss": gf.Huber()}
+    model = gf.fit(*map(real_cupy.asarray, (X, y)), **options)
     assert not failures
-    assert_same_fit(model, gf.fit(X, y, groups=labels))
+    assert_allclose(gf.to_numpy(model.coef), gf.fit(X, y, groups=labels, loss=gf.Huber()).coef)
 
 
 @pytest.mark.parametrize("is_compiled", [True, False])

@@ -3,6 +3,7 @@
 import os
 import signal
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -51,7 +52,9 @@ def test_groups():
 def test_partitions_are_summarized_on_the_backend(xp):
     X, y = sample(200)
     if xp.backend == "cupy":
-        model = gf.fit(*(da.from_array(a, 100).map_blocks(xp.asarray) for a in (X, y)), 2)
+        # The simulated CUDA driver cannot build one kernel in two threads at once.
+        with dask.config.set(num_workers=1):
+            model = gf.fit(*(da.from_array(a, 100).map_blocks(xp.asarray) for a in (X, y)), 2)
     else:
         model = gf.fit(da.from_array(X, 100), y, 2, backend=xp.backend)
     assert_same_fit(model, gf.fit(X, y, 2))

@@ -180,3 +180,9 @@ def test_torch_func_is_refused_with_the_way_out(transform):
     )
     row = np.linalg.pinv(X).sum(axis=0)
     assert_close(found(targets).numpy(), row @ y[:, None] if transform == "vmap" else row)
+
+
+def test_the_kernel_is_differentiable_in_its_ridge():
+    given = tracked(X[None, None], np.stack([y, W])[None], np.array([[0.5]]))
+    assert torch.autograd.gradcheck(gf.kernels.solve_normal_equations, given)
+    assert torch.autograd.gradgradcheck(gf.kernels.solve_normal_equations, given)

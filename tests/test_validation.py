@@ -95,7 +95,7 @@ def test_trouble_in_the_folds_warns_once():
         ({"folds": [([], [5])]}, "training set of fold 0"),
         ({"degrees": []}, "`degrees` is empty"),
         ({"ridges": [-1]}, "`ridges`"),
-        ({"y": np.stack([y, y])}, "one problem"),
+        ({"lassos": [-1]}, "`lassos`"),
     ],
 )
 def test_bad_arguments(options, message):

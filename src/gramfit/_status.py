@@ -17,7 +17,7 @@ class Status(IntEnum):
     NO_DATA
         No rows were left. The coefficients are NaN.
     NOT_CONVERGED
-        Descent or Huber's loss missed its tolerance, or clipping left too little to fit.
+        An iterative method missed its tolerance, or clipping left too little to fit.
     INACCURATE
         Rounding may have spoilt the fitted values, or a ridge's coefficients.
     """
@@ -50,6 +50,10 @@ class Method(IntEnum):
         Through matrices of rows by rows, as there are more terms than rows.
     DESCENT
         Gradient descent.
+    ACTIVE_SET
+        The active-set method, which serves a lasso or bounds.
+    SHARED
+        One of very many ridges on one design. It keeps no matrix, and so has no leverages.
     """
 
     UNKNOWN = 0
@@ -58,3 +62,5 @@ class Method(IntEnum):
     QR = 3
     WIDE = 4
     DESCENT = 5
+    ACTIVE_SET = 6
+    SHARED = 7

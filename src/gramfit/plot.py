@@ -345,7 +345,7 @@ def validation_curve(cv: CrossValidation, *, ax: Axes | None = None) -> Axes:
     """Draw the error of each degree, with a line for each ridge.
 
     Colours follow the ridge. The best one's line has a band of one standard error over the folds.
-    With one degree, the ridges run along the x axis.
+    With one degree, the ridges run along the x axis. Several lassos take the place of the ridges.
 
     Parameters
     ----------
@@ -362,17 +362,26 @@ def validation_curve(cv: CrossValidation, *, ax: Axes | None = None) -> Axes:
     >>> cv = gf.cross_validate(range(20), [k**0.5 for k in range(20)])
     >>> ax = gf.plot.validation_curve(cv)
     """
-    errors, by_ridge = to_numpy(cv.fold_mse), len(cv.degrees) == 1 < len(cv.ridges)
-    ax = _axes(ax, "ridge" if by_ridge else "degree", "cross-validated mean squared error")
-    across, lines = (cv.ridges, cv.degrees) if by_ridge else (cv.degrees, cv.ridges)
-    best = (cv.ridge, cv.degree) if by_ridge else (cv.degree, cv.ridge)
+    if np.ndim(cv.degree):
+        raise ValueError("A validation curve shows one problem, but `cv` holds a batch.")
+    errors = to_numpy(cv.fold_mse).reshape(len(cv.degrees), len(cv.ridges), len(cv.lassos), -1)
+    if len(cv.lassos) > 1:
+        name, strengths, chosen = "lasso", cv.lassos, cv.lasso
+        errors = errors[:, cv.ridges.index(cv.ridge)]
+    else:
+        name, strengths, chosen, errors = "ridge", cv.ridges, cv.ridge, errors[:, :, 0]
+    by_penalty = len(cv.degrees) == 1 < len(strengths)
+    ax = _axes(ax, name if by_penalty else "degree", "cross-validated mean squared error")
+    across, lines = (strengths, cv.degrees) if by_penalty else (cv.degrees, strengths)
+    best = (chosen, cv.degree) if by_penalty else (cv.degree, chosen)
+    errors = errors[..., ~np.isnan(errors).all(axis=(0, 1))]
     x = np.sort(across)
-    errors = (errors if by_ridge else errors.swapaxes(0, 1))[:, np.argsort(across)]
+    errors = (errors if by_penalty else errors.swapaxes(0, 1))[:, np.argsort(across)]
     means = errors.mean(axis=-1)
     spreads = errors.std(axis=-1) / np.sqrt(max(1, errors.shape[-1] - 1))
     colours = plt.get_cmap("viridis")(np.linspace(0, 0.9, len(lines)))
     for k, colour in zip(np.argsort(lines), colours, strict=True):
-        is_best, label = lines[k] == best[1], f"{'degree' if by_ridge else 'ridge'} {lines[k]:g}"
+        is_best, label = lines[k] == best[1], f"{'degree' if by_penalty else name} {lines[k]:g}"
         style: Any = {"linewidth": 2.5, "zorder": 3} if is_best else {"linewidth": 1}
         ax.plot(x, means[k], marker="o", markersize=3, color=colour, label=label, **style)
         if is_best:
@@ -395,7 +404,7 @@ def validation_curve(cv: CrossValidation, *, ax: Axes | None = None) -> Axes:
         label="best",
         zorder=4,
     )
-    if by_ridge:
+    if by_penalty:
         ax.set_xscale("log") if x[0] else ax.set_xscale("symlog", linthresh=x[x > 0].min(initial=1))
     else:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -39,13 +39,13 @@ def _is_on_a_gpu(data: Data) -> bool:
 
 
 class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type: ignore[misc]
-    """Polynomial least squares, in place of `PolynomialFeatures` followed by `Ridge`.
+    """Polynomial least squares, in place of `PolynomialFeatures` followed by `Ridge` or `Lasso`.
 
     Parameters
     ----------
     degree : int, default 2
-    intercept, ridge, missing, linear, terms, standardize, backend
-        As for `gramfit.fit`. `ridge` is one number, or one for each output.
+    intercept, ridge, lasso, bounds, missing, linear, terms, standardize, backend
+        As for `gramfit.fit`. Each penalty is one number, or one for each output.
 
     Attributes
     ----------
@@ -74,6 +74,8 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         *,
         intercept: bool = True,
         ridge: Data = 0.0,
+        lasso: Data = 0.0,
+        bounds: tuple[Data, Data] | None = None,
         missing: Literal["raise", "omit"] = "raise",
         linear: Iterable[str | int] = (),
         terms: Iterable[Any] | None = None,
@@ -83,6 +85,8 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         self.degree = degree
         self.intercept = intercept
         self.ridge = ridge
+        self.lasso = lasso
+        self.bounds = bounds
         self.missing = missing
         self.linear = linear
         self.terms = terms
@@ -167,6 +171,8 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
             self.linear,
             self.terms,
             self.standardize,
+            lasso=self.lasso,
+            bounds=self.bounds,
         )
         problem = read_problem(
             X,
@@ -182,7 +188,7 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         )
         if options.batch not in ((), problem.batch):
             raise ValueError(
-                f"`ridge` must be one number or one for each output, "
+                f"A penalty must be one number or one for each output, "
                 f"but its shape is {options.batch}."
             )
         if may_be_wide and is_wide(problem.rows.n_rows, options.basis(problem.schema), ridged=True):

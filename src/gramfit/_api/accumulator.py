@@ -10,14 +10,16 @@ import numpy as np
 from gramfit._api.fitting import fit_partial
 from gramfit._devices import backend_named
 from gramfit._inputs.arrays import is_labelled
+from gramfit._inputs.bounds import check_bounds
 from gramfit._inputs.coordinates import Dims, check_same_dims
 from gramfit._inputs.error_kinds import PLAIN_ERRORS, describe_errors
 from gramfit._inputs.frames import as_frame
 from gramfit._inputs.named import arranged
-from gramfit._inputs.options import ModelOptions
+from gramfit._inputs.options import ModelOptions, check_penalty
 from gramfit._inputs.problem import Known, NoGroupsError, read_problem
 from gramfit._inputs.shapes import Layout
 from gramfit._model.model import Model, announced
+from gramfit._streams.backlog import Backlog
 from gramfit._streams.partial import Partial, merge_parts
 from gramfit._types import Data
 
@@ -30,8 +32,10 @@ class Accumulator:
 
     Parameters
     ----------
-    degree, intercept, ridge, missing, axis, linear, terms, standardize, min_obs, backend
+    degree, intercept, missing, axis, linear, terms, standardize, min_obs, backend
         As for `fit`.
+    ridge, lasso, bounds
+        As for `fit`. The method `fit` can replace them once the rows have been read.
     errors : {"classic", "known"}
         The other kinds need a second pass over the rows, which a stream cannot make.
 
@@ -51,6 +55,8 @@ class Accumulator:
         *,
         intercept: bool = True,
         ridge: Data = 0.0,
+        lasso: Data = 0.0,
+        bounds: tuple[Data, Data] | None = None,
         missing: Literal["raise", "omit"] = "raise",
         axis: int | str | None = None,
         linear: Iterable[str | int] | str | int = (),
@@ -61,7 +67,7 @@ class Accumulator:
         backend: str | None = None,
     ) -> None:
         self._options = ModelOptions.checked(
-            degree, intercept, ridge, missing, linear, terms, standardize, min_obs
+            degree, intercept, ridge, missing, linear, terms, standardize, min_obs, lasso, bounds
         )
         if describe_errors(errors) not in PLAIN_ERRORS:
             raise ValueError(
@@ -74,6 +80,7 @@ class Accumulator:
             backend_named(backend)
         self._axis, self._backend = axis, backend
         self._part: Partial | None = None
+        self._backlog = Backlog()
         self._dims: Dims | None = None
         self._lock = threading.Lock()
 
@@ -109,12 +116,24 @@ class Accumulator:
             self._add(*chunk)
         return self
 
-    def _add(self, chunk: Partial | None, dims: Dims | None) -> None:
-        self._part, self._dims = merge_parts(self._part, chunk), self._dims or dims
+    def _add(self, chunk: Partial | Backlog | None, dims: Dims | None) -> None:
+        if not isinstance(chunk, Backlog):
+            self._part = merge_parts(self._part, chunk)
+        elif (backlog := self._backlog.joined(chunk)).is_full(self._part):
+            self._part, self._backlog = backlog.merged_into(self._part), Backlog()
+        else:
+            self._backlog = backlog
+        self._dims = self._dims or dims
+
+    def _all_rows(self) -> Partial | None:
+        """Return the factor of all the rows so far, including those that were held back."""
+        with self._lock:
+            self._part, self._backlog = self._backlog.merged_into(self._part), Backlog()
+            return self._part
 
     def _read(
         self, X: Data, y: Data, weights: Data, groups: Data
-    ) -> tuple[Partial | None, Dims | None]:
+    ) -> tuple[Partial | Backlog | None, Dims | None]:
         part, axis, known = self._part, self._axis, Known()
         if part is not None:
             # A frame may still bring names to columns that had none, and types to empty ones.
@@ -144,9 +163,10 @@ class Accumulator:
             )
         except NoGroupsError:
             return None, dims
-        return Partial.of(problem, self._options), dims
+        return Backlog.of(problem, part) or Partial.of(problem, self._options), dims
 
     def __getstate__(self) -> dict[str, Any]:
+        self._all_rows()
         return {name: value for name, value in vars(self).items() if name != "_lock"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -182,18 +202,25 @@ class Accumulator:
         for (name, ours), theirs in zip(
             self._settings().items(), other._settings().values(), strict=True
         ):
-            if not (np.array_equal(ours, theirs) if name == "ridge" else ours == theirs):
+            if not (np.array_equal(ours, theirs) if name in ("ridge", "lasso") else ours == theirs):
                 raise ValueError(
                     f"Accumulators merge only if their `{name}` is the same, but one has {ours} "
                     f"and the other {theirs}."
                 )
         both = copy.copy(self)
         check_same_dims(self._dims, other._dims)
-        both._add(other._part, other._dims)
+        both._add(other._all_rows(), other._dims)
         return both
 
-    def fit(self) -> Model:
+    def fit(
+        self, *, ridge: Data = None, lasso: Data = None, bounds: tuple[Data, Data] | None = None
+    ) -> Model:
         """Fit the rows so far. More may be added afterwards.
+
+        Parameters
+        ----------
+        ridge, lasso, bounds : optional
+            As for `gramfit.fit`. Each replaces the accumulator's own for this fit only.
 
         Returns
         -------
@@ -205,13 +232,19 @@ class Accumulator:
         >>> gf.Accumulator().update([0, 1, 2], [1, 3, 5]).fit().coef.round(9)
         array([2.])
         """
-        if self._part is None:
+        if (part := self._all_rows()) is None:
             raise ValueError("The accumulator has no rows yet. Call `update(X, y)` first.")
-        fitted = fit_partial(self._part, self._options)._replace(errors=self._errors)
+        own = self._options
+        options = own._replace(
+            ridge=own.ridge if ridge is None else check_penalty("ridge", ridge),
+            lasso=own.lasso if lasso is None else check_penalty("lasso", lasso),
+            bounds=own.bounds if bounds is None else check_bounds(bounds),
+        )
+        fitted = fit_partial(part, options)._replace(errors=self._errors)
         return announced(fitted.with_dims(self._dims))
 
     def __repr__(self) -> str:
-        part = self._part
+        part = self._all_rows()
         n_rows = 0 if part is None else int(part.bk.to_numpy(part.factor.n_obs).max())
         batch = f"batch {part.batch}, up to " if part is not None and part.batch else ""
         return f"<Accumulator: degree {self._options.degree}, {batch}{n_rows:,} rows>"

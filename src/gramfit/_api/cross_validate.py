@@ -4,11 +4,14 @@ import numbers
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
-from gramfit._api.fitting import fit_partial, fit_problem
+from gramfit._api.fitting import fit_partial
+from gramfit._api.refitting import refit
+from gramfit._devices import no_gradient
 from gramfit._inputs.limits import MAX_DEGREE
 from gramfit._inputs.named import arranged
 from gramfit._inputs.options import (
@@ -22,57 +25,72 @@ from gramfit._inputs.problem import Problem, read_problem, row_numbers_in_use
 from gramfit._inputs.splits import Folds, given_folds, k_folds
 from gramfit._model.model import Model
 from gramfit._model.outcomes import count_statuses, warn, warn_about
+from gramfit._model.publishing import per_problem
 from gramfit._passes.progress import progress_bar
-from gramfit._streams.validation import Grid, leave_one_out, score_folds
-from gramfit._types import Array, Data
+from gramfit._streams.candidates import Grid, Scores
+from gramfit._streams.validation import leave_one_out, score_folds
+from gramfit._types import Array, Data, Indices
 
 # Errors this close, relative to the variance of y, differ only by rounding.
 _TIE = 1e-24
 # A last step of the ridge that gains less than this share of the error has reached the floor.
 _STILL_FALLING = 1e-3
+# `mse` has an axis of lassos only if the caller passes another object than this one.
+_NO_LASSO = (0.0,)
 
 
 @dataclass(frozen=True, eq=False)
 class CrossValidation:
-    """The result of `cross_validate`.
+    """The result of `cross_validate`. Shapes write the batch as `...`.
 
     Attributes
     ----------
     degrees : tuple of int
-    ridges : tuple of float
+    ridges, lassos : tuple of float
         The candidates, as they were given.
-    mse : array, shape (degrees, ridges)
-        The mean over the folds of `fold_mse`. For leave-one-out, the rows' weights apply.
-    fold_mse : array, shape (degrees, ridges, folds)
+    mse : array, shape (..., degrees, ridges) or (..., degrees, ridges, lassos)
+        The mean over the folds of `fold_mse`. For leave-one-out, the rows' weights apply. There is
+        an axis of lassos only if `lassos` was given.
+    fold_mse : array, with one more axis for the folds, or None
         The weighted mean squared error on each fold's test rows. A row whose level has no
-        training row is not scored, and a fold with only such rows is NaN.
-    degree : int
-    ridge : float
-        The pair with the least `mse`. A tie goes to the lowest degree.
+        training row is not scored, and a fold with only such rows is NaN. Leave-one-out on a
+        batch gives None in place of an array of over 2**25 values.
+    degree : int, or a NumPy array of shape (...)
+    ridge, lasso : float, or a NumPy array of shape (...)
+        Each problem's candidate with the least `mse`. A tie goes to the lowest degree.
     model : Model
-        That pair, fitted on all the rows.
+        Those candidates, fitted on all the rows. It has the terms of the highest degree that some
+        problem chose. The other problems have coefficients of 0 for their extra terms.
     """
 
     degrees: tuple[int, ...]
     ridges: tuple[float, ...]
     mse: Array
     fold_mse: Array
-    degree: int
-    ridge: float
+    degree: Any
+    ridge: Any
     model: Model
+    lassos: tuple[float, ...] = _NO_LASSO
+    lasso: Any = 0.0
 
     @property
-    def at_edge(self) -> bool:
-        """Whether the best ridge is the largest or the least of several, and is not 0."""
-        low, high = min(self.ridges), max(self.ridges)
-        return low < high and self.ridge > 0 and self.ridge in (low, high)
+    def at_edge(self) -> Any:
+        """Whether a chosen penalty is the largest or the least of several, and is not 0: (...)."""
+        found = _at_edge(self.ridge, self.ridges) | _at_edge(self.lasso, self.lassos)
+        return found if np.ndim(found) else bool(found)
 
     def __repr__(self) -> str:
-        best = (
-            f"degree {self.degree}, ridge {self.ridge:g}"
-            + " (at the edge of its grid)" * self.at_edge
-        )
-        return f"<CrossValidation: {best}, best of {len(self.degrees) * len(self.ridges)}>"
+        count = len(self.degrees) * len(self.ridges) * len(self.lassos)
+        if np.ndim(self.degree):
+            return f"<CrossValidation: batch {self.degree.shape}, each the best of {count}>"
+        best = f"degree {self.degree}, ridge {self.ridge:g}"
+        best += f", lasso {self.lasso:g}" * any(self.lassos)
+        best += " (at the edge of its grid)" * self.at_edge
+        return f"<CrossValidation: {best}, best of {count}>"
+
+
+def _at_edge(chosen: Any, tried: Any) -> Any:
+    return (min(tried) < max(tried)) & (chosen > 0) & np.isin(chosen, [min(tried), max(tried)])
 
 
 def _split(problem: Problem, folds: Any, *, shuffle: bool, seed: int | None) -> Folds:
@@ -93,15 +111,42 @@ def _candidates(name: str, values: Any) -> list[Any]:
     return listed
 
 
-def _best(scores: Any, degrees: list[int], tie: float) -> tuple[int, int]:
-    """Return the place of the least score. A tie goes to the lowest degree."""
-    if not np.isfinite(scores).any():
+def _best(table: Any, degrees: Any, tie: Any) -> tuple[Indices, ...]:
+    """Return the places (B,) of the least of the scores (degrees, ridges, lassos, B).
+
+    A tie goes to the lowest degree.
+    """
+    if not np.isfinite(table).any():
         raise ValueError(
-            "No candidate has a finite error. Each fold needs training and test rows that count."
+            "No candidate has a finite error. Each fold needs training and test rows that count, "
+            "and a test row needs a training row with the same level of each categorical column."
         )
-    near = np.argwhere(scores <= np.nanmin(scores) + tie).tolist()
-    row, column = min(near, key=lambda at: (degrees[at[0]], scores[at[0], at[1]]))
-    return row, column
+    scores = np.where(np.isnan(table), np.inf, table)
+    is_near = scores <= scores.min(axis=(0, 1, 2)) + np.nan_to_num(tie)
+    row = np.argmin(np.where(is_near.any(axis=(1, 2)), degrees[:, None], np.inf), axis=0)
+    own = scores[row, ..., np.arange(len(row))].reshape(len(row), -1)
+    return row, *np.unravel_index(np.argmin(own, axis=-1), table.shape[1:3])
+
+
+def _warn_of_edges(table: Any, choices: tuple[Indices, ...], grid: Grid) -> None:
+    """Warn where the error still falls at an end of three penalties or more."""
+    (row, ridge, lasso), each = choices, np.arange(table.shape[-1])
+    along = {"ridge": table[row, :, lasso, each], "lasso": table[row, ridge, :, each]}
+    for (name, errors), tried, at in zip(along.items(), grid[2:4], choices[1:], strict=True):
+        chosen = tried[at]
+        others = np.where((tried != chosen[:, None]) & ~np.isnan(errors), errors, np.inf)
+        is_falling = others.min(axis=-1) > (1 + _STILL_FALLING) * errors[each, at]
+        if len(set(tried)) > 2 and (count := (_at_edge(chosen, tried) & is_falling).sum()):
+            which = f", {chosen[0]:g}," if len(each) == 1 else f" of {count:,} problems"
+            warn(f"The best {name}{which} is at the edge of its grid. Try some beyond it.")
+
+
+def _published(errors: Array, scores: Scores, batch: tuple[int, ...], *, by_lasso: bool) -> Array:
+    """Put errors (degrees, ridges, lassos, ..., B) in the units of y, with the batch in front."""
+    with scores.bk.scope():
+        errors = errors * scores.y_scale * scores.y_scale
+        errors = errors if by_lasso else errors[:, :, 0, ...]
+    return per_problem(errors, batch, scores.bk)
 
 
 def cross_validate(
@@ -113,6 +158,8 @@ def cross_validate(
     shuffle: bool = True,
     seed: int | None = 0,
     *,
+    lassos: Iterable[float] = _NO_LASSO,
+    axis: int | str | None = None,
     intercept: bool = True,
     weights: Data = None,
     missing: Literal["raise", "omit"] = "raise",
@@ -122,17 +169,18 @@ def cross_validate(
     backend: str | None = None,
     progress: bool = False,
 ) -> CrossValidation:
-    """Choose the degree and the ridge by cross-validation, from one pass over the rows.
+    """Choose the degree and the penalties by cross-validation, for each problem of a batch.
 
     Parameters
     ----------
-    X : array or frame, shape (rows, features)
-    y : array, shape (rows,)
+    X : array or frame, shape (..., rows, features)
+    y : array or frame, shape (..., rows)
+        As for `fit`. All problems have the same folds.
     degrees : sequence of int, optional
         The default is 1, 2 and 3. With `terms`, a degree keeps the terms up to it, and the
         default is to keep them all.
-    ridges : sequence of float
-        Every pair of these is tried.
+    ridges, lassos : sequence of float
+        Every combination of a degree, a ridge and a lasso is tried.
     folds : int, "loo", (train, test) pairs of row numbers, or a scikit-learn splitter
         For a splitter that needs labels, pass `splitter.split(X, y, labels)`.
         A number gives the folds of `KFold(folds, shuffle=shuffle, random_state=seed)`,
@@ -140,7 +188,7 @@ def cross_validate(
     shuffle : bool, default True
     seed : int or None, default 0
         Used only if `folds` is a number.
-    intercept, weights, missing, linear, terms, standardize, backend, progress
+    axis, intercept, weights, missing, linear, terms, standardize, backend, progress
         As for `fit`. Each fold is standardized by its own training rows.
 
     Returns
@@ -150,7 +198,7 @@ def cross_validate(
     Warns
     -----
     FitWarning
-        If a fit does not end well, or the error is still falling at an end of three ridges or more.
+        If a fit does not end well, or the error is still falling at an end of its grid.
 
     Examples
     --------
@@ -164,8 +212,11 @@ def cross_validate(
     if degrees is not None or terms is None:
         listed = _candidates("degrees", (1, 2, 3) if degrees is None else degrees)
         degrees = [check_integer("degree", degree, 0, MAX_DEGREE) for degree in listed]
-    strengths = check_non_negative("ridges", _candidates("ridges", ridges)).ravel()
-    X, y, weights, _, axis, dims = arranged(X, y, weights, None, None)
+    penalties = [
+        check_non_negative(name, _candidates(name, values)).ravel()
+        for name, values in (("ridges", ridges), ("lassos", lassos))
+    ]
+    X, y, weights, _, axis, dims = arranged(X, y, weights, None, axis)
     problem = read_problem(
         X,
         y,
@@ -173,68 +224,62 @@ def cross_validate(
         axis=axis,
         omit=options.omit,
         intercept=options.intercept,
-        fixed_origin=strengths.any() or options.fixes_origin,
+        fixed_origin=any(each.any() for each in penalties) or options.fixes_origin,
         terms=options.terms,
         backend=backend,
     )
-    if problem.batch:
-        raise ValueError(
-            f"`cross_validate` takes one problem, but `X` and `y` hold a batch of shape "
-            f"{problem.batch}. Call it for each."
-        )
-    grid = Grid.of(options, degrees, strengths, problem.schema)
-    size = grid.highest.basis(problem.schema).size
-    with progress_bar(progress, 0) as bar:
+    grid, bk = (
+        Grid.of(options, degrees, penalties[0], penalties[1], problem.schema),
+        problem.rows.bk,
+    )
+    if bk.tracks_gradient:
+        raise no_gradient("`cross_validate`")
+    with progress_bar(progress, 0) as bar, bk.scope(grid.basis.size):
         watched = problem._replace(rows=problem.rows._replace(progress=bar))
         if isinstance(folds, str):
             check_choice("folds", folds, ["loo"])
             scores = leave_one_out(watched, grid)
         else:
-            scores = score_folds(
-                watched,
-                grid,
-                _split(problem, folds, shuffle=check_flag("shuffle", shuffle), seed=seed),
-            )
-    bk, degrees = scores.bk, [each.degree for each in grid.each]
-    with bk.scope():
-        shares = scores.fold_weights / bk.xp.sum(scores.fold_weights)
-        mse = bk.xp.sum(bk.xp.where(shares > 0, scores.errors, 0.0) * shares, axis=-1)
+            split = _split(problem, folds, shuffle=check_flag("shuffle", shuffle), seed=seed)
+            scores = score_folds(watched, grid, split)
+        mse, tried = scores.mean(), np.array([each.degree for each in grid.each])
         table = bk.to_numpy(mse)
-        row, column = _best(table, degrees, _TIE * bk.to_numpy(scores.variance)[0])
-        mse, fold_mse = (
-            errors * scores.y_scale * scores.y_scale for errors in (mse, scores.errors)
-        )
-    ridge = float(strengths[column])
-    winner = grid.each[row]._replace(ridge=np.array(ridge) if ridge else None)
-    if terms is None:
-        with bk.scope(size):
+        choices = _best(table, tried, _TIE * bk.to_numpy(scores.variance))
+    chosen = [
+        each[at].reshape(problem.batch)
+        for each, at in zip((tried, *penalties), choices, strict=True)
+    ]
+    degree, ridge, lasso = (each if problem.batch else each.item() for each in chosen)
+
+    if scores.whole is not None and terms is None and not isinstance(folds, str):
+        winner = grid.each[choices[0][0]]._replace(ridge=np.array(ridge) if ridge else None)
+        with bk.scope(grid.basis.size):
             whole = scores.whole(winner.degree)
         best = fit_partial(whole, winner, problem)
     else:
-        best = fit_problem(problem, winner._replace(degree=1))
-    counts = Counter(count_statuses(best.solution.status, 1, bk))
+        best = refit(problem, grid, choices)
+    counts = Counter(count_statuses(best.solution.status, problem.rows.n_problems, bk))
     for status, count in scores.statuses:
         counts.update(count_statuses(status, count, bk))
-    warn_about(counts, best, "fits")
+    warn_about(counts, best, "problems" if problem.batch else "fits")
     if scores.n_unscored:
         warn(
             f"{scores.n_unscored:,} test row{' was' if scores.n_unscored == 1 else 's were'} not "
             "scored, because no training row has the same level of a categorical column."
         )
-    result = CrossValidation(
-        tuple(degrees),
-        tuple(strengths.tolist()),
-        bk.publish(mse),
-        bk.publish(fold_mse),
-        winner.degree,
+    _warn_of_edges(table, choices, grid)
+
+    published = partial(
+        _published, scores=scores, batch=problem.batch, by_lasso=lassos is not _NO_LASSO
+    )
+    return CrossValidation(
+        tuple(tried.tolist()),
+        tuple(grid.ridges.tolist()),
+        published(mse),
+        None if scores.is_pooled else published(scores.errors),
+        degree,
         ridge,
         Model(best.with_dims(dims)),
+        tuple(grid.lassos.tolist()),
+        lasso,
     )
-    others = table[row, strengths != ridge]
-    if (
-        result.at_edge
-        and len(others) > 1
-        and np.nanmin(others) > (1 + _STILL_FALLING) * table[row, column]
-    ):
-        warn(f"The best ridge, {ridge:g}, is at the edge of its grid. Try some beyond it.")
-    return result

@@ -1,27 +1,33 @@
 """`fit`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
+
 from gramfit._api.fitting import fit_partial, fit_problem, with_errors
-from gramfit._devices import Backend
+from gramfit._devices import HOST, Backend
 from gramfit._inputs.coordinates import check_aligned
 from gramfit._inputs.error_kinds import PLAIN_ERRORS, Cluster, Errors, describe_errors, score_kind
 from gramfit._inputs.named import arranged
 from gramfit._inputs.options import ModelOptions
-from gramfit._inputs.problem import read_problem
+from gramfit._inputs.problem import Problem, read_problem
 from gramfit._inputs.stored import in_blocks, is_lazy
+from gramfit._model.fitted import Fitted
 from gramfit._model.model import Model, announced
+from gramfit._passes.records import join_classes
 from gramfit._solvers.descent.solver import GradientDescent
 from gramfit._solvers.losses import Clip, Huber, Loss
 from gramfit._solvers.sandwich import score_products
 from gramfit._streams.partitions import Partitions
 from gramfit._sums.scores import ScoreSums
-from gramfit._types import Data
+from gramfit._types import Data, Indices
 
 
-def _check_loss(loss: Any, errors: str) -> None:
+def _check_loss(loss: Any, errors: str, options: ModelOptions) -> None:
+    if isinstance(loss, Huber) and options.lasso is not None:
+        raise ValueError("Huber's loss does not take a lasso. Use a ridge, or `loss=gf.Clip()`.")
     if loss is not None and not isinstance(loss, Huber | Clip):
         raise TypeError(f"`loss` must be None, `gf.Huber()` or `gf.Clip()`, but it is {loss!r}.")
     if loss is not None and errors not in (PLAIN_ERRORS if isinstance(loss, Clip) else ["classic"]):
@@ -32,6 +38,26 @@ def _check_loss(loss: Any, errors: str) -> None:
         )
 
 
+def _errors_under(loss: Loss, errors: Errors) -> str:
+    return "Huber" if isinstance(loss, Huber) else describe_errors(errors)
+
+
+def _robustly(problem: Problem, options: ModelOptions, numbers: Indices, *, loss: Loss) -> Fitted:
+    return fit_problem(problem, options, loss=loss, numbers=numbers).on(HOST)
+
+
+def _robustly_by_blocks(parts: Partitions, loss: Loss, *, progress: bool) -> Fitted:
+    """Fit each block of whole problems on its own, and put the results side by side."""
+    fits: Sequence[Fitted]
+    fits, numbers, labels = parts.map_problems(partial(_robustly, loss=loss), progress=progress)
+    with HOST.scope():
+        solution = join_classes([fitted.solution for fitted in fits], numbers, HOST)
+    strays = [fitted.strays for fitted in fits if fitted.strays is not None]
+    return fits[0]._replace(
+        solution=solution, strays=np.unique(np.concatenate(strays)) if strays else None, **labels
+    )
+
+
 def fit(
     X: Data,
     y: Data,
@@ -40,6 +66,8 @@ def fit(
     intercept: bool = True,
     weights: Data = None,
     ridge: Data = 0.0,
+    lasso: Data = 0.0,
+    bounds: tuple[Data, Data] | None = None,
     missing: Literal["raise", "omit"] = "raise",
     axis: int | str | None = None,
     groups: Data = None,
@@ -73,6 +101,12 @@ def fit(
         Inverse variances. A row of weight 0, or a masked one, is left out whatever it holds.
     ridge : float or array, default 0
         The penalty, as scikit-learn's `Ridge(alpha)`. An array broadcasts against the batch.
+    lasso : float or array, default 0
+        An L1 penalty, as scikit-learn's `Lasso(alpha)`. It adds
+        ``2 * sum(weights) * lasso * sum(abs(coef))``, and broadcasts as `ridge` does.
+    bounds : (lower, upper), optional
+        Limits on `coef`. Each is None, a number, or one value for each term. ``(0, None)`` gives
+        non-negative least squares. The intercept is always free.
     missing : {"raise", "omit"}
         Whether NaN is an error, or drops its row from the problems that it touches.
     axis : int or str, optional
@@ -86,7 +120,7 @@ def fit(
         The terms, in place of `degree`: names as in `Model.terms`, or tuples of columns, as in
         ``["area", "area^2", "town", ("town", "area")]``. Other columns are not read.
     standardize : bool, default False
-        Put the ridge on the polynomial in z-scored features. `coef` stays in the user's units.
+        Put the penalties on the polynomial in z-scored features. `coef` stays in the user's units.
     min_obs : int, optional
         A problem with fewer rows is `Status.NO_DATA`.
     errors : {"classic", "known", "HC0", "HC1", "HC2", "HC3"}, Cluster or NeweyWest
@@ -119,9 +153,9 @@ def fit(
     (['x0', 'x0^2'], array([17.]))
     """
     options = ModelOptions.checked(
-        degree, intercept, ridge, missing, linear, terms, standardize, min_obs
+        degree, intercept, ridge, missing, linear, terms, standardize, min_obs, lasso, bounds
     )
-    _check_loss(loss, describe_errors(errors))
+    _check_loss(loss, describe_errors(errors), options)
     if solver is not None and not isinstance(solver, GradientDescent):
         raise TypeError(
             f"`solver` must be None or `gf.GradientDescent(...)`, but it is {solver!r}."
@@ -131,14 +165,16 @@ def fit(
     if solver is None and loss is None and isinstance(errors, str):
         X, y, weights = map(in_blocks, (X, y, weights))
     if any(map(is_lazy, (X, y, weights, groups))):
-        if solver is not None or loss is not None:
+        if solver is not None:
             raise ValueError(
-                "Dask arrays are read once and solved directly. Leave `solver` and `loss` unset, "
-                "or call `.compute()` on them."
+                "Dask arrays are read once and solved directly. Leave `solver` unset, or call "
+                "`.compute()` on them."
             )
-        parts = Partitions(
-            X, y, weights, groups, axis, options, backend, whole_rows=not isinstance(errors, str)
-        )
+        whole_rows = loss is not None or not isinstance(errors, str)
+        parts = Partitions(X, y, weights, groups, axis, options, backend, whole_rows=whole_rows)
+        if loss is not None:
+            fitted = _robustly_by_blocks(parts, loss, progress=progress)
+            return announced(fitted._replace(errors=_errors_under(loss, errors)).with_dims(dims))
         fitted = fit_partial(parts.factor(progress=progress), options)
         again = partial(parts.score_products, fitted.solution, fitted.basis, fitted.groups, errors)
         return announced(with_errors(fitted, errors, again).with_dims(dims))
@@ -153,14 +189,14 @@ def fit(
         fixed_origin=options.fixes_origin,
         terms=options.terms,
         backend=backend,
-        other_batches={"`ridge`": options.batch},
+        other_batches=options.batches,
     )
     if isinstance(errors, Cluster) and dims:
         check_aligned({"y": given_y, "labels": errors.labels}, dims.rows, None)
     kind = score_kind(errors, problem)
     fitted = fit_problem(problem, options, solver, loss=loss, progress=progress)
-    if isinstance(loss, Huber):
-        return announced(fitted._replace(errors="Huber").with_dims(dims))
+    if loss is not None:
+        return announced(fitted._replace(errors=_errors_under(loss, errors)).with_dims(dims))
 
     def products(bk: Backend) -> ScoreSums:
         return score_products(problem.rows._replace(bk=bk), fitted.solution, fitted.basis, kind)

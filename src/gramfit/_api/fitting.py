@@ -5,12 +5,12 @@ from typing import Any
 
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, no_gradient, run_within_memory
+from gramfit._inputs.batches import broadcast_batches
 from gramfit._inputs.error_kinds import PLAIN_ERRORS, Errors, describe_errors
 from gramfit._inputs.limits import check_matrices
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Problem
-from gramfit._inputs.shapes import broadcast_batches
-from gramfit._model.fitted import Fitted, flat_over
+from gramfit._model.fitted import Fitted
 from gramfit._model.outcomes import warn
 from gramfit._passes.progress import progress_bar
 from gramfit._solvers.constant import centred_by_rows
@@ -19,6 +19,7 @@ from gramfit._solvers.driver import solve
 from gramfit._solvers.gradients import with_gradient
 from gramfit._solvers.losses import Clip, Loss
 from gramfit._solvers.pipeline import solve_rows
+from gramfit._solvers.ridge_path import solve_sharing
 from gramfit._solvers.robust import solve_robustly
 from gramfit._solvers.sandwich import with_sandwich
 from gramfit._solvers.solution import Solution, mark_empty, mark_unrepresentable
@@ -27,6 +28,7 @@ from gramfit._solvers.wide import may_repeat_few_rows
 from gramfit._streams.partial import Partial
 from gramfit._sums.columns import sum_log_weights
 from gramfit._sums.scores import ScoreSums
+from gramfit._types import Indices
 
 # Work on fewer values than this needs neither buffers nor a say in threads.
 _TINY = 2**12
@@ -40,23 +42,33 @@ def fit_problem(
     loss: Loss | None = None,
     progress: bool = False,
     needs_r2: bool = True,
+    within: Basis | None = None,
+    numbers: Indices | None = None,
 ) -> Fitted:
-    """Fit rows that are at hand."""
-    rows, design = problem.rows, options.design(problem.schema)
+    """Fit rows that are at hand.
+
+    Chosen terms may lie `within` a larger basis. If these problems are part of a batch, `numbers`
+    are their places in it.
+    """
+    rows, design = problem.rows, options.design(problem.schema, within)
     design = design._replace(may_have_empty_levels=isinstance(loss, Clip) or not rows.shares_design)
     basis = design.basis
     if not design.is_plain or loss is not None:
         what = (
-            "`loss`, `standardize`, `terms` that lack some of their lower-order terms, or a ridge "
+            "`loss`, `lasso`, `bounds`, `standardize`, `terms` that lack some of their "
+            "lower-order terms, or a ridge "
             "on a category in a product or on two categories with no intercept"
         )
         if solver is not None:
             raise ValueError(f"Descent does not take {what}. Leave `solver` unset.")
         if rows.bk.tracks_gradient:
             raise no_gradient(f"a fit with {what}")
-    ridge = flat_over(options.ridge, problem.batch)
+    ridge, lasso = options.penalties(problem.batch)
+    # A gradient and a robust fit need each problem's own matrix.
+    may_share = solver is None and loss is None and not rows.bk.tracks_gradient
+    direct = solve_sharing if may_share else solve
     if solver is None or basis.size <= LARGEST_FACTOR:
-        one_matrix = rows.shares_design and (ridge is None or ridge.size == 1)
+        one_matrix = rows.shares_design and (may_share or ridge is None or ridge.size == 1)
         check_matrices(basis, min(basis.size, rows.n_rows), 1 if one_matrix else rows.n_problems)
 
     with progress_bar(progress, 0) as bar:
@@ -68,17 +80,18 @@ def fit_problem(
             return solution
 
         def solved(task: Task) -> Solution:
-            solution = solve_rows(task, design, solve if solver is None else descended)
+            solution = solve_rows(task, design, direct if solver is None else descended)
             if not (needs_r2 and design.is_plain):
                 return solution
             return centred_by_rows(solution, task, known=bool(len(design.constant)))
 
         def job(bk: Backend) -> Solution:
-            strength = None if ridge is None else bk.constant(ridge)
             here = rows._replace(bk=bk, progress=bar)
-            task = Task.on_rows(here, basis, strength, problem.rounding(bk))
+            task = Task.on_rows(here, basis, None, problem.rounding(bk)).with_penalties(
+                ridge, lasso
+            )
             if loss is not None:
-                solution, extras["strays"] = solve_robustly(task, loss, solved)
+                solution, extras["strays"] = solve_robustly(task, loss, solved, numbers)
                 return solution
             solution = solved(task)
             return (
@@ -96,10 +109,10 @@ def fit_problem(
 def fit_partial(part: Partial, options: ModelOptions, at_hand: Problem | None = None) -> Fitted:
     """Fit rows by their factor. If that loses digits and the rows are `at_hand`, fit those."""
     bk, design = part.bk, options.design(part.schema)
-    batch = broadcast_batches({"the data": part.batch, "`ridge`": options.batch})
+    batch = broadcast_batches({"the data": part.batch, **options.batches})
     part.check_dates_differ()
     with bk.scope(design.basis.size):
-        solution = part.solve(design, flat_over(options.ridge, batch), batch)
+        solution = part.solve(design, batch, *options.penalties(batch))
         needs_rows = at_hand is not None and (
             len(may_repeat_few_rows(solution, design.basis, bk)) or bk.any_true(solution.pending)
         )
@@ -112,7 +125,8 @@ def fit_partial(part: Partial, options: ModelOptions, at_hand: Problem | None = 
 def with_errors(fitted: Fitted, errors: Errors, products: Callable[[Backend], ScoreSums]) -> Fitted:
     """Give a fit its kind of errors. `products` makes the second pass, if they need one."""
     kind, solution = describe_errors(errors), fitted.solution
-    if kind not in PLAIN_ERRORS and not fitted.bk.tracks_gradient:
+    has_errors = solution.constrained_coef is None
+    if kind not in PLAIN_ERRORS and has_errors and not fitted.bk.tracks_gradient:
         solution = run_within_memory(
             fitted.bk,
             lambda bk: with_sandwich(solution, products(bk), kind, bk),
@@ -142,7 +156,7 @@ def as_fitted(
     if options.min_obs > 1:
         with bk.scope():
             solution = mark_empty(solution, bk, options.min_obs)
-    ridge = flat_over(options.ridge, data.batch)
+    ridge, lasso = options.penalties(data.batch)
     return Fitted(
         bk,
         solution,
@@ -157,4 +171,5 @@ def as_fitted(
         response=data.response,
         places=options.places(data.schema, basis),
         naming=data.naming,
+        lasso=lasso,
     )

@@ -58,6 +58,8 @@ def rolling(
     intercept: bool = True,
     weights: Data = None,
     ridge: float = 0.0,
+    lasso: float = 0.0,
+    bounds: tuple[Data, Data] | None = None,
     missing: Literal["raise", "omit"] = "raise",
     axis: int | str | None = None,
     groups: Data = None,
@@ -86,8 +88,8 @@ def rolling(
     errors : str or NeweyWest
         As for `fit`. Kinds other than "classic" and "known" read each window's rows again, so
         their time does grow with the window.
-    intercept, weights, ridge, missing, axis, linear, terms, standardize, backend
-        As for `fit`. `ridge` is one number.
+    intercept, weights, ridge, lasso, bounds, missing, axis, linear, terms, standardize, backend
+        As for `fit`. Each penalty is one number.
 
     Returns
     -------
@@ -102,13 +104,13 @@ def rolling(
     array([nan,  1.,  3.,  5.])
     """
     options = ModelOptions.checked(
-        degree, intercept, ridge, missing, linear, terms, standardize, min_obs
+        degree, intercept, ridge, missing, linear, terms, standardize, min_obs, lasso, bounds
     )
     if window is not None:
         window = check_integer("window", window, 1)
         check_integer("min_obs", options.min_obs, 1, window)
     if options.batch or describe_errors(errors) == "clustered":
-        raise ValueError("`rolling` takes neither an array of ridges nor clustered errors.")
+        raise ValueError("`rolling` takes neither an array of penalties nor clustered errors.")
     given_y = y
     X, y, weights, groups, axis, dims = arranged(X, y, weights, groups, axis)
     problem = read_problem(
@@ -135,8 +137,8 @@ def rolling(
     stays_compact = rows.bk.mutable and not rows.bk.narrows_results()
 
     def job(bk: Backend) -> Solution:
-        strength = None if options.ridge is None else bk.constant([options.ridge])
-        task = Task.on_rows(rows._replace(bk=bk), basis, strength, problem.rounding(bk))
+        task = Task.on_rows(rows._replace(bk=bk), basis, None, problem.rounding(bk))
+        task = task.with_penalties(*options.penalties(()))
         solution = solve_windows(task, windows, design, least)
         return solution if stays_compact else pick_repeating(solution, range(count), bk)
 

@@ -8,6 +8,7 @@ import numpy as np
 from gramfit._devices import HOST, Backend, backend_for_state, compiled, run_within_memory
 from gramfit._fusing.launch import fusable
 from gramfit._inputs.arrays import choose_backend
+from gramfit._inputs.batches import broadcast_batches
 from gramfit._inputs.coordinates import Dims, check_same_dims, coords_of
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frame_results import frame_like
@@ -15,7 +16,6 @@ from gramfit._inputs.frames import as_frame, column_names, is_category, is_serie
 from gramfit._inputs.options import check_choice, check_integer
 from gramfit._inputs.problem import make_rows
 from gramfit._inputs.schema import Schema
-from gramfit._inputs.shapes import broadcast_batches
 from gramfit._model.publishing import per_problem
 from gramfit._passes.operand import Operand, View, broadcast_ids
 from gramfit._passes.records import moved, pick

@@ -8,6 +8,7 @@ from gramfit._api.fitting import fit_problem
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, run_within_memory
 from gramfit._inputs.arrays import Values, is_labelled
+from gramfit._inputs.batches import flat_over
 from gramfit._inputs.coordinates import check_coordinates
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import as_frame, check_indexes
@@ -15,7 +16,6 @@ from gramfit._inputs.limits import check_result
 from gramfit._inputs.options import ModelOptions, check_integer, check_non_negative, check_seed
 from gramfit._inputs.problem import Problem, read_numbers, read_problem
 from gramfit._inputs.schema import Schema
-from gramfit._model.fitted import flat_over
 from gramfit._model.model import announced, plain_coefficients
 from gramfit._model.outcomes import warn
 from gramfit._model.publishing import per_problem

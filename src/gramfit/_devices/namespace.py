@@ -21,6 +21,8 @@ class Namespace:
     """A larger triangle is inverted faster by halves, with matrix products."""
     longest_running_total = 32
     """Past this length, `running_totals` is too slow or rounds too much."""
+    solve_stack: Callable[[Array, Array], Array] | None = None
+    """Solves (..., p, p) for (..., p, k), if a library differentiates that far faster."""
 
     def __init__(self, library: ModuleType) -> None:
         self.library = library
@@ -29,6 +31,7 @@ class Namespace:
             inv=self._inv,
             qr_r=self._qr_r,
             qr=library.linalg.qr,
+            svd=library.linalg.svd,
             diagonal=library.linalg.diagonal,
         )
 

@@ -22,6 +22,13 @@ class _TorchNamespace(Namespace):
         # Autograd may have kept the array for its backward pass.
         return super().written(array.clone() if array.requires_grad else array, key, values)
 
+    @staticmethod
+    def solve_stack(matrices: Array, targets: Array) -> Array:
+        # PyTorch would read a stack of one dimension fewer as vectors.
+        targets = targets[(None,) * (matrices.ndim - targets.ndim)]
+        solved, failed = torch.linalg.solve_ex(matrices, targets)
+        return torch.where(failed[..., None, None] != 0, float("nan"), solved)
+
     def _cholesky(self, matrices: Array) -> Array:
         lower, failed = torch.linalg.cholesky_ex(matrices)
         return torch.where(failed[:, None, None] != 0, float("nan"), lower)

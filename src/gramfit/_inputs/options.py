@@ -9,6 +9,8 @@ import numpy as np
 
 from gramfit._basis.terms import Basis, basis_for, with_level_runs
 from gramfit._inputs.arrays import as_host_floats, is_labelled
+from gramfit._inputs.batches import broadcast_batches, flat_over
+from gramfit._inputs.bounds import Bounds, bounds_by_term, check_bounds
 from gramfit._inputs.limits import MAX_DEGREE, check_terms
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.terms import ChosenTerms, as_terms
@@ -56,6 +58,16 @@ def check_non_negative(name: str, value: Data) -> Any:
     return array
 
 
+def check_penalty(name: str, value: Data) -> Any:
+    """Return the strengths of a penalty as a NumPy array, or None for a single 0."""
+    if isinstance(value, int | float) and value == 0:
+        return None
+    if is_labelled(value) and np.ndim(value):
+        raise TypeError(f"`{name}` broadcasts by position, so pass its `.values`.")
+    strengths = check_non_negative(name, value)
+    return strengths if strengths.ndim or strengths else None
+
+
 class ModelOptions(NamedTuple):
     """The keywords that say which model to fit."""
 
@@ -68,6 +80,9 @@ class ModelOptions(NamedTuple):
     terms: tuple[Any, ...] | None = None
     standardize: bool = False
     min_obs: int = 1
+    lasso: Any = None
+    """Like `ridge`."""
+    bounds: Bounds | None = None
 
     @classmethod
     def checked(
@@ -80,13 +95,11 @@ class ModelOptions(NamedTuple):
         terms: Any = None,
         standardize: Any = False,
         min_obs: Any = None,
+        lasso: Any = 0.0,
+        bounds: Any = None,
     ) -> ModelOptions:
         """Check the keywords as users give them."""
         one_name = isinstance(linear, str) or not isinstance(linear, Iterable)
-        if not (isinstance(ridge, int | float) and ridge == 0):
-            if is_labelled(ridge) and np.ndim(ridge):
-                raise TypeError("`ridge` broadcasts by position, so pass its `.values`.")
-            ridge = check_non_negative("ridge", ridge)
         linear = (linear,) if one_name else tuple(linear)
         if terms is not None and linear:
             raise ValueError("`terms` lists every term, so `linear` has nothing to add. Drop it.")
@@ -95,23 +108,40 @@ class ModelOptions(NamedTuple):
         return cls(
             check_integer("degree", degree, 0, MAX_DEGREE),
             check_flag("intercept", intercept),
-            ridge if np.ndim(ridge) or ridge else None,
+            check_penalty("ridge", ridge),
             check_choice("missing", missing, ("raise", "omit")) == "omit",
             linear,
             None if terms is None else as_terms(terms),
             bool(standardize),
             1 if min_obs is None else max(1, check_integer("min_obs", min_obs, 0)),
+            check_penalty("lasso", lasso),
+            check_bounds(bounds),
         )
 
     @property
     def batch(self) -> tuple[int, ...]:
-        """The batch axes that `ridge` brings."""
-        return () if self.ridge is None else tuple(self.ridge.shape)
+        """The batch axes that the penalties bring."""
+        return broadcast_batches(self.batches)
+
+    @property
+    def batches(self) -> dict[str, tuple[int, ...]]:
+        """The same, for each penalty by name."""
+        return {"`ridge`": np.shape(self.ridge), "`lasso`": np.shape(self.lasso)}
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether there is a lasso or a bound, which the active-set method must solve."""
+        return self.bounds is not None or (self.lasso is not None and bool(self.lasso.any()))
 
     @property
     def fixes_origin(self) -> bool:
         """Whether moving a feature's origin could change the fit."""
-        return self.terms is not None or (self.ridge is not None and self.degree > 1)
+        needs_origin = self.ridge is not None or self.is_constrained
+        return self.terms is not None or (needs_origin and self.degree > 1)
+
+    def penalties(self, batch: tuple[int, ...]) -> tuple[Any, Any]:
+        """Return the ridge and the lasso of each problem of a batch, as (1 or B,) or None."""
+        return flat_over(self.ridge, batch), flat_over(self.lasso, batch)
 
     def places(self, schema: Schema, basis: Basis) -> Indices | None:
         """Return the numbers in `basis` of the terms, if the user chose them."""
@@ -120,17 +150,25 @@ class ModelOptions(NamedTuple):
     def design(self, schema: Schema, basis: Basis | None = None) -> Design:
         """Return the model on these columns. Its terms may be part of a larger `basis`."""
         basis = basis or self.basis(schema)
-        places, ridged = self.places(schema, basis), self.ridge is not None
+        places, is_constrained = self.places(schema, basis), self.is_constrained and basis.n_terms
+        penalized = self.ridge is not None or (self.is_constrained and self.lasso is not None)
         # Only a complete polynomial has a well-conditioned basis through the origin.
         is_whole = places is None or (
             len(places) == basis.n_terms and (basis.intercept or not basis.chosen)
         )
-        standardized = self.standardize and ridged and basis.n_features > 0
+        standardized = self.standardize and penalized and basis.n_features > 0
         chosen = None if places is None or is_whole else np.sort(places)
         categories = schema.categories if basis.n_features else ()
-        design = Design(basis, chosen, categories, standardized, ridged)
+        design = Design(basis, chosen, categories, standardized, penalized)
+        if is_constrained:
+            design = design._replace(bounds=bounds_by_term(self.bounds, basis, places))
+        if self.bounds is not None and standardized and basis.crossed:
+            raise ValueError(
+                "`bounds` apply to the coefficients in your units, and standardize=True mixes "
+                "those of a polynomial. Scale the features with `gf.normalize_z` first instead."
+            )
         runs = tuple(c.features for c in categories if c.has_baseline and c.features)
-        if ridged and runs and design.is_plain:
+        if penalized and runs and design.is_plain:
             design = design._replace(basis=with_level_runs(basis, runs))
         return design
 

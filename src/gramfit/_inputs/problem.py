@@ -8,6 +8,7 @@ import numpy as np
 
 from gramfit._devices import HOST, Backend, run_within_memory
 from gramfit._inputs.arrays import Values, as_values, choose_backend
+from gramfit._inputs.batches import broadcast_batches
 from gramfit._inputs.coordinates import check_coordinates
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import as_frame, check_indexes, column_names, is_series, read_table
@@ -16,13 +17,7 @@ from gramfit._inputs.kinds import UNKNOWN, Response, check_kinds
 from gramfit._inputs.labels import Coded, subsets_by_code
 from gramfit._inputs.naming import Naming, naming_of
 from gramfit._inputs.schema import Schema
-from gramfit._inputs.shapes import (
-    Layout,
-    arrange_weights,
-    broadcast_batches,
-    find_layout,
-    rows_last,
-)
+from gramfit._inputs.shapes import Layout, arrange_weights, find_layout, rows_last
 from gramfit._passes.operand import Operand, View
 from gramfit._passes.rows import Rows, Subsets
 from gramfit._passes.tiling import tile_grid, write_tiles

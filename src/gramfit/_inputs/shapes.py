@@ -143,18 +143,3 @@ def arrange_weights(
             f"rows, ({n_rows},)."
         )
     return _along_rows(rows_last(weights, layout), n_rows)
-
-
-def broadcast_batches(batches: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
-    """Return the shape of the batch, given the leading axes of each argument."""
-    batched = {name: shape for name, shape in batches.items() if shape}
-    if len(batched) < 2:
-        return next(iter(batched.values()), ())
-    try:
-        return np.broadcast_shapes(*batched.values())
-    except ValueError:
-        found = " and ".join(f"{name} has {shape}" for name, shape in batched.items())
-        raise ValueError(
-            f"Leading axes are independent problems and must broadcast, but {found}. "
-            "To pair each with each, add an axis of length 1, as in `a[:, None]`."
-        ) from None

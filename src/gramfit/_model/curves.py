@@ -49,6 +49,7 @@ class Curves(NamedTuple):
     """(B,): the half-width of an interval, in standard errors."""
     freedom: Array = None
     rank: Array = None
+    """(B,), or NaN where the whitener is that of another problem."""
     undetermined: Array = None
     dropped: Array = None
     blind: Array = None
@@ -129,7 +130,9 @@ def _influence(tile: Tile, curves: Curves, *, basis: Basis, bk: Backend) -> Arra
     # Known errors are not estimated, so leaving a row out does not change them.
     shrink = xp.where(xp.isinf(freedom), 1.0, (freedom - 1) / (freedom - ratio * ratio))
     cooks = ratio * ratio * leverage / (rest * curves.rank[:, None])
-    leverage = xp.where(xp.isnan(design.y + curves.coef[0, :, None]), float("nan"), leverage)
+    leverage = xp.where(
+        xp.isnan(design.y + (curves.coef[0, :] + curves.rank)[:, None]), float("nan"), leverage
+    )
     return xp.stack(xp.broadcast_arrays(leverage, ratio * xp.sqrt(shrink), cooks))
 
 

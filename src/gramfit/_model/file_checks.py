@@ -99,7 +99,7 @@ def check_arrays(fitted: Fitted, arrays: dict[str, Any]) -> None:
     if (places := fitted.places) is not None:
         require(places.ndim == 1 and places.dtype.kind == "i", "places")
         require(len(set(places) & set(range(1, 1 + basis.n_terms))) == len(places), "places")
-    leads["user_coef"] = (basis.n_terms,)
+    leads["user_coef"] = leads["constrained_coef"] = (basis.n_terms,)
     leads["bounds"] = leads["log_weights"] = (2,)
     if fitted.previous is not None:
         previous = as_array(fitted.previous)

@@ -45,6 +45,8 @@ class Fitted(NamedTuple):
     """For rolling windows, which are the last axis of the batch: the row before each, or -1."""
     row_keys: tuple[RowKey, ...] = ()
     """For rolling windows: the pandas index and the group of the row that each ends on."""
+    lasso: Any = None
+    """Like `ridge`."""
     strays: Any = None
     """The keys of rows that were clipped, though they lie within the final bounds."""
 
@@ -53,6 +55,12 @@ class Fitted(NamedTuple):
         """Whether the fit is known to have had weights other than 1."""
         logs = self.solution.log_weights
         return logs is not None and bool(np.nan_to_num(self.bk.to_numpy(logs)[1]).any())
+
+    @property
+    def penalties(self) -> dict[str, Any]:
+        """The strengths (1 or B,) of the penalties that the fit had, by name."""
+        given = {"ridge": self.ridge, "lasso": self.lasso}
+        return {name: strengths for name, strengths in given.items() if strengths is not None}
 
     def whole(self) -> Fitted:
         """Return the state with no field that repeats, as those of windows on one X do."""
@@ -76,14 +84,18 @@ class Fitted(NamedTuple):
         """Return the state of some problems, as a flat batch."""
         with self.bk.scope():
             solution, costs = pick_repeating((self.solution, self.costs), ids, self.bk)
-        ridge = pick(self.ridge, ids, HOST)
-        return self._replace(solution=solution, costs=costs, ridge=ridge, batch=(len(ids),))
+        ridge, lasso = pick((self.ridge, self.lasso), ids, HOST)
+        return self._replace(
+            solution=solution, costs=costs, ridge=ridge, lasso=lasso, batch=(len(ids),)
+        )
 
     def with_dims(self, dims: Dims | None) -> Fitted:
         """Return the state of a fit whose y had these dimensions."""
         if dims is None:
             return self
-        dims = dims.widened(len(self.batch) - (self.groups is not None), "ridge")
+        dims = dims.widened(
+            len(self.batch) - (self.groups is not None), next(iter(self.penalties), "ridge")
+        )
         return self._replace(dims=dims, layout=dims.layout)
 
     @property
@@ -100,13 +112,6 @@ class Fitted(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickled_by_host(self)
-
-
-def flat_over(values: Any, batch: tuple[int, ...]) -> Any:
-    """Flatten host values that broadcast to `batch`: (1 or B,). None stays None."""
-    if values is None:
-        return None
-    return values.ravel() if values.size == 1 else np.broadcast_to(values, batch).flatten()
 
 
 def terms_without_value(fitted: Fitted, *, absent: bool = True) -> Array:

@@ -14,6 +14,7 @@ from gramfit._basis.polynomials import with_constant
 from gramfit._devices import Backend
 from gramfit._model.fitted import Fitted, dropped_terms
 from gramfit._solvers.solution import user_coefficients
+from gramfit._status import Method
 from gramfit._sums.scaling import about_user_origin, unscale
 from gramfit._types import Array
 from gramfit.kernels._algebra import nonzero, product, safe_norm, stack_rows, transposed
@@ -49,8 +50,10 @@ def residual_squares_of(fitted: Fitted) -> Array:
     return fitted.solution.rss * (units.w * units.y) * (units.w * units.y)
 
 
-def _unless_ridged(values: Array, fitted: Fitted) -> Array:
-    """A ridge's bias leaves standard errors undefined, and its terms count for less than 1."""  # noqa: D401
+def _unless_biased(values: Array, fitted: Fitted) -> Array:
+    """Give NaN where a penalty or a bound leaves standard errors and likelihoods undefined."""
+    if fitted.solution.constrained_coef is not None:
+        values = fitted.bk.xp.where(fitted.solution.method == int(Method.ACTIVE_SET), _NAN, values)
     if fitted.ridge is None:
         return values
     return fitted.bk.xp.where(fitted.bk.from_numpy(fitted.ridge > 0), _NAN, values)
@@ -65,7 +68,7 @@ def information_criterion(fitted: Fitted, *, bayesian: bool) -> Array:
         return xp.full_like(solution.rss, _NAN)
     deviance = n_obs * (log_variance + 1 + math.log(2 * math.pi))
     deviance = deviance if solution.log_weights is None else deviance - solution.log_weights[0, :]
-    return _unless_ridged(
+    return _unless_biased(
         deviance + (xp.log(n_obs) if bayesian else 2) * bk.floats(solution.rank), fitted
     )
 
@@ -79,7 +82,7 @@ def scaled_noise(fitted: Fitted) -> Array:
         noise = residual_std(fitted) / units.w / units.y
     if fitted.errors == "known":
         noise = bk.xp.where(bk.xp.isnan(solution.rss), _NAN, 1 / units.w / units.y)
-    return _unless_ridged(noise, fitted)
+    return _unless_biased(noise, fitted)
 
 
 def covariance_root(fitted: Fitted) -> tuple[Array, Array]:
@@ -87,7 +90,7 @@ def covariance_root(fitted: Fitted) -> tuple[Array, Array]:
     solution = fitted.solution
     if solution.sandwich is None:
         return solution.whitener, scaled_noise(fitted)
-    return solution.sandwich, _unless_ridged(
+    return solution.sandwich, _unless_biased(
         fitted.bk.xp.where(fitted.bk.xp.isnan(solution.rss), _NAN, fitted.bk.constant(1.0)), fitted
     )
 
@@ -148,7 +151,7 @@ def slopes_as_solved(fitted: Fitted) -> Array | None:
     """Return the coefficients (terms, B) if they need no work. Centring leaves a plane's slopes."""
     solution = fitted.solution
     changes = [solution.scaling.scale, solution.dropped, solution.user_coef]
-    changes += [solution.empty_levels, fitted.places]
+    changes += [solution.constrained_coef, solution.empty_levels, fitted.places]
     if fitted.basis.crossed or not fitted.bk.mutable or any(part is not None for part in changes):
         return None
     return solution.coef[int(fitted.basis.intercept) :, :]
@@ -188,7 +191,10 @@ def _errors_and_directions(fitted: Fitted) -> tuple[Array, Array]:
     rows = solution.folded(transposed(root, xp), xp)
     if solution.empty_levels is None and not fitted.schema.origins:
         rows = about_user_origin(rows, solution.scaling, basis, bk)
-        errors = unscale(safe_norm(transposed(rows, xp), xp) * noise, solution.scaling, basis, bk)
+        norms = safe_norm(transposed(rows, xp), xp)
+        # A term above a problem's own degree is no part of its fit.
+        norms = xp.where(norms == 0, _NAN, norms) if solution.sandwich is None else norms
+        errors = unscale(norms * noise, solution.scaling, basis, bk)
     else:
         rows = in_user_units(rows, fitted)
         norms = safe_norm(transposed(rows, xp), xp)

@@ -8,16 +8,11 @@ import numpy as np
 
 from gramfit._devices import HOST, backend_for_state
 from gramfit._inputs.arrays import Values
+from gramfit._inputs.batches import broadcast_batches
 from gramfit._inputs.features import read_features
 from gramfit._inputs.groups import check_one_label_each
 from gramfit._inputs.options import ModelOptions
-from gramfit._inputs.shapes import (
-    Layout,
-    arrange_weights,
-    broadcast_batches,
-    find_layout,
-    rows_last,
-)
+from gramfit._inputs.shapes import Layout, arrange_weights, find_layout, rows_last
 from gramfit._model import prediction
 from gramfit._model.fitted import Fitted
 from gramfit._model.inference import explained_share

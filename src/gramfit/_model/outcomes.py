@@ -108,6 +108,8 @@ def why_unestimable(fitted: Fitted) -> str:
 
 
 def _why_unconverged(fitted: Fitted) -> str:
+    if fitted.solution.constrained_coef is not None and fitted.solution.bounds is None:
+        return "the optimality conditions were not met. Centre and scale the features"
     if fitted.solution.robust_scale is not None:
         return "the weights of Huber's loss kept changing. Try a larger `threshold`"
     if fitted.solution.bounds is not None:

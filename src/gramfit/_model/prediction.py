@@ -8,14 +8,14 @@ import numpy as np
 
 from gramfit._devices import HOST, Backend, backend_for_state, no_gradient, run_within_memory
 from gramfit._inputs.arrays import Values
+from gramfit._inputs.batches import broadcast_batches
 from gramfit._inputs.features import Features, read_features
 from gramfit._inputs.frames import as_frame, check_indexes
 from gramfit._inputs.groups import among_known, check_labelled, code_groups
 from gramfit._inputs.kinds import check_kinds
 from gramfit._inputs.limits import is_granted
 from gramfit._inputs.problem import Known, make_rows, read_numbers, read_problem, read_weights
-from gramfit._inputs.schema import Schema
-from gramfit._inputs.shapes import arrange_weights, broadcast_batches, find_layout, rows_last
+from gramfit._inputs.shapes import arrange_weights, find_layout, rows_last
 from gramfit._model.curves import Curves, Points, values_at
 from gramfit._model.fitted import Fitted, terms_without_value
 from gramfit._model.inference import (
@@ -30,6 +30,8 @@ from gramfit._model.publishing import per_problem
 from gramfit._passes.operand import Operand, broadcast_ids
 from gramfit._passes.records import copied, map_fields, moved, pick, pick_repeating
 from gramfit._passes.slabs import map_slabs
+from gramfit._solvers.design import level_counter
+from gramfit._status import Method
 from gramfit._sums.centering import feature_sums
 from gramfit._sums.columns import column_spread
 from gramfit._sums.finite import check_finite, check_if_spoilt
@@ -178,16 +180,6 @@ def evaluate(
     ]
 
 
-def _empty_level_counter(empty: Any, schema: Schema) -> Any:
-    """Return a line (1 + features, B) in the features that counts a row's empty levels."""
-    line = np.zeros((1 + schema.n_features, empty.shape[-1]))
-    for category in schema.categories:
-        baseline = empty[category.levels.start] * float(category.has_baseline)
-        line[0] += baseline
-        line[1:][category.features] = category.indicated(empty) - baseline
-    return line
-
-
 def plain_curves(fitted: Fitted, bk: Backend) -> Curves:
     """Return what predictions need, on `bk`."""
     solution = fitted.solution
@@ -197,7 +189,9 @@ def plain_curves(fitted: Fitted, bk: Backend) -> Curves:
             curves = pick_repeating(curves, range(math.prod(fitted.batch)), fitted.bk)
     if (empty := fitted.empty_levels) is not None:
         with fitted.bk.scope():
-            counter = fitted.bk.constant(_empty_level_counter(empty, fitted.schema))
+            counter = fitted.bk.constant(
+                level_counter(empty, fitted.schema.categories, fitted.schema.n_features)
+            )
         curves = curves._replace(empty_counter=counter)
     return curves_on(bk, curves, fitted.bk)
 
@@ -227,7 +221,9 @@ def curves_with_errors(fitted: Fitted, bk: Backend, level: float | None = None) 
             freedom=own.full((1,), math.inf)
             if fitted.errors == "known"
             else degrees_of_freedom(fitted),
-            rank=own.floats(solution.rank),
+            rank=own.xp.where(
+                solution.method == int(Method.SHARED), math.nan, own.floats(solution.rank)
+            ),
             quantile=None if level is None else quantile(fitted, level),
             blind=solution.blind,
         )

@@ -13,7 +13,7 @@ from gramfit._model.fitted import Fitted, dropped_terms
 from gramfit._model.outcomes import count_statuses, printable, why_deficient, why_unestimable
 from gramfit._model.rendering import Report, Section, rendered
 from gramfit._model.wald import needs_hotelling, wald_test
-from gramfit._status import Status
+from gramfit._status import Method, Status
 
 _MOST_PROBLEMS = 4
 # Coefficients print with 7 digits, so each may be off by this share of itself.
@@ -104,8 +104,7 @@ def _problem_title(fitted: Fitted, problem: int) -> str:
         index = index[:-1]
     if index:
         parts.insert(0, f"problem {index}")
-    if fitted.ridge is not None:
-        parts.append(f"ridge {fitted.ridge[problem % fitted.ridge.size]:g}")
+    parts += [f"{name} {each[problem % each.size]:g}" for name, each in fitted.penalties.items()]
     return ", ".join([f"Least squares of degree {fitted.basis.degree}", *parts])
 
 
@@ -224,15 +223,17 @@ def _notes(n: _Numbers) -> list[str]:
     fitted, solution = n.fitted, n.fitted.solution
     has_rows = n.n_obs > 0
     ridged = np.zeros(1, dtype=bool) if fitted.ridge is None else fitted.ridge > 0
+    is_constrained = solution.method == Method.ACTIVE_SET
     aliased = solution.aliased is not None and (solution.aliased & has_rows & ~ridged).any()
     reasons = {
         "the term is aliased with others, so the data do not determine it": aliased,
         "a ridge biases the coefficients": ridged.any(),
+        "a lasso or bounds bias the coefficients": is_constrained.any(),
         "no degrees of freedom are left": fitted.errors != "known"
         and (np.isnan(n.freedom) & has_rows).any(),
         "there are no rows": not has_rows.all(),
         "there are more terms than rows, or too many for descent to form a Gram matrix": (
-            np.isnan(solution.whitener[0, -1]) & has_rows & ~ridged
+            np.isnan(solution.whitener[0, -1]) & has_rows & ~ridged & ~is_constrained
         ).any(),
     }
     assumption = next(text for kind, text in _ASSUMPTIONS.items() if fitted.errors.startswith(kind))

@@ -41,8 +41,8 @@ _SHAPE = ("mixing", "nodes", "stretch")
 _SOLUTION: tuple[str, ...] = ("coef", "whitener", "rss", "tss", "n_obs", "rank", "status", "method")
 _SOLUTION += ("dropped", "fold", "aliased", "blind", "centred", "user_coef", "empty_levels")
 _SOLUTION += ("log_weights", "sandwich", "n_clusters", "robust_scale", "bounds", "tags")
-_SOLUTION += ("unestimable",)
-_EXTRAS = ("ridge", "groups", "costs", "places", "previous", "strays")
+_SOLUTION += ("unestimable", "constrained_coef")
+_EXTRAS = ("ridge", "lasso", "groups", "costs", "places", "previous", "strays")
 # A file that was compressed afterwards may hold this many times its size.
 _MOST_COMPRESSION = 1100
 _DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, OSError, RuntimeError)

@@ -21,7 +21,8 @@ def _keys(fitted: Fitted) -> Iterator[tuple[str, Any, Sequence[Any]]]:
     """Yield each key's name, its value for each problem, and the type that it was given in."""
     batch = fitted.batch
     places = np.indices(fitted.batch).reshape(len(fitted.batch), -1 if fitted.batch else 1)
-    ridges = fitted.ridge if fitted.ridge is not None and fitted.ridge.size > 1 else None
+    varied = {name: each for name, each in fitted.penalties.items() if each.size > 1}
+    penalties = np.stack([*varied.values()], axis=-1).reshape(*batch, -1) if varied else None
     for axis, (labels, at) in enumerate(zip(axis_labels(fitted), places, strict=True)):
         is_groups = fitted.groups is not None and axis == len(batch) - 1
         given = fitted.naming.keys if is_groups else ()
@@ -35,14 +36,11 @@ def _keys(fitted: Fitted) -> Iterator[tuple[str, Any, Sequence[Any]]]:
             yield name or "group", labels[at], types.get(name, ())
         elif labels is not None:
             yield fitted.dims.batch[axis] if fitted.dims else "target", labels[at], ()
-        elif (
-            ridges is None or np.unique(ridges.reshape(batch), axis=axis).shape[axis] < batch[axis]
-        ):
+        elif penalties is None or np.unique(penalties, axis=axis).shape[axis] < batch[axis]:
             n_plain = len(batch) - (fitted.groups is not None or fitted.previous is not None)
             plain = "row" if axis == n_plain else "problem" if n_plain == 1 else f"axis_{axis}"
             yield fitted.dims.batch[axis] if fitted.dims else plain, at, ()
-    if ridges is not None:
-        yield "ridge", ridges, ()
+    yield from ((name, each, ()) for name, each in varied.items())
 
 
 def _row_keys(fitted: Fitted) -> Iterator[tuple[str, Any, Sequence[Any]]]:

@@ -43,7 +43,8 @@ def used_by_any(w: Array, bk: Backend) -> Array:
     return bk.xp.sum(w.T, axis=-1)[None, :] != 0
 
 
-def _by_label(labels: Array) -> list[Selection]:
+def by_label(labels: Array) -> list[Selection]:
+    """Return the places of each distinct label, in rising order."""
     order = np.argsort(labels, kind="stable")
     return list(np.split(order, np.flatnonzero(np.diff(labels[order])) + 1))
 
@@ -73,7 +74,7 @@ class Subsets(NamedTuple):
         if roughly:
             beyond = -1 - (doublings.max() - doublings) // _DOUBLINGS_PER_ROUGH_CLASS
             labels = np.where(self.lengths > LONG_SUBSET, beyond, labels)
-        return _by_label(labels)
+        return by_label(labels)
 
     def positions(self, problems: range, places: Indices) -> tuple[Array, Array]:
         """Return row numbers (problems, places), and which are padding, or None if none is."""
@@ -179,6 +180,28 @@ class Rows(NamedTuple):
             subsets=subsets,
         )
 
+    def distinct(self) -> tuple[Indices, Indices] | None:
+        """Return the first of each set of problems with the same rows, and each problem's set.
+
+        A grid of penalties repeats problems in this way. The result is None if none is repeated.
+        """
+        ids = [
+            view.ids for view in (self.x, self.y, self.w, *self.masks) if view and not view.shared
+        ]
+        if self.subsets or self.n_problems == 1 or any(isinstance(own, range) for own in ids):
+            return None
+        keys = np.zeros(self.n_problems, np.intp)
+        for own in ids:
+            keys = np.unique(keys * (np.max(own) + 1) + own, return_inverse=True)[1]
+        firsts = np.unique(keys, return_index=True)[1]
+        ordered = np.sort(firsts)
+        places = np.searchsorted(ordered, firsts)[keys]
+        return (ordered, places) if len(firsts) < self.n_problems else None
+
+    def only(self, row_numbers: Indices) -> Rows:
+        """Give every problem the same few rows. Problems that share a design still do."""
+        return self._replace(shuffle=row_numbers, n_rows=len(row_numbers))
+
     def in_subsets(self, subsets: Subsets) -> Rows:
         """Give each problem only some of the rows."""
         return self._replace(subsets=subsets, n_rows=int(subsets.lengths.max()))
@@ -205,7 +228,7 @@ class Rows(NamedTuple):
             return self.subsets.classes(roughly=roughly)
         is_worth_it = self.n_problems * self.n_rows >= _SHARED_RUN_VALUES * self.x.operand.count
         return (
-            _by_label(self.x.ids)
+            by_label(self.x.ids)
             if is_worth_it and not isinstance(self.x.ids, range)
             else everything
         )

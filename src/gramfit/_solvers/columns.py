@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._basis.origin import shift_terms
+from gramfit._basis.origin import shift_coefficients, shift_terms
 from gramfit._basis.polynomials import per_term
 from gramfit._basis.terms import Basis, basis_for
 from gramfit._devices import Backend
 from gramfit._passes.records import copied, padded
 from gramfit._solvers.constant import centred_by_factor
+from gramfit._solvers.constrained import on_bounds, solve_constrained
 from gramfit._solvers.design import Design
-from gramfit._solvers.driver import reduce_to_factor, solve
+from gramfit._solvers.driver import reduce_to_factor
 from gramfit._solvers.noise import noise_of
 from gramfit._solvers.one_hot import Columns, FirstLevel, one_hot_columns
+from gramfit._solvers.ridge_path import solve_sharing
 from gramfit._solvers.solution import Solution, mark_unrepresentable
 from gramfit._solvers.task import Task
 from gramfit._sums.columns import Range
@@ -33,6 +35,7 @@ from gramfit.kernels._algebra import (
     finite_or_zero,
     product,
     safe_norm,
+    stack_rows,
     transposed,
 )
 
@@ -46,7 +49,7 @@ def _movable(basis: Basis, chosen: Indices | None) -> Any:
     return movable[:, None]
 
 
-def _in_units(factor: Factor, origin: Array, unit: Array, bk: Backend) -> Factor:
+def in_units(factor: Factor, origin: Array, unit: Array, bk: Backend) -> Factor:
     """Return the same factor, as if the user's features had been (x - origin) / unit."""
     scaling, fine = factor.scaling, factor.resolution
     assert fine is not None
@@ -58,12 +61,18 @@ def _in_units(factor: Factor, origin: Array, unit: Array, bk: Backend) -> Factor
     )
 
 
-def _solve_plain(task: Task, whole: Factor, design: Design) -> Solution:
+def _solve_plain(task: Task, whole: Factor, design: Design, bounds: Array = None) -> Solution:
     task = task.on_factor(restrict(whole, task.basis, task.bk))
-    return centred_by_factor(solve(task), task, whole, known=bool(len(design.constant)))
+    if bounds is None:
+        solution = solve_sharing(task)
+    else:
+        solution = solve_constrained(task, whole.upper[0, 0, :] ** 2, bounds)
+    return centred_by_factor(solution, task, whole, known=bool(len(design.constant)))
 
 
-def _as_features(task: Task, whole: Factor, columns: Array, means: Array, alike: Indices) -> Factor:
+def _as_features(
+    task: Task, whole: Factor, columns: Array, means: Array, alike: Indices, *, in_own_units: bool
+) -> Factor:
     """Return the linear factor of `columns` (p, 1 + k, B), which lack their constants `means`."""
     bk, xp, basis, scaling, fine = task.bk, task.bk.xp, task.basis, whole.scaling, whole.resolution
     assert fine is not None
@@ -71,8 +80,7 @@ def _as_features(task: Task, whole: Factor, columns: Array, means: Array, alike:
     reach = finite_or_zero(xp.maximum(high - scaling.center, scaling.center - low) / units.x, xp)
     edge = apply_transposed(xp.abs(columns), per_term(reach, basis, bk), xp)[1:, :]
     detail = 4 * bk.take(per_term(fine.detail / units.x / 4, basis, bk), alike)
-    # Only a ridge needs the terms' own units, which may overflow.
-    scale = per_term(xp.ones_like(units.x) if task.ridge is None else units.x, basis, bk)
+    scale = per_term(units.x if in_own_units else xp.ones_like(units.x), basis, bk)
     scale = bk.take(scale, alike)
     center = means * scale
     return with_columns(whole, product(whole.upper, columns, xp), bk)._replace(
@@ -85,7 +93,7 @@ def _as_features(task: Task, whole: Factor, columns: Array, means: Array, alike:
 
 
 def _solve_columns(
-    task: Task, whole: Factor, given: Array, design: Design, wanted: Columns
+    task: Task, whole: Factor, given: Array, design: Design, wanted: Columns, bounds: Array
 ) -> Solution:
     """Fit columns as plain features. `given` (p, B) is the input's rounding in each term."""
     bk, xp, basis, (combinations, alike) = task.bk, task.bk.xp, task.basis, wanted
@@ -107,7 +115,10 @@ def _solve_columns(
         rounding=rounding,
         n_masked=bk.constant(n_masked) if n_masked.any() else None,
     )
-    found = _solve_plain(linear, _as_features(task, whole, columns, raw[0, 1:, :], alike), design)
+    # Only penalties and bounds need the terms' own units, which may overflow.
+    in_own_units = task.ridge is not None or bounds is not None
+    factor = _as_features(task, whole, columns, raw[0, 1:, :], alike, in_own_units=in_own_units)
+    found = _solve_plain(linear, factor, design, bounds)
 
     scaling = whole.scaling._replace(scale=whole.scaling.units(bk).x)
     back = columns if basis.intercept else picked[kept, kept, :]
@@ -115,7 +126,11 @@ def _solve_columns(
     whitener = product(found.whitener, transposed(back, xp), xp)
     if whitener.shape[0] > basis.size:
         whitener = upper_factor(batch_last(whitener, xp), bk)
-    dropped, user_coef = found.dropped, found.user_coef
+    dropped = found.dropped
+    user_coef, constrained_coef = (
+        None if coef is None else apply(in_user_units[1:, 1:, :], coef, xp)
+        for coef in (found.user_coef, found.constrained_coef)
+    )
     if dropped is not None:
         is_own = (terms == np.r_[0, alike]) & (np.arange(1 + len(alike)) <= design.fitted[1:].sum())
         dropped = apply(bk.constant(is_own[kept, kept, None]), bk.floats(dropped), xp) > 0
@@ -125,11 +140,12 @@ def _solve_columns(
         whitener=padded(whitener, basis.size, 0, bk),
         dropped=dropped,
         blind=None if found.blind is None else apply(back, found.blind, xp),
-        user_coef=None if user_coef is None else apply(in_user_units[1:, 1:, :], user_coef, xp),
+        user_coef=user_coef,
+        constrained_coef=constrained_coef,
     )
 
 
-def _standard_units(task: Task, whole: Factor) -> tuple[Array, Array]:
+def standard_units(task: Task, whole: Factor) -> tuple[Array, Array]:
     """Return the features' means and deviations (features, B). A constant one keeps its unit."""
     bk, xp, basis = task.bk, task.bk.xp, task.basis
     if task.standard_rows is not None:
@@ -171,27 +187,57 @@ def _columns_of(task: Task, design: Design, empty: Any, first_levels: list[First
     return Columns(np.where(task.is_penalized, every, plain), alike)
 
 
+def _bounds_on(columns: Columns, design: Design, unit: Array, bk: Backend) -> Array:
+    """Return the bounds (2, columns, B) on the coefficients of features in this unit."""
+    n_own, is_bounded = design.fitted[1:].sum(), np.isfinite(design.bounds).any(axis=0)
+    if columns.combinations[is_bounded, n_own:].any():
+        raise ValueError(
+            "A penalty gives the baseline of a category a coefficient too, so the terms that hold "
+            "that category cannot have `bounds`. Give those terms infinite bounds."
+        )
+    bounds = design.bounds[:, columns.alike]
+    bounds[:, n_own:] = [[-np.inf], [np.inf]]
+    units = per_term(unit, design.basis, bk) if design.standardized else None
+    return bk.constant(bounds[..., None]) * (
+        1.0 if units is None else bk.take(units, columns.alike)
+    )
+
+
+def _in_user_units(coef: Array, origin: Array, unit: Array, design: Design, bk: Backend) -> Array:
+    """Convert exact coefficients (terms, B) of the terms of (x - origin) / unit."""
+    if design.standardized:
+        coef = stack_rows([bk.full((1, 1), 0.0), coef], bk.xp)
+        coef = shift_coefficients(coef, -origin / unit, basis=design.basis, bk=bk)
+        coef = (coef / per_term(unit, design.basis, bk))[1:, :]
+    return on_bounds(coef, bk.constant(design.bounds[:, 1:, None]), bk)
+
+
 def solve_factor(task: Task, whole: Factor, design: Design, empty: Any) -> Solution:
     """Fit a design, by the factor of its basis and a constant."""
     bk, xp, basis, scaling = task.bk, task.bk.xp, task.basis, whole.scaling
     if design.is_plain:
         return _solve_plain(task, whole, design)
     full, movable = basis.with_constant, _movable(basis, design.chosen)
-    ridged = bk.full((1,), False, xp.bool) if task.ridge is None else task.ridge > 0
-    origin, unit = xp.where(ridged, 0.0, scaling.center), bk.full((1, 1), 1.0)
+    has_fixed_origin = bk.from_numpy(task.is_penalized | (design.bounds is not None))
+    origin, unit = xp.where(has_fixed_origin, 0.0, scaling.center), bk.full((1, 1), 1.0)
     if design.standardized:
-        origin, unit = _standard_units(task, whole)
-    given, columns = noise_of(whole, task.rounding, bk.full((1,), 0.0), full, bk).given, None
-    if design.chosen is not None or design.penalizes_columns:
+        origin, unit = standard_units(task, whole)
+    given = noise_of(whole, task.rounding, bk.full((1,), 0.0), full, bk).given
+    columns = bounds = None
+    if not design.is_direct:
         first_levels = _first_levels(design, bk.to_numpy(origin), bk.to_numpy(unit), movable)
         columns = _columns_of(task, design, empty, first_levels)
+        bounds = None if design.bounds is None else _bounds_on(columns, design, unit, bk)
 
     def about(origin: Array) -> Solution:
-        moved = _in_units(whole, xp.where(bk.from_numpy(movable), origin, 0.0), unit, bk)
+        origin = xp.where(bk.from_numpy(movable), origin, 0.0)
+        moved = in_units(whole, origin, unit, bk)
         if columns is None:
             found = _solve_plain(task, moved, design)
         else:
-            found = _solve_columns(task, moved, given, design, columns)
+            found = _solve_columns(task, moved, given, design, columns, bounds)
+        if (exact := found.constrained_coef) is not None:
+            found = found._replace(constrained_coef=_in_user_units(exact, origin, unit, design, bk))
         center = scaling.center if basis.intercept else found.scaling.center
         units = found.scaling._replace(center=center, scale=scaling.units(bk).x)
         # A standardized ridge's own coefficients are not the user's.

@@ -53,13 +53,18 @@ class Family(NamedTuple):
     """
 
 
-def empty_levels(counts: Any, n_obs: Any, categories: tuple[Categorical, ...]) -> Any:
-    """Tell which levels (levels, B) have no rows, given the indicators' sums. None if all have."""
+def empty_levels(
+    counts: Any, n_obs: Any, categories: tuple[Categorical, ...], most_rows: int = 0
+) -> Any:
+    """Tell which levels (levels, B) have at most so many rows, or return None if none has.
+
+    `counts` are the sums of the indicators.
+    """
     parts = []
     for category in categories:
         own = counts[category.features.start : category.features.stop]
         parts.append(np.vstack([n_obs - own.sum(axis=0)] * category.has_baseline + [own]))
-    empty = (np.vstack(parts) < 0.5) & (n_obs > 0)
+    empty = (np.vstack(parts) < most_rows + 0.5) & (n_obs > 0)
     return empty if empty.any() else None
 
 
@@ -69,6 +74,16 @@ def empty_features(empty: Any, categories: tuple[Categorical, ...], n_features: 
     for category in categories:
         marked[category.features] = category.indicated(empty)
     return marked
+
+
+def level_counter(marked: Any, categories: tuple[Categorical, ...], n_features: int) -> Any:
+    """Return a line (1 + features, B) in the features that counts a row's marked levels."""
+    line = np.zeros((1 + n_features, marked.shape[-1]))
+    for category in categories:
+        baseline = marked[category.levels.start] * float(category.has_baseline)
+        line[0] += baseline
+        line[1:][category.features] = category.indicated(marked) - baseline
+    return line
 
 
 def terms_holding(features: Any, basis: Basis) -> Any:
@@ -86,10 +101,12 @@ class Design(NamedTuple):
     """The numbers of the terms that are fitted, rising, if they are not all."""
     categories: tuple[Categorical, ...] = ()
     standardized: bool = False
-    """Whether the ridge penalizes the polynomial in z-scored features."""
-    ridged: bool = False
+    """Whether the penalty is on the polynomial in z-scored features."""
+    penalized: bool = False
     may_have_empty_levels: bool = True
     """False where every problem is known to have rows of every level."""
+    bounds: Any = None
+    """(2, 1 + terms) on the host, if there is a lasso or a bound. Some may be infinite."""
 
     @property
     def fitted(self) -> Any:
@@ -109,18 +126,24 @@ class Design(NamedTuple):
 
     @property
     def penalizes_columns(self) -> bool:
-        """Whether the ridge needs a column for every level, as `Basis.level_runs` will not do."""
+        """Whether a penalty needs a column for every level, as `Basis.level_runs` will not do."""
         starts = [category.features.start for category in self.categories if category.features]
-        if not (self.ridged and starts):
+        if not (self.penalized and starts):
             return False
         is_crossed = any(j in self.basis.crossed for j in starts)
         is_simple = self.basis.intercept or len(starts) == 1
-        return is_crossed or not is_simple or self.standardized or self.chosen is not None
+        is_special = self.standardized or self.chosen is not None or self.bounds is not None
+        return is_crossed or not is_simple or is_special
 
     @property
     def is_plain(self) -> bool:
         """Whether the solvers can fit the basis as it is."""
-        return self.chosen is None and not (self.standardized or self.penalizes_columns)
+        return self.is_direct and not self.standardized
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the solvers can fit the basis, perhaps in other units."""
+        return self.chosen is None and self.bounds is None and not self.penalizes_columns
 
     def families(self, category: Categorical) -> Iterator[Family]:
         """Yield each family of a category that the basis holds."""
@@ -165,12 +188,12 @@ class Design(NamedTuple):
         """Return the empty levels (levels, 1) of problems that have none."""
         return np.zeros((self.categories[-1].levels.stop, 1), bool)
 
-    def finished(self, solution: Solution, empty: Any, ridge: Array, bk: Backend) -> Solution:
+    def finished(self, solution: Solution, empty: Any, penalty: Array, bk: Backend) -> Solution:
         """State a solution in each problem's own terms. A masked term is no rank deficiency."""
         if empty is None and not self.penalizes_columns:
             return solution
         known = self.no_empty_levels() if empty is None else empty
-        if ridge is not None:
+        if penalty is not None:
             for category in self.categories:
                 absent, movable = category.indicated(known), self._with_a_baseline(category)
                 for family in self.families(category) if absent.any() else ():
@@ -180,9 +203,13 @@ class Design(NamedTuple):
         masked = self.masked_terms(known)
         n_terms = bk.xp.astype(bk.from_numpy(self.fitted.sum() - masked.sum(axis=0)), bk.int_dtype)
         rank, masked = solution.rank, bk.from_numpy(masked[int(not self.basis.intercept) :])
-        if ridge is not None:
-            rank = bk.xp.where((ridge > 0) & (rank > 0), n_terms, rank)
-        is_whole = (solution.status == int(Status.RANK_DEFICIENT)) & (rank == n_terms)
+        if penalty is not None and self.bounds is None:
+            rank = bk.xp.where((penalty > 0) & (rank > 0), n_terms, rank)
+        is_whole = rank == n_terms
+        if self.bounds is not None and self.penalizes_columns:
+            # The columns of all the levels are dependent, but their differences are determined.
+            is_whole = is_whole | (penalty > 0)
+        is_whole = is_whole & (solution.status == int(Status.RANK_DEFICIENT))
         return solution._replace(
             rank=rank,
             status=recode(solution.status, is_whole, Status.OK, bk),
@@ -225,10 +252,11 @@ def _substituted(
     if solution.fold is not None:
         identity = bk.eye(basis.size)[..., None]
         changed["fold"] = scaled(identity + solution.fold) - identity
-    if solution.user_coef is not None:
-        plain = Scaling(bk.full((basis.n_features, 1), 0.0), None)
-        values = stack_rows([bk.full((1, 1), 0.0), solution.user_coef], xp)
-        changed["user_coef"] = rewritten(values[:, None, :], plain)[1:, 0, :]
+    plain = Scaling(bk.full((basis.n_features, 1), 0.0), None)
+    for name in ("user_coef", "constrained_coef"):
+        if (coef := getattr(solution, name)) is not None:
+            values = stack_rows([bk.full((1, 1), 0.0), coef], xp)
+            changed[name] = rewritten(values[:, None, :], plain)[1:, 0, :]
     return solution._replace(**changed)
 
 

@@ -363,3 +363,11 @@ def bare_factor(task: Task, *, for_merging: bool) -> Factor:
 def reduce_to_factor(task: Task, *, for_merging: bool = False) -> Factor:
     """Return the factor, with the resolution of its rows that a solver needs."""
     return _with_resolution(task._replace(ridge=None), bare_factor(task, for_merging=for_merging))
+
+
+def distinct_factor(task: Task) -> Factor:
+    """Return a factor in monomials. Problems that differ only in their penalty are read once."""
+    task = task._replace(ridge=None, lasso=None)
+    if (repeats := task.rows.distinct()) is None:
+        return reduce_to_factor(task, for_merging=True)
+    return pick(reduce_to_factor(task.select(repeats[0]), for_merging=True), repeats[1], task.bk)

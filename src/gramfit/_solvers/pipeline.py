@@ -11,7 +11,8 @@ from gramfit._passes.operand import MaskedFeatures, View
 from gramfit._passes.records import join_classes
 from gramfit._solvers.columns import solve_factor
 from gramfit._solvers.design import Design, empty_features, empty_levels, terms_holding
-from gramfit._solvers.driver import reduce_to_factor, solve
+from gramfit._solvers.driver import distinct_factor, solve
+from gramfit._solvers.ridge_path import solve_sharing
 from gramfit._solvers.solution import Solution
 from gramfit._solvers.task import Task
 from gramfit._sums.centering import feature_sums
@@ -33,7 +34,7 @@ def _counts_levels(design: Design) -> bool:
 
 def whole_factor(task: Task, design: Design) -> Factor:
     """Reduce rows to the factor of the basis and a constant, with the counts of their levels."""
-    factor = reduce_to_factor(task._replace(basis=task.basis.with_constant), for_merging=True)
+    factor = distinct_factor(task._replace(basis=task.basis.with_constant))
     return factor._replace(counts=feature_sums(task.rows)[0]) if _counts_levels(design) else factor
 
 
@@ -59,10 +60,12 @@ def solve_whole(task: Task, whole: Factor, design: Design) -> Solution:
     if empty is not None:
         task, masked = _with_mask(task, design, empty)
         whole = _masked_factor(whole, masked, task.basis.with_constant, bk)
-    return design.finished(solve_factor(task, whole, design, empty), empty, task.ridge, bk)
+    return design.finished(solve_factor(task, whole, design, empty), empty, task.penalty, bk)
 
 
-def solve_rows(task: Task, design: Design, solver: Callable[[Task], Solution] = solve) -> Solution:
+def solve_rows(
+    task: Task, design: Design, solver: Callable[[Task], Solution] = solve_sharing
+) -> Solution:
     """Fit a design to rows that are at hand. Only a plain design can take another `solver`."""
     bk, rows, count = task.bk, task.rows, task.n_problems
     if not design.is_plain:
@@ -73,7 +76,9 @@ def solve_rows(task: Task, design: Design, solver: Callable[[Task], Solution] = 
     task, masked = _with_mask(task, design, empty)
     # The indicators of empty levels are 0 already, and kernels can read such rows as they lie.
     must_mask = (masked & ~empty_features(empty, design.categories, len(masked))).any(axis=0)
-    must_mask = np.broadcast_to(must_mask if solver is solve else must_mask.any(), count)
+    must_mask = np.broadcast_to(
+        must_mask if solver in (solve, solve_sharing) else must_mask.any(), count
+    )
 
     def solved(ids: Any) -> Solution:
         part = task.select(ids)
@@ -87,7 +92,7 @@ def solve_rows(task: Task, design: Design, solver: Callable[[Task], Solution] = 
         _with_square_whitener(solved(ids), bk) if len(classes) > 1 else solved(ids)
         for ids in classes
     ]
-    return design.finished(join_classes(parts, classes, bk), empty, task.ridge, bk)
+    return design.finished(join_classes(parts, classes, bk), empty, task.penalty, bk)
 
 
 def _with_square_whitener(solution: Solution, bk: Backend) -> Solution:

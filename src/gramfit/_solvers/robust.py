@@ -10,7 +10,7 @@ from gramfit._devices import Backend
 from gramfit._fusing.launch import fusable, fused_on_tile
 from gramfit._passes.hashing import row_keys
 from gramfit._passes.operand import Operand, View
-from gramfit._passes.records import copied, map_fields, patch, pick
+from gramfit._passes.records import as_index, copied, map_fields, patch, pick
 from gramfit._passes.rows import Rows, Subsets, Tile
 from gramfit._passes.slabs import map_slabs
 from gramfit._passes.tiling import reduce_tiles, tile_grid, write_tiles
@@ -255,8 +255,10 @@ def _clipped(slab: _Slab, loss: Clip, tags: Array, strays: list[Any]) -> Solutio
     return _unconverged(whole, np.union1d(ids, np.flatnonzero(bk.to_numpy(eroded))), slab)
 
 
-def solve_robustly(task: Task, loss: Loss, solver: Solve) -> tuple[Solution, Any]:
-    """Fit every problem until it has converged.
+def solve_robustly(
+    task: Task, loss: Loss, solver: Solve, numbers: Indices | None
+) -> tuple[Solution, Any]:
+    """Fit every problem until it has converged. `numbers` are their places in a larger batch.
 
     Also returns the sorted keys of the strays: rows that an early fit set aside, though they lie
     within the last one's bounds.
@@ -267,7 +269,9 @@ def solve_robustly(task: Task, loss: Loss, solver: Solve) -> tuple[Solution, Any
         own = _Slab(task.select(ids), solver, sets_aside=isinstance(loss, Clip))
         if isinstance(loss, Huber):
             return _huber(own, loss)
-        return _clipped(own, loss, task.bk.constant(ids), strays)
+        return _clipped(
+            own, loss, task.bk.constant(ids if numbers is None else numbers[as_index(ids)]), strays
+        )
 
     def each(ids: Selection) -> int:
         return max(task.rows.select(ids).n_rows // _LARGER_SLABS, task.basis.size**2)

@@ -288,7 +288,7 @@ def _solved(task: Task, windows: Windows, design: Design, min_obs: int) -> Solut
         solution = _on_one_design(task, windows, min_obs)
     else:
         solution = _each_alone(task, windows, min_obs, design.standardized)
-    is_direct = design.chosen is None and not design.penalizes_columns
+    is_direct = design.is_direct
     unsolved = (
         bk.xp.astype(solution.pending, bk.xp.bool) if is_direct else solution.n_obs >= min_obs
     )

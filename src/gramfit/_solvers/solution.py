@@ -101,6 +101,8 @@ class Solution(NamedTuple):
     """(levels of all categories, B): those that a problem has no rows of."""
     user_coef: Array | None = None
     """(terms, B): a ridge's coefficients in the user's units, or 0 where `coef` gives them well."""
+    constrained_coef: Array | None = None
+    """(terms, B): those under a lasso or bounds, whose zeros and active bounds are exact."""
 
     @property
     def undetermined(self) -> Array | None:
@@ -193,6 +195,8 @@ def _user_coefficients(solution: Solution, *, basis: Basis, bk: Backend) -> Arra
         known = (solution.user_coef != 0) & bk.xp.isfinite(slopes)
         change = bk.only_derivative(slopes) if bk.tracks_gradient else 0.0
         slopes = bk.xp.where(known, solution.user_coef + change, slopes)
+    if solution.constrained_coef is not None:
+        slopes = bk.xp.where(bk.xp.isnan(solution.coef[0, :]), slopes, solution.constrained_coef)
     return stack_rows([first, slopes], bk.xp)
 
 

@@ -34,6 +34,8 @@ class Task(NamedTuple):
     """The rows whose means and deviations `standardize` takes, if they have other weights."""
     n_masked: Array | None = None
     """(B,): how many columns are 0 because they are no terms of a problem's own model."""
+    lasso: Array | None = None
+    """(1 or B,)"""
 
     @classmethod
     def on_rows(cls, rows: Rows, basis: Basis, ridge: Array | None, rounding: Array) -> Task:
@@ -51,10 +53,22 @@ class Task(NamedTuple):
         assert self.given_rows is not None
         return self.given_rows
 
+    def with_penalties(self, ridge: Any, lasso: Any) -> Task:
+        """Set penalties (1 or B,) that are on the host, or None."""
+        ridge, lasso = (None if a is None else self.bk.constant(a) for a in (ridge, lasso))
+        return self._replace(ridge=ridge, lasso=lasso)
+
+    @property
+    def penalty(self) -> Array | None:
+        """(1 or B,): a number that is above 0 for the problems that have a ridge or a lasso."""
+        given = [strength for strength in (self.ridge, self.lasso) if strength is not None]
+        return sum(given[1:], given[0]) if given else None
+
     @property
     def is_penalized(self) -> Any:
-        """Which problems (1 or B,) have a ridge, on the host."""
-        return np.zeros(1, bool) if self.ridge is None else self.bk.to_numpy(self.ridge) > 0
+        """Which problems (1 or B,) have a penalty, on the host."""
+        found = np.zeros(1, bool) if self.penalty is None else self.bk.to_numpy(self.penalty) > 0
+        return found[:1] if found.all() else found
 
     @property
     def has_one_matrix(self) -> bool:
@@ -69,8 +83,8 @@ class Task(NamedTuple):
         """Return the task of some problems, in rising order."""
         if len(ids) == self.n_problems:
             return self
-        own = {name: getattr(self, name) for name in ("ridge", "factor", "rounding", "n_masked")}
-        own = {name: pick(value, ids, self.bk) for name, value in own.items()}
+        names = ("ridge", "lasso", "factor", "rounding", "n_masked")
+        own = {name: pick(getattr(self, name), ids, self.bk) for name in names}
         rows = self.given_rows and self.given_rows.select(ids)
         return self._replace(n_problems=len(ids), given_rows=rows, **own)
 

@@ -123,11 +123,11 @@ def rows_as_factor(task: Task) -> Factor:
     return factor._replace(resolution=resolution_of(rows, task.rounding))
 
 
-class _Dual:
+class Dual:
     """The system `design @ amounts = target`, whose `amounts` have the norm to keep low."""
 
     def __init__(
-        self, factor: Factor, ridge: Array, noise: Noise, basis: Basis, bk: Backend
+        self, factor: Factor, ridge: Array, noise: Noise | None, basis: Basis, bk: Backend
     ) -> None:
         xp, first, scaling = bk.xp, int(basis.intercept), factor.scaling
         self._factor, self._basis, self._bk = factor, basis, bk
@@ -141,9 +141,12 @@ class _Dual:
             self._offset = xp.where(ridge > 0, scaling.offset, -means)
             terms = shift_terms(terms, self._offset, basis=basis, bk=bk)
         terms, units = terms[first:, ...], scaling.units(bk)
-        norms = safe_norm(transposed(terms, xp), xp)
-        unit = xp.where(norms > 4 * (noise.own + noise.given)[first:, :], 1 / norms, 0.0)
-        self.weights = xp.where(ridge > 0, per_term(units.x, basis, bk)[1:, :] * units.w, unit)
+        self.weights = per_term(units.x, basis, bk)[1:, :] * units.w
+        # Only problems with no ridge need the noise.
+        if noise is not None:
+            norms = safe_norm(transposed(terms, xp), xp)
+            unit = xp.where(norms > 4 * (noise.own + noise.given)[first:, :], 1 / norms, 0.0)
+            self.weights = xp.where(ridge > 0, self.weights, unit)
         self._ridge = ridge
         self.design = self._penalized(terms * self.weights[:, None, :])
         """(terms, r, B)"""
@@ -155,16 +158,22 @@ class _Dual:
         changed = across_levels(values, self._basis, self._bk, -0.5)
         return self._bk.xp.where(self._ridge > 0, changed, values)
 
+    def coefficients(self, amounts: Array, mean: Array) -> Array:
+        """Return coefficients (p, B) for amounts (terms, B), and a part along the constant."""
+        upper, basis, bk, xp = self._factor.upper, self._basis, self._bk, self._bk.xp
+        coef = self._penalized(amounts) * self.weights
+        if not basis.intercept:
+            return coef
+        coef = xp.concat([xp.zeros_like(coef[:1, :]), coef])
+        if self._offset is not None:
+            coef = shift_coefficients(coef, self._offset, basis=basis, bk=bk)
+        rest = mean - dot_over_terms(upper[0, 1:, :], coef[1:, :], xp)
+        return bk.put(coef, (0, ...), rest / upper[0, 0, :])
+
     def solution(self, amounts: Array, rank: Array, ridge: Array) -> Solution:
         """Return the solution for amounts (terms, B). It has no standard errors."""
-        factor, basis, bk, xp = self._factor, self._basis, self._bk, self._bk.xp
-        coef = self._penalized(amounts) * self.weights
-        if basis.intercept:
-            coef = xp.concat([xp.zeros_like(coef[:1, :]), coef])
-            if self._offset is not None:
-                coef = shift_coefficients(coef, self._offset, basis=basis, bk=bk)
-            rest = factor.projected[0, :] - dot_over_terms(factor.upper[0, 1:, :], coef[1:, :], xp)
-            coef = bk.put(coef, (0, ...), rest / factor.upper[0, 0, :])
+        factor, basis, bk = self._factor, self._basis, self._bk
+        coef = self.coefficients(amounts, factor.projected[0, :])
         unknown = bk.full((1, basis.size, 1), float("nan"))
         return solution_for(factor, coef, unknown, basis, bk)._replace(
             rank=recode(rank + int(basis.intercept), ridge > 0, basis.size, bk),
@@ -180,7 +189,7 @@ def solve_dual(
     """Write the coefficients as a combination of the rows, if those are clearly independent."""
     xp, noise = bk.xp, noise_of(factor, rounding, floor, basis, bk)
     ridge = bk.full((1,), 0.0) if ridge is None else ridge
-    dual = _Dual(factor, ridge, noise, basis, bk)
+    dual = Dual(factor, ridge, noise, basis, bk)
     rows, height = batch_last(dual.design, xp), dual.design.shape[1]
     products = outer_over_rows(rows, rows, xp) + bk.eye(height)[..., None] * ridge
     whitener = batch_last(invert_cholesky(batch_first(products, xp), xp), xp)
@@ -217,7 +226,7 @@ def solve_least_norm(
     xp, first = bk.xp, int(basis.intercept)
     noise = noise_of(factor, rounding, floor, basis, bk)
     ridge = bk.full((1,), 0.0) if ridge is None else ridge
-    dual = _Dual(factor, ridge, noise, basis, bk)
+    dual = Dual(factor, ridge, noise, basis, bk)
     sizes = safe_norm(transposed(dual.design, xp), xp)
     own = safe_norm(xp.maximum(noise.own[first:, :] * dual.weights, floor * sizes), xp)
     given = xp.where(ridge > 0, 0.0, safe_norm(noise.given[first:, :] * dual.weights, xp))

@@ -181,7 +181,7 @@ class FoldFitter:
         strength = None if ridge is None else bk.constant(ridge)
         steps: dict[Stage, Step] = {
             Stage.GUESSED: partial(self._solve_moments, folds),
-            Stage.QR: lambda *_: self._train.solve(design, ridge, batch),
+            Stage.QR: lambda *_: self._train.solve(design, batch, ridge),
         }
         task = Task(bk, len(folds), basis, strength, rounding, goal)
         solution = escalate(task, steps) if design.is_plain else steps[Stage.QR](task, None)

@@ -264,14 +264,16 @@ class Partial(NamedTuple):
             n_merges=max(a.n_merges, b.n_merges) + 1,
         )
 
-    def solve(self, design: Design, ridge: Any, batch: tuple[int, ...]) -> Solution:
-        """Fit a design whose terms are among the factor's, with a flat ridge."""
+    def solve(
+        self, design: Design, batch: tuple[int, ...], ridge: Any, lasso: Any = None
+    ) -> Solution:
+        """Fit a design whose terms are among the factor's, with flat penalties."""
         bk, basis, ids = self.bk, design.basis, broadcast_ids(self.batch, batch)
         whole = pick(restrict(self.factor, basis.with_constant, bk), ids, bk)
-        strength = None if ridge is None else bk.constant(ridge)
         rounding = self.schema.rounding(self.precision, bk)[: basis.n_features, :]
         count, goal = math.prod(batch), Goal.usual(bk)
-        task = Task(bk, count, basis, strength, rounding, goal, n_merges=self.n_merges)
+        task = Task(bk, count, basis, None, rounding, goal, n_merges=self.n_merges)
+        task = task.with_penalties(ridge, lasso)
         return solve_whole(task, whole, design)._replace(log_weights=whole.log_weights)
 
     def check_dates_differ(self) -> None:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from gramfit._basis.terms import Basis
 from gramfit._devices import HOST, Backend
 from gramfit._inputs.arrays import Values, is_dask, is_labelled
+from gramfit._inputs.batches import broadcast_batches
 from gramfit._inputs.error_kinds import Errors, score_kind
 from gramfit._inputs.features import read_features
 from gramfit._inputs.frames import as_frame, is_series
@@ -19,7 +20,7 @@ from gramfit._inputs.labels import all_labels
 from gramfit._inputs.naming import naming_of
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Known, NoGroupsError, Problem, read_numbers, read_problem
-from gramfit._inputs.shapes import arrange_weights, broadcast_batches, find_layout, rows_last
+from gramfit._inputs.shapes import arrange_weights, find_layout, rows_last
 from gramfit._inputs.stored import is_lazy
 from gramfit._passes.progress import progress_bar
 from gramfit._passes.records import join_classes, moved, pick
@@ -27,7 +28,7 @@ from gramfit._passes.tiling import add_records, fold_pairwise
 from gramfit._solvers.sandwich import score_products
 from gramfit._solvers.solution import Solution
 from gramfit._streams.partial import Partial, merge_parts
-from gramfit._types import Array, Data
+from gramfit._types import Array, Data, Indices
 
 # A factor takes as much memory as a few dozen rows, and merging two takes as long as reading more.
 _FEWEST_ROWS = 128
@@ -103,6 +104,12 @@ def _factor_partition(block: _Block, options: ModelOptions, backend: str | None)
     return problem and Partial.of(problem, options)
 
 
+def _on_block(block: _Block, reading: Any, function: Callable[..., Any], numbers: Indices) -> Any:
+    if (problem := block.read(*reading)) is None:
+        raise NoGroupsError
+    return function(problem, reading[0], numbers)
+
+
 def _partition_products(
     block: _Block, reading: Any, solution: Solution, basis: Basis, errors: Errors
 ) -> Any:
@@ -117,7 +124,7 @@ def _added(a: Any, b: Any) -> Any:
     return add_records(a, b) if a and b else a or b
 
 
-def _compute(roots: Sequence[Any], leaves: Sequence[Any], *, progress: bool) -> Sequence[Partial]:
+def _compute(roots: Sequence[Any], leaves: Sequence[Any], *, progress: bool) -> Sequence[Any]:
     import dask
     from dask.callbacks import Callback
 
@@ -184,8 +191,11 @@ class Partitions:
         frames = {"y": as_frame("y", y), "groups": as_frame("groups", groups)}
         response = read_numbers("y", without_values("y", y), frames["y"]).response
         self._orders: tuple[Any, ...] = ()
-        if groups is not None and not is_lazy(groups):
-            self._orders = code_groups(groups, frames["groups"], np.shape(groups)[:1]).orders
+        self._groups = None
+        if groups is not None and (whole_rows or not is_lazy(groups)):
+            self._groups, _, self._orders = code_groups(
+                groups, frames["groups"], np.shape(groups)[:1]
+            )
         options.basis(schema)
         self._options, self._backend = options.by_position(schema), backend
         X, y = as_dask("X", X), as_dask("y", y)
@@ -220,8 +230,8 @@ class Partitions:
         )
         if whole_rows and arrays["y"].ndim == 1 and arrays["y"].numblocks[0] > 1:
             raise ValueError(
-                "Clustered and Newey-West errors need each problem's rows in one chunk, but they "
-                "are in several. Call `.rechunk(-1)`, or use HC errors, which take any chunks."
+                "A loss, and clustered or Newey-West errors, need each problem's rows in one "
+                "chunk, but they are in several. Call `.rechunk(-1)` on `y`."
             )
         if whole_rows or batch:
             n_rows = arrays["y"].shape[-1] if whole_rows else _FEWEST_ROWS
@@ -278,6 +288,28 @@ class Partitions:
             with part.bk.scope():
                 part = part.with_groups(all_labels(part.groups, part.groups, self._orders))
         return part._replace(**self._labels)
+
+    def map_problems(
+        self, function: Callable[[Problem, ModelOptions, Indices], Any], *, progress: bool
+    ) -> tuple[Sequence[Any], list[Indices], dict[str, Any]]:
+        """Call a function on each block of whole problems, with their numbers in the batch.
+
+        Returns its results, those numbers, and the labels of the whole batch.
+        """
+        import dask
+
+        if self._options.batch:
+            raise ValueError("With a loss, Dask arrays take one ridge and one lasso at a time.")
+        batch = (*self._batch, *np.shape(0 if self._groups is None else self._groups))
+        numbers = [np.arange(math.prod(batch)).reshape(batch)[box].ravel() for box in self._boxes]
+        given = (self._options, self._backend, self._groups), function
+        settings = [dask.delayed(value, traverse=False) for value in given]
+        tasks = [
+            dask.delayed(_on_block)(block, *settings, ids)
+            for (block,), ids in zip(self._blocks, numbers, strict=True)
+        ]
+        labels = {name: value for name, value in self._labels.items() if name != "options"}
+        return _compute(tasks, tasks, progress=progress), numbers, labels | {"batch": batch}
 
     def score_products(
         self, solution: Solution, basis: Basis, groups: Any, errors: Errors, bk: Backend

@@ -8,12 +8,19 @@ from gramfit._devices import Namespace, is_row_major
 from gramfit._types import Array
 
 
+def has_shared_matrices(matrices: Array, vectors: Array) -> bool:
+    """Tell whether each matrix (..., 1, r, c) serves several vectors (..., vectors, c)."""
+    return bool(matrices.ndim > 2 and vectors.ndim > 1 and matrices.shape[-3] == 1)
+
+
 def matvec(matrices: Array, vectors: Array, xp: Namespace) -> Array:
     """Multiply: (..., r, c), (..., c) -> (..., r)."""
     if matrices.ndim == 3 and matrices.shape[0] == 1 and vectors.ndim == 2:
         return xp.matmul(matrices[0, ...], vectors.T).T
-    if matrices.ndim == 2 and vectors.ndim == 1:
-        return matrices @ vectors
+    if matrices.ndim == 2:
+        return matrices @ vectors if vectors.ndim == 1 else vectors @ matrices.mT
+    if has_shared_matrices(matrices, vectors):
+        return vectors @ matrices[..., 0, :, :].mT
     return xp.matvec(matrices, vectors)
 
 

@@ -4,14 +4,16 @@ With A'A = LL' and the whitener W = inverse(L), the answer is beta = W'W A'y. Th
 the standard errors, since W'W is the covariance of beta for unit noise.
 """
 
+from array_api_compat import device
+
 from gramfit._devices import Namespace, namespace_of
 from gramfit._types import Array
-from gramfit.kernels._algebra import matvec
+from gramfit.kernels._algebra import has_shared_matrices, matvec
 from gramfit.kernels._cholesky import invert_cholesky
 
 
-def solve_normal_equations(A: Array, y: Array) -> Array:
-    """Return the `beta` that minimizes ``sum((A @ beta - y)**2)``.
+def solve_normal_equations(A: Array, y: Array, ridge: float | Array = 0.0) -> Array:
+    """Return the `beta` that minimizes ``sum((A @ beta - y)**2) + ridge * sum(beta**2)``.
 
     The relative error is about eps times the square of the condition number of `A`, once its
     columns have unit norm. `gramfit.normal_equation` estimates that error, and mends it.
@@ -21,6 +23,10 @@ def solve_normal_equations(A: Array, y: Array) -> Array:
     A : array of floats, shape (..., rows, terms)
         With independent columns. A problem whose factorization fails gets NaN or infinity.
     y : array of floats, shape (..., rows)
+        Leading axes broadcast. Targets on one `A` share its factorization, as they do for `A` of
+        shape (batch, 1, rows, terms) and `y` of shape (batch, targets, rows).
+    ridge : float or array, shape (...), default 0
+        The penalty on every column. Gradients flow through it too.
 
     Returns
     -------
@@ -36,8 +42,14 @@ def solve_normal_equations(A: Array, y: Array) -> Array:
     """
     xp = namespace_of(A)
     gram, cross = xp.sum_in_blocks(lambda A, y: (A.mT @ A, matvec(A.mT, y, xp)), A, y)
-    beta, _, _ = solve_moments(gram, cross, xp)
-    return beta
+    if not (isinstance(ridge, int | float) and ridge == 0):
+        strength = ridge if isinstance(ridge, int | float) else ridge[..., None, None]
+        gram = gram + strength * xp.eye(A.shape[-1], dtype=gram.dtype, device=device(A))
+    if xp.solve_stack is None:
+        return solve_moments(gram, cross, xp)[0]
+    if has_shared_matrices(gram, cross):
+        return xp.solve_stack(gram[..., 0, :, :], cross.mT).mT
+    return xp.solve_stack(gram, cross[..., None])[..., 0]
 
 
 def solve_moments(gram: Array, cross: Array, xp: Namespace) -> tuple[Array, Array, Array]:

@@ -1,0 +1,93 @@
+"""The model of a cross-validation, in which each problem has the candidate that it chose."""
+
+from typing import Any
+
+import numpy as np
+
+from gramfit._api.fitting import as_fitted, fit_problem
+from gramfit._basis.terms import Basis
+from gramfit._devices import Backend
+from gramfit._inputs.problem import Problem
+from gramfit._model.fitted import Fitted
+from gramfit._passes.records import join_classes
+from gramfit._passes.rows import by_label
+from gramfit._solvers.solution import Solution, user_coefficients
+from gramfit._streams.candidates import Grid
+from gramfit._types import Array, Indices
+
+# Past this many values in all, the problems do not each keep a matrix for standard errors.
+_MOST_MATRIX_VALUES = 2**28
+
+
+def _in_larger_basis(solution: Solution, basis: Basis, bk: Backend) -> Solution:
+    """Give coefficients of 0 to the terms of a higher degree, which come last."""
+    xp, (center, _, scale, *_, shape) = bk.xp, solution.scaling
+
+    def longer(values: Array, length: int, *axes: int, fill: float = 0.0) -> Array:
+        for axis in axes if values is not None else ():
+            extra = list(values.shape)
+            extra[axis] = length - extra[axis]
+            values = xp.concat([values, bk.full(tuple(extra), fill, values.dtype)], axis=axis)
+        return values
+
+    shape = shape._replace(
+        nodes=longer(shape.nodes, basis.degree, 0),
+        stretch=longer(shape.stretch, basis.degree, 0, fill=1.0),
+    )
+    scaling = solution.scaling._replace(
+        center=longer(center, basis.n_features, 0),
+        scale=longer(scale, basis.n_features, 0, fill=1.0),
+        shape=shape,
+    )
+    lengths = dict.fromkeys(("coef", "dropped", "blind"), basis.size)
+    lengths |= dict.fromkeys(("user_coef", "constrained_coef"), basis.n_terms)
+    return solution._replace(
+        scaling=scaling,
+        whitener=longer(solution.whitener, basis.size, 0, 1),
+        fold=longer(solution.fold, basis.size, 0, 1),
+        **{name: longer(getattr(solution, name), length, 0) for name, length in lengths.items()},
+    )
+
+
+def _strengths(values: Any) -> Any:
+    """Return a penalty for each problem in the form that `ModelOptions` holds."""
+    return None if not values.any() else values if np.ptp(values) else np.array(values.flat[0])
+
+
+def refit(problem: Problem, grid: Grid, choices: tuple[Indices, ...]) -> Fitted:
+    """Fit all the rows, given each problem's places (B,) among the degrees, ridges and lassos."""
+    bk, (rows, ridges, lassos) = problem.rows.bk, choices
+    ridges, lassos = grid.ridges[ridges], grid.lassos[lassos]
+    top = max((grid.each[k] for k in np.unique(rows)), key=lambda options: options.degree)
+    basis, classes = top.basis(problem.schema), by_label(2 * rows + (lassos > 0))
+    within = None if top.terms is None else basis
+    top = top._replace(degree=top.degree if within is None else 1)
+
+    def solved(ids: Any) -> Solution:
+        options = grid.each[rows[ids[0]]]._replace(
+            ridge=_strengths(ridges[ids]), lasso=_strengths(lassos[ids])
+        )
+        own = problem._replace(
+            rows=problem.rows.select(ids if len(classes) > 1 else range(len(ids))),
+            batch=(len(ids),),
+        )
+        options = options if within is None else options._replace(degree=1)
+        return fit_problem(own, options, within=within).solution
+
+    parts = [solved(ids) for ids in classes]
+    if len(parts) > 1:
+        with bk.scope():
+            parts = [_in_larger_basis(part, basis, bk) for part in parts]
+            for k, part in enumerate(parts):
+                if lassos.any() and part.constrained_coef is None:
+                    exact = user_coefficients(part, basis=basis, bk=bk)[1:, :]
+                    part = part._replace(constrained_coef=exact)
+                if basis.size**2 * len(rows) > _MOST_MATRIX_VALUES and problem.rows.shares_design:
+                    part = part._replace(whitener=bk.full((1, basis.size, 1), float("nan")))
+                parts[k] = part
+            parts = [join_classes(parts, classes, bk)]
+    shape = problem.batch
+    top = top._replace(
+        ridge=_strengths(ridges.reshape(shape)), lasso=_strengths(lassos.reshape(shape))
+    )
+    return as_fitted(problem, bk, parts[0], basis, top)

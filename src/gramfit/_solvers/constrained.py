@@ -1,0 +1,134 @@
+"""The lasso and bounds on a factor whose columns are the coefficients that they apply to."""
+
+import numpy as np
+
+from gramfit._devices import Backend
+from gramfit._passes.records import join_classes, patch, pick
+from gramfit._passes.slabs import map_slabs
+from gramfit._solvers.active_set import (
+    Iterate,
+    Quadratic,
+    at_breakpoint,
+    damping,
+    is_dependence,
+    minimize,
+)
+from gramfit._solvers.noise import rounding_floor
+from gramfit._solvers.solution import Solution, all_ok, code, mark_empty, recode
+from gramfit._solvers.task import Task
+from gramfit._solvers.triangular import solution_for
+from gramfit._status import Method, Status
+from gramfit._sums.factor import Factor
+from gramfit._types import Array, Selection
+from gramfit.kernels._algebra import (
+    dot_over_terms,
+    finite_or_zero,
+    nonzero,
+    product,
+    safe_norm,
+    stack_rows,
+    transposed,
+)
+from gramfit.kernels._cholesky import SMALL_MATRIX
+
+# A slab of small problems is iterated a few times, and should outweigh the calls that this takes.
+_SMALL_PROBLEM = 16
+
+
+def _in_unit_columns(
+    task: Task, factor: Factor, total_weight: Array, bounds: Array
+) -> tuple[Quadratic, Array, Array]:
+    """State the problem with the intercept eliminated and each column of length 1.
+
+    Also returns the columns' former lengths (k, B), and their relative rounding.
+    """
+    bk, xp, first = task.bk, task.bk.xp, int(task.basis.intercept)
+    units, columns = factor.scaling.units(bk), factor.upper[first:, first:, :]
+    floor = rounding_floor(factor.n_obs, task.n_merges, task.basis, bk)
+    noise, norms = floor * factor.lengths(xp)[first:, :], safe_norm(columns, xp)
+    is_zero, zero = norms <= noise, bk.full((1,), 0.0)
+    root = xp.sqrt(zero if task.ridge is None else task.ridge) / units.w / units.x
+    lengths = nonzero(xp.hypot(xp.where(is_zero, 0.0, norms), root), xp)
+    columns, ridge = xp.where(is_zero, 0.0, columns / lengths), (root / lengths) ** 2
+    gram = product(transposed(columns, xp), columns, xp)
+    gram = gram + ridge * bk.eye(gram.shape[0])[..., None]
+
+    lasso = (
+        (zero if task.lasso is None else task.lasso) * total_weight / units.y / units.x / lengths
+    )
+    lower, upper = (bounds[k, ...] * (units.x * lengths) / units.y for k in (0, 1))
+    # A column of zeros takes the allowed value that is nearest to 0.
+    nearest = xp.minimum(xp.maximum(zero, lower), upper)
+    lower, upper = (xp.where(is_zero, nearest, end) for end in (lower, upper))
+    target = finite_or_zero(factor.projected[first:, :], xp)
+    return Quadratic(columns, gram, target, ridge, lasso, lower, upper), lengths, noise / lengths
+
+
+def _along_the_path(task: Task, problem: Quadratic) -> Iterate:
+    """Solve one target for many lassos, each from the answer to the next stronger one."""
+    assert task.lasso is not None
+    bk, x, parts = task.bk, task.bk.full((task.basis.n_terms, 1), 0.0), []
+    order = [range(k, k + 1) for k in np.argsort(-bk.to_numpy(task.lasso), kind="stable")]
+    for ids in order:
+        parts.append(found := minimize(pick(problem, ids, bk), x, bk))
+        x = found.x
+    return join_classes(parts, order, bk)
+
+
+def _minimized(task: Task, problem: Quadratic) -> Iterate:
+    bk, size = task.bk, task.basis.n_terms
+    has_one_target = problem.target.shape[-1] == problem.columns.shape[-1] == 1
+    if (
+        size > SMALL_MATRIX
+        and has_one_target
+        and task.lasso is not None
+        and task.lasso.shape[0] > 1
+    ):
+        return _along_the_path(task, problem)
+
+    def slab(ids: Selection) -> Iterate:
+        return minimize(pick(problem, ids, bk), bk.full((size, len(ids)), 0.0), bk)
+
+    return map_slabs(slab, [range(task.n_problems)], max(size**2, _SMALL_PROBLEM), bk)
+
+
+def solve_constrained(task: Task, total_weight: Array, bounds: Array) -> Solution:
+    """Fit a linear basis by its factor. `bounds` (2, terms, B) are in the user's units."""
+    assert task.factor is not None
+    bk, xp, basis, factor, count = task.bk, task.bk.xp, task.basis, task.factor, task.n_problems
+    problem, lengths, noise = _in_unit_columns(task, factor, total_weight, bounds)
+    x, _, is_optimal, trace = _minimized(task, problem)
+
+    # Each direction that is weaker than the damping adds about 1 to this.
+    n_weak = xp.round(trace * damping(basis.n_terms, bk))
+    status = recode(all_ok(bk), n_weak > 0, Status.INACCURATE, bk)
+    if len(ids := np.flatnonzero(bk.to_numpy(n_weak > 0))):
+        is_exact = is_dependence(*pick((problem, x, noise), ids, bk), bk)
+        own = recode(pick(status, ids, bk), is_exact, Status.RANK_DEFICIENT, bk)
+        status = patch(status, ids, own, count, bk)
+    is_idle = ~xp.any(problem.gram != 0, axis=0) & (problem.lasso == 0)
+    n_idle = xp.sum(bk.floats(is_idle), axis=0) - (0.0 if task.n_masked is None else task.n_masked)
+    status = recode(status, (n_idle > 0) & (status == int(Status.OK)), Status.RANK_DEFICIENT, bk)
+    is_stuck = ~is_optimal & (status != int(Status.INACCURATE))
+    status = recode(status, is_stuck, Status.NOT_CONVERGED, bk)
+
+    coef = slopes = x / lengths
+    if basis.intercept:
+        rest = factor.projected[0, :] - dot_over_terms(factor.upper[0, 1:, :], slopes, xp)
+        coef = stack_rows([(rest / factor.upper[0, 0, :])[None, :], slopes], xp)
+    rank = xp.sum(bk.floats(~at_breakpoint(x, problem)), axis=0) - n_weak + int(basis.intercept)
+    units, unknown = factor.scaling.units(bk), bk.full((1, basis.size, 1), float("nan"))
+    solution = solution_for(factor, coef, unknown, basis, bk)._replace(
+        rank=xp.astype(finite_or_zero(rank, xp), bk.int_dtype),
+        status=status,
+        method=code(Method.ACTIVE_SET, bk),
+        constrained_coef=slopes * units.y / units.x,
+    )
+    return mark_empty(solution, bk)
+
+
+def on_bounds(coef: Array, bounds: Array, bk: Backend) -> Array:
+    """Undo the rounding that a change of units leaves in coefficients that lie at a bound."""
+    for end in (bounds[0, ...], bounds[1, ...]):
+        coef = bk.xp.where(bk.xp.abs(coef - end) < 16 * bk.eps * bk.xp.abs(end), end, coef)
+    return coef
