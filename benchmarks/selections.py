@@ -3,12 +3,14 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from benchmarks.devices import cpu, installed
 from benchmarks.race import Job
 from benchmarks.sweep import sweep
 from benchmarks.tables import TABLES
 from benchmarks.work import Setting, Shape
-from benchmarks.workloads import descent, fits, kernels, statistics, transforms
+from benchmarks.workloads import descent, fits, kernels, penalties, statistics, transforms
 from benchmarks.workloads import series as series_jobs
 from benchmarks.workloads.fits import fit
 
@@ -129,6 +131,29 @@ def targets():
             Job(f"metric-{short}", partial(transforms.metric, name=name), Shape(20_000_000), 2)
             for short, name in metrics.items()
         ),
+        *many_targets(Setting()),
+    ]
+
+
+def many_targets(setting):
+    job, encoding = partial(Job, setting=setting), Shape(5000, 1000, 1, 5000)
+    choice, table = (
+        partial(penalties.ridge_choice, ridges=np.logspace(-1, 8, 10)),
+        Shape(100_000, 8, 4),
+    )
+    from_tiny = partial(penalties.ridge_choice, folds="loo", ridges=np.logspace(-8, 2, 21))
+    return [
+        job("penalty-loo", partial(choice, folds="loo"), encoding, 1.5),
+        job("penalty-folds", partial(choice, folds=5), encoding, 2),
+        job("penalty-wide-loo", from_tiny, Shape(50, 600), 0.2),
+        job("penalty-non-negative", penalties.non_negative, Shape(50, 5, 1, 1_000_000), 10),
+        job("penalty-lasso-sparse", partial(penalties.lasso_path, n_true=10), table, 5),
+        job("penalty-lasso-dense", partial(penalties.lasso_path, n_true=494), table, 5),
+        job(
+            "image-stack", penalties.image_stack, Shape(30, 1, 3, 2048**2), 1, megabytes_target=270
+        ),
+        job("wide-stream", penalties.wide_stream, Shape(512 * 200, 2048), 0.67),
+        job("ridge-layer", penalties.ridge_layer, Shape(100, 32, 1, 256), 0.67),
     ]
 
 
@@ -197,6 +222,7 @@ def gpu(card):
         job("groups", partial(fits.groups, n_groups=10**6), Shape(10**8, 1, 2)),
         Job("host", fit, Shape(50_000_000, 16), setting=from_host, rate_target=("upload", 0.7)),
         *public_kernels([card.arrays]),
+        *(replace(job, target=None) for job in many_targets(on_card)),
     ]
 
 

@@ -49,9 +49,11 @@ class Shape:
         return math.comb(self.features + self.degree, self.degree)
 
     def shrunk(self, factor):
+        """Divide the problems, or else the rows. Very many features are divided too."""
+        own = replace(self, features=min(self.features, max(100, self.features // factor)))
         if self.batch:
-            return replace(self, batch=min(self.batch, max(4, self.batch // factor)))
-        return replace(self, rows=min(self.rows, max(2000, self.rows // factor)))
+            return replace(own, batch=min(self.batch, max(4, self.batch // factor)))
+        return replace(own, rows=min(self.rows, max(2000, self.rows // factor)))
 
     def __str__(self):
         table = f"{self.rows:,} × {self.features:,}"

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gramfit._api.fitting import fit_partial
 from gramfit._api.refitting import refit
 from gramfit._devices import no_gradient
 from gramfit._inputs.limits import MAX_DEGREE
@@ -251,13 +250,7 @@ def cross_validate(
     ]
     degree, ridge, lasso = (each if problem.batch else each.item() for each in chosen)
 
-    if scores.whole is not None and terms is None and not isinstance(folds, str):
-        winner = grid.each[choices[0][0]]._replace(ridge=np.array(ridge) if ridge else None)
-        with bk.scope(grid.basis.size):
-            whole = scores.whole(winner.degree)
-        best = fit_partial(whole, winner, problem)
-    else:
-        best = refit(problem, grid, choices)
+    best = refit(problem, grid, choices, scores.whole if terms is None else None)
     counts = Counter(count_statuses(best.solution.status, problem.rows.n_problems, bk))
     for status, count in scores.statuses:
         counts.update(count_statuses(status, count, bk))

@@ -1,10 +1,11 @@
 """The model of a cross-validation, in which each problem has the candidate that it chose."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from gramfit._api.fitting import as_fitted, fit_problem
+from gramfit._api.fitting import as_fitted, fit_partial, fit_problem
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
 from gramfit._inputs.problem import Problem
@@ -13,6 +14,7 @@ from gramfit._passes.records import join_classes
 from gramfit._passes.rows import by_label
 from gramfit._solvers.solution import Solution, user_coefficients
 from gramfit._streams.candidates import Grid
+from gramfit._streams.partial import Partial
 from gramfit._types import Array, Indices
 
 # Past this many values in all, the problems do not each keep a matrix for standard errors.
@@ -54,8 +56,16 @@ def _strengths(values: Any) -> Any:
     return None if not values.any() else values if np.ptp(values) else np.array(values.flat[0])
 
 
-def refit(problem: Problem, grid: Grid, choices: tuple[Indices, ...]) -> Fitted:
-    """Fit all the rows, given each problem's places (B,) among the degrees, ridges and lassos."""
+def refit(
+    problem: Problem,
+    grid: Grid,
+    choices: tuple[Indices, ...],
+    whole: Callable[[int], Partial] | None,
+) -> Fitted:
+    """Fit all the rows, given each problem's places (B,) among the degrees, ridges and lassos.
+
+    `whole` gives the factor of all the rows for a degree, if validation has made that.
+    """
     bk, (rows, ridges, lassos) = problem.rows.bk, choices
     ridges, lassos = grid.ridges[ridges], grid.lassos[lassos]
     top = max((grid.each[k] for k in np.unique(rows)), key=lambda options: options.degree)
@@ -71,6 +81,10 @@ def refit(problem: Problem, grid: Grid, choices: tuple[Indices, ...]) -> Fitted:
             rows=problem.rows.select(ids if len(classes) > 1 else range(len(ids))),
             batch=(len(ids),),
         )
+        if whole is not None and len(classes) == 1:
+            with bk.scope(basis.size):
+                part = whole(options.degree)._replace(batch=own.batch)
+            return fit_partial(part, options, own).solution
         options = options if within is None else options._replace(degree=1)
         return fit_problem(own, options, within=within).solution
 

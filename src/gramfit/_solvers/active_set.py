@@ -11,20 +11,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._basis.terms import as_slice
 from gramfit._devices import Backend, Namespace
 from gramfit._fusing.launch import fusable
-from gramfit._passes.records import patch, pick
+from gramfit._passes.records import padded, patch, pick
 from gramfit._solvers.solution import solve_with
 from gramfit._solvers.tolerances import Goal
-from gramfit._types import Array
+from gramfit._types import Array, Indices
 from gramfit.kernels._algebra import (
     apply,
     apply_transposed,
     batch_first,
     batch_last,
     dot_over_terms,
+    product,
     sum_squares,
+    transposed,
 )
 from gramfit.kernels._cholesky import SMALL_MATRIX, invert_cholesky
 
@@ -72,34 +73,84 @@ def damping(size: int, bk: Backend) -> float:
     return 2 * (size + 2) * bk.eps
 
 
-def _whitener(gram: Array, moves: Array, shift: float, bk: Backend) -> tuple[Array, Array]:
-    xp, identity = bk.xp, bk.eye(gram.shape[0])[..., None]
-    system = xp.where(moves[:, None, :] & moves, gram + shift * identity, identity)
-    whitener = batch_last(invert_cholesky(batch_first(system, xp), xp), xp)
-    return whitener, xp.sum(sum_squares(whitener, xp), axis=0)
+def _masked(gram: Array, rows: Array, columns: Array, shift: float | None, bk: Backend) -> Array:
+    """Keep the entries of the variables that move. A block on the diagonal has a `shift`."""
+    if shift is None:
+        return bk.xp.where(rows[:, None, :] & columns, gram, 0.0)
+    identity = bk.eye(gram.shape[0])[..., None]
+    return bk.xp.where(rows[:, None, :] & columns, gram + shift * identity, identity)
+
+
+def _whitener(system: Array, xp: Namespace) -> Array:
+    return batch_last(invert_cholesky(batch_first(system, xp), xp), xp)
+
+
+def _trace(whitener: Array, xp: Namespace) -> Array:
+    return xp.sum(sum_squares(whitener, xp), axis=0)
 
 
 def _newton_on_all(gram: Array, bk: Backend, moves: Array, slope: Array) -> tuple[Array, Array]:
-    whitener, trace = _whitener(gram, moves, damping(gram.shape[0], bk), bk)
-    return -solve_with(whitener, slope, bk.xp)[0], trace
+    whitener = _whitener(_masked(gram, moves, moves, damping(gram.shape[0], bk), bk), bk.xp)
+    return -solve_with(whitener, slope, bk.xp)[0], _trace(whitener, bk.xp)
 
 
-class _NewtonOnSome:
-    """Factors only the variables that move in some problem, and only when they have changed."""
+class NewtonOnSome:
+    """Factors only the variables that move in some problem, in the order in which they entered.
+
+    A step changes few of them, so the factor of all those before the first change is kept.
+    """
 
     def __init__(self, gram: Array, bk: Backend) -> None:
         self._gram, self._bk = gram, bk
-        self._moves: Any = None
+        self._order: Indices = np.empty(0, np.intp)
+        self._moves: Any = False
+        self._whitener: Array = None
+        self._trace: Array = None
+
+    def _extended(self, kept: Indices, new: Indices, moves: Array) -> Array:
+        """Return the whitener of the leading variables that are kept, followed by new ones."""
+        bk, xp, rows = self._bk, self._bk.xp, self._bk.take(self._gram, new)
+        own, shift = bk.take(moves, new), damping(moves.shape[0], bk)
+        corner = _masked(bk.take(rows, new, 1), own, own, shift, bk)
+        if not len(kept):
+            return _whitener(corner, xp)
+        head = self._whitener[: len(kept), : len(kept), :]
+        side = _masked(bk.take(rows, kept, 1), own, bk.take(moves, kept), None, bk)
+        side = product(side, transposed(head, xp), xp)
+        tail = _whitener(corner - product(side, transposed(side, xp), xp), xp)
+        below = xp.concat([-product(tail, product(side, head, xp), xp), tail], axis=1)
+        return xp.concat([padded(head, below.shape[1], 1, bk), below])
+
+    def _update(self, moves: Array, marked: Any) -> None:
+        bk, order, is_wanted = self._bk, self._order, marked.any(axis=-1)
+        is_wanted[0] |= not is_wanted.any()
+        n_kept = np.argmax(np.r_[(marked != self._moves).any(axis=-1)[order], True])
+        for kept in (order[:n_kept], order[:0]):
+            listed = np.r_[
+                order[len(kept) :], np.flatnonzero(np.bincount(order, minlength=len(marked)) == 0)
+            ]
+            if len(new := listed[is_wanted[listed]]):
+                whitener = self._extended(kept, new, moves)
+            else:
+                whitener = self._whitener[: len(kept), : len(kept), :]
+            trace = _trace(whitener, bk.xp)
+            # Extending an ill-conditioned factor loses digits that a new one has.
+            if not (len(kept) and bk.any_true(~(trace < bk.eps**-0.5))):
+                break
+        self._order, self._moves, self._whitener, self._trace = (
+            np.r_[kept, new],
+            marked,
+            whitener,
+            trace,
+        )
 
     def __call__(self, moves: Array, slope: Array) -> tuple[Array, Array]:
-        bk, marked = self._bk, self._bk.to_numpy(moves)
-        own = as_slice(np.flatnonzero(marked.any(axis=-1)) if marked.any() else np.arange(1))
-        if not np.array_equal(marked, self._moves):
-            gram, shift = bk.take(bk.take(self._gram, own), own, 1), damping(len(marked), bk)
-            self._moves, self._factored = marked, _whitener(gram, bk.take(moves, own), shift, bk)
-        whitener, trace = self._factored
-        step = -solve_with(whitener, bk.take(slope, own), bk.xp)[0]
-        return bk.put_along(bk.full(tuple(slope.shape), 0.0), own, step, 0), trace
+        """Do what `Newton` says."""
+        bk = self._bk
+        if not np.array_equal(marked := bk.to_numpy(moves), self._moves):
+            self._update(moves, marked)
+        step = -solve_with(self._whitener, bk.take(slope, self._order), bk.xp)[0]
+        return bk.put_along(bk.full(tuple(slope.shape), 0.0), self._order, step, 0), self._trace
 
 
 def _clipped(x: Array, low: Array, high: Array, xp: Namespace) -> Array:
@@ -132,7 +183,9 @@ def _iterated(problem: Quadratic, state: Iterate, newton: Newton, bk: Backend) -
     is_held, slope = at_breakpoint(x, problem), xp.where(falls, below, above)
     violates = is_held & (rises | falls)
     enters = violates & state.may_enter
-    if x.shape[0] > SMALL_MATRIX:
+    if x.shape[0] > SMALL_MATRIX and bk.any_true(
+        xp.sum(bk.floats(enters), axis=0) > _FEWEST_ENTERING
+    ):
         enters = _steepest(enters, slope, is_held, bk)
     slope = xp.where(enters | ~is_held, slope, 0.0)
     step, trace = newton(enters | ~is_held, slope)
@@ -167,13 +220,15 @@ def _iterated_on_all(problem: Quadratic, state: Iterate, *, bk: Backend) -> Iter
     return _iterated(problem, state, partial(_newton_on_all, problem.gram, bk), bk)
 
 
-def minimize(problem: Quadratic, start: Array, bk: Backend) -> Iterate:
+def minimize(
+    problem: Quadratic, start: Array, bk: Backend, newton: Newton | None = None
+) -> Iterate:
     """Iterate from a point (k, B) until every problem meets the optimality conditions."""
     xp, (size, count) = bk.xp, start.shape
     x, ids = _clipped(start, problem.lower, problem.upper, xp), np.arange(count)
     blank = bk.full((count,), False, xp.bool), bk.full((count,), 0.0)
     whole = state = Iterate(x, bk.full((size, count), True, xp.bool), *blank)
-    newton = _NewtonOnSome(problem.gram, bk)
+    newton = newton or NewtonOnSome(problem.gram, bk)
     for _ in range(_MOST_ITERATIONS[0] + _MOST_ITERATIONS[1] * size):
         if size > SMALL_MATRIX:
             state = _iterated(problem, state, newton, bk)
@@ -186,13 +241,13 @@ def minimize(problem: Quadratic, start: Array, bk: Backend) -> Iterate:
             if not len(still):
                 return whole
             ids, (problem, state) = ids[still], pick((problem, state), still, bk)
-            newton = _NewtonOnSome(problem.gram, bk)
+            newton = NewtonOnSome(problem.gram, bk)
     return patch(whole, ids, state, count, bk)
 
 
 def is_dependence(problem: Quadratic, x: Array, noise: Array, bk: Backend) -> Array:
     """Tell where (B,) the free variables' weakest directions vanish on the rows, up to `noise`."""
-    xp, is_free, newton = bk.xp, ~at_breakpoint(x, problem), _NewtonOnSome(problem.gram, bk)
+    xp, is_free, newton = bk.xp, ~at_breakpoint(x, problem), NewtonOnSome(problem.gram, bk)
     random = bk.constant(np.random.default_rng(0).normal(size=(x.shape[0], 1)))
     weak = xp.where(is_free, random, 0.0)
     for _ in range(4):

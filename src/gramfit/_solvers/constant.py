@@ -2,6 +2,7 @@
 
 from gramfit._basis.terms import Basis, basis_for
 from gramfit._devices import Backend, Namespace
+from gramfit._passes.records import pick
 from gramfit._solvers.driver import solve
 from gramfit._solvers.solution import Solution
 from gramfit._solvers.task import Task
@@ -20,7 +21,7 @@ def is_exact(ones: Solution, rounding: Array, xp: Namespace) -> Array:
 
 
 def _fits_ones(task: Task) -> Array:
-    ones = solve(task._replace(basis=_features_of(task.basis), ridge=None))
+    ones = solve(task._replace(basis=_features_of(task.basis), ridge=None, lasso=None))
     return is_exact(ones, task.rounding, task.bk.xp)
 
 
@@ -65,6 +66,9 @@ def centred_by_rows(solution: Solution, task: Task, *, known: bool) -> Solution:
 
 def _factor_spans_constant(task: Task, whole: Factor) -> Array:
     bk, xp, one = task.bk, task.bk.xp, task.bk.full((1,), 1.0)
+    if whole.upper.shape[-1] == 1:
+        # Targets on one design have one answer.
+        task, whole = task.select(range(1)), pick(whole, range(1), bk)
     ones = whole._replace(
         scaling=whole.scaling._replace(
             y_center=one, y_scale=None if whole.scaling.y_scale is None else one

@@ -7,6 +7,7 @@ from gramfit._passes.records import join_classes, patch, pick
 from gramfit._passes.slabs import map_slabs
 from gramfit._solvers.active_set import (
     Iterate,
+    NewtonOnSome,
     Quadratic,
     at_breakpoint,
     damping,
@@ -30,9 +31,6 @@ from gramfit.kernels._algebra import (
     transposed,
 )
 from gramfit.kernels._cholesky import SMALL_MATRIX
-
-# A slab of small problems is iterated a few times, and should outweigh the calls that this takes.
-_SMALL_PROBLEM = 16
 
 
 def _in_unit_columns(
@@ -69,35 +67,44 @@ def _along_the_path(task: Task, problem: Quadratic) -> Iterate:
     assert task.lasso is not None
     bk, x, parts = task.bk, task.bk.full((task.basis.n_terms, 1), 0.0), []
     order = [range(k, k + 1) for k in np.argsort(-bk.to_numpy(task.lasso), kind="stable")]
+    newton = NewtonOnSome(problem.gram, bk) if problem.gram.shape[-1] == 1 else None
     for ids in order:
-        parts.append(found := minimize(pick(problem, ids, bk), x, bk))
+        parts.append(found := minimize(pick(problem, ids, bk), x, bk, newton))
         x = found.x
     return join_classes(parts, order, bk)
 
 
-def _minimized(task: Task, problem: Quadratic) -> Iterate:
-    bk, size = task.bk, task.basis.n_terms
-    has_one_target = problem.target.shape[-1] == problem.columns.shape[-1] == 1
-    if (
-        size > SMALL_MATRIX
-        and has_one_target
-        and task.lasso is not None
-        and task.lasso.shape[0] > 1
-    ):
-        return _along_the_path(task, problem)
-
-    def slab(ids: Selection) -> Iterate:
-        return minimize(pick(problem, ids, bk), bk.full((size, len(ids)), 0.0), bk)
-
-    return map_slabs(slab, [range(task.n_problems)], max(size**2, _SMALL_PROBLEM), bk)
+def _is_a_path(task: Task) -> bool:
+    assert task.factor is not None
+    has_one_target = task.factor.projected.shape[-1] == task.factor.upper.shape[-1] == 1
+    has_several = task.lasso is not None and task.lasso.shape[0] > 1
+    return has_one_target and has_several and task.basis.n_terms > SMALL_MATRIX
 
 
 def solve_constrained(task: Task, total_weight: Array, bounds: Array) -> Solution:
     """Fit a linear basis by its factor. `bounds` (2, terms, B) are in the user's units."""
     assert task.factor is not None
+    bk, size = task.bk, task.basis.size
+
+    def slab(ids: Selection) -> Solution:
+        solution = _solved(task.select(ids), *pick((total_weight, bounds), ids, bk))
+        return solution._replace(scaling=None, whitener=None)  # type: ignore[arg-type]
+
+    each = 0 if _is_a_path(task) else size**2 if size > SMALL_MATRIX else 2 * size
+    solution = map_slabs(slab, [range(task.n_problems)], each, bk)
+    return solution._replace(
+        scaling=task.factor.scaling, whitener=bk.full((1, size, 1), float("nan"))
+    )
+
+
+def _solved(task: Task, total_weight: Array, bounds: Array) -> Solution:
+    assert task.factor is not None
     bk, xp, basis, factor, count = task.bk, task.bk.xp, task.basis, task.factor, task.n_problems
     problem, lengths, noise = _in_unit_columns(task, factor, total_weight, bounds)
-    x, _, is_optimal, trace = _minimized(task, problem)
+    if _is_a_path(task):
+        x, _, is_optimal, trace = _along_the_path(task, problem)
+    else:
+        x, _, is_optimal, trace = minimize(problem, bk.full((basis.n_terms, count), 0.0), bk)
 
     # Each direction that is weaker than the damping adds about 1 to this.
     n_weak = xp.round(trace * damping(basis.n_terms, bk))
@@ -117,8 +124,8 @@ def solve_constrained(task: Task, total_weight: Array, bounds: Array) -> Solutio
         rest = factor.projected[0, :] - dot_over_terms(factor.upper[0, 1:, :], slopes, xp)
         coef = stack_rows([(rest / factor.upper[0, 0, :])[None, :], slopes], xp)
     rank = xp.sum(bk.floats(~at_breakpoint(x, problem)), axis=0) - n_weak + int(basis.intercept)
-    units, unknown = factor.scaling.units(bk), bk.full((1, basis.size, 1), float("nan"))
-    solution = solution_for(factor, coef, unknown, basis, bk)._replace(
+    units = factor.scaling.units(bk)
+    solution = solution_for(factor, coef, None, basis, bk)._replace(
         rank=xp.astype(finite_or_zero(rank, xp), bk.int_dtype),
         status=status,
         method=code(Method.ACTIVE_SET, bk),

@@ -115,12 +115,16 @@ def _as_factor(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) -> Fa
     return Factor(scaling, upper, projected, xp.zeros_like(projected[0, :]), count_rows(tile, bk))
 
 
-def rows_as_factor(task: Task) -> Factor:
+def rows_as_factor(task: Task, *, with_resolution: bool = True) -> Factor:
     """Read a slab's rows whole."""
     rows, basis = task.rows, task.basis
     tile = rows.read(range(rows.n_problems), range(rows.n_rows))
     factor = _as_factor(tile, measure_units(rows, basis), basis=basis, bk=task.bk)
-    return factor._replace(resolution=resolution_of(rows, task.rounding))
+    return (
+        factor._replace(resolution=resolution_of(rows, task.rounding))
+        if with_resolution
+        else factor
+    )
 
 
 class Dual:

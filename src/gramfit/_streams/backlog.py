@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gramfit._inputs.problem import Problem
-from gramfit._passes.records import copied, map_fields
+from gramfit._passes.records import map_fields
 from gramfit._passes.rows import Rows, Tile
 from gramfit._streams.partial import Partial
 from gramfit._sums.finite import check_finite
@@ -44,7 +44,7 @@ class Backlog(NamedTuple):
         with (bk := rows.bk).scope():
             check_finite(rows)
             tile = rows.read(range(rows.n_problems), range(rows.n_rows))
-            tile = map_fields(lambda values: copied(bk.floats(values), bk), tile)
+            tile = map_fields(lambda values: bk.xp.asarray(bk.floats(values), copy=True), tile)
         return cls(problem._replace(rows=None, frames=None, times=None), (tile,))  # type: ignore[arg-type]
 
     def joined(self, other: Backlog) -> Backlog:

@@ -27,7 +27,7 @@ from gramfit._sums.design import design_of, with_weights
 from gramfit._sums.factor import restrict
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array, Indices
-from gramfit.kernels._algebra import apply_to_rows, sum_over_terms, sum_squares
+from gramfit.kernels._algebra import apply_to_rows, sum_over_terms, sum_squares, transposed
 
 # A row with less than this between its leverage and 1 would lose digits, and is fitted again.
 _LEAST_UNEXPLAINED = 1e-5
@@ -53,19 +53,24 @@ def _left_out(missed: Array, rest: Array, least: Array, bk: Backend) -> Array:
     return missed * bk.xp.where(rest > least, 1 / rest, float("nan"))
 
 
-def _of_solutions(
-    solutions: list[Solution], basis: Basis, bk: Backend, tile: Tile, ids: range, *, loo: bool
+def _of_solution(
+    solution: Solution, count: int, basis: Basis, bk: Backend, tile: Tile, ids: range, *, loo: bool
 ) -> Iterator[Array]:
-    """Yield the residuals of fits that have one scaling."""
-    scaling = pick(solutions[0].scaling, ids, bk)
+    """Yield the residuals of each run of `count` fits. The runs have the same scaling."""
+    xp, scaling = bk.xp, pick(solution.scaling, ids, bk)
     design = design_of(with_weights(tile, scaling, bk), scaling, basis, bk)
-    for solution in solutions:
-        coef, whitener = pick((solution.coef, solution.whitener), ids, bk)
-        missed = design.y - design.times(coef, bk.xp)
-        if loo:
-            leverage = sum_squares(apply_to_rows(whitener, design.columns, bk.xp), bk.xp)
-            missed = _left_out(missed, 1 - leverage, _LEAST_UNEXPLAINED, bk)
-        yield missed
+    coef = xp.reshape(solution.coef, (basis.size, -1, count))[..., ids.start : ids.stop]
+    if design.columns.shape[1] == 1:
+        fitted = sum_over_terms(xp.reshape(coef, (basis.size, -1)), design.columns, xp)
+        missed = design.y - xp.reshape(fitted, (*coef.shape[1:], -1))
+    else:
+        missed = design.y - apply_to_rows(transposed(coef, xp), design.columns, xp)
+    if loo:
+        leverage = sum_squares(
+            apply_to_rows(pick(solution.whitener, ids, bk), design.columns, xp), xp
+        )
+        missed = _left_out(missed, 1 - leverage, _LEAST_UNEXPLAINED, bk)
+    yield from xp.unstack(missed)
 
 
 def _of_spectrum(
@@ -105,6 +110,11 @@ class Training:
     def _whole(self) -> Partial:
         return Partial.of(self._problem, self._grid.highest)
 
+    def of_degree(self, degree: int) -> Partial:
+        """Return the factor of the rows for one degree."""
+        lower = self._whole._replace(options=self._whole.options._replace(degree=degree))
+        return lower._replace(factor=restrict(lower.factor, lower.basis, self._bk))
+
     def _task(self, basis: Basis) -> Task:
         rounding = self._problem.rounding(self._bk)
         return Task.on_rows(self._problem.rows, basis, None, rounding)
@@ -114,7 +124,7 @@ class Training:
         if self._has_empty_levels or not (design.is_direct and task.rows.shares_design):
             return None
         if task.rows.n_rows <= basis.size:
-            factor = rows_as_factor(task)
+            factor = rows_as_factor(task, with_resolution=design.standardized)
         else:
             factor = restrict(self._whole.factor, basis, bk)
         units = (
@@ -141,12 +151,13 @@ class Training:
         return solution._replace(pending=None)
 
     def _trial(self, places: Any, options: ModelOptions, solution: Solution) -> Trial:
-        """Split a solution into one for each of its lassos."""
-        bk, count = self._bk, self._problem.rows.n_problems
-        each = [pick(solution, range(k * count, (k + 1) * count), bk) for k in range(len(places))]
-        basis = self._grid.design(options).basis
-        residuals = partial(_of_solutions, each, basis, bk, loo=self._loo)
-        return Trial(places, each[0].scaling, residuals, 2 * basis.size + 4)
+        bk, count, basis = self._bk, self._problem.rows.n_problems, self._grid.design(options).basis
+        coef = bk.xp.broadcast_to(solution.coef, (basis.size, len(places) * count))
+        residuals = partial(
+            _of_solution, solution._replace(coef=coef), count, basis, bk, loo=self._loo
+        )
+        scaling = pick(solution.scaling, range(count), bk)
+        return Trial(places, scaling, residuals, 2 * basis.size + 4 * len(places))
 
     def trials(self) -> Iterator[Trial]:
         """Fit all the candidates, a few at a time."""

@@ -150,6 +150,7 @@ def _scored(
         fold_weights=xp.broadcast_to(weights, errors.shape[1:]),
         statuses=training.statuses,
         n_unscored=n_unscored,
+        whole=training.of_degree if loo and problem.rows.n_rows > grid.basis.size else None,
     )
 
 
