@@ -21,20 +21,27 @@ def _axes(labels, width):
 
 
 def draw_ratios(path, results, headlines):
-    """Draw a bar from 1x for each headline job, and for every loss."""
-    raced = [(r, ratio) for r in results if (ratio := r.ratio(r.fastest_peer))]
-    shown = [(r, ratio) for r, ratio in raced if r.job.name in headlines or ratio < 1] or raced
-    ax, ratios = _axes([result.label for result, _ in shown], 10), [ratio for _, ratio in shown]
-    for row, (result, ratio) in enumerate(shown):
-        ax.barh(row, ratio - 1, left=1, color=_WIN if ratio >= 1 else _LOSS)
-        text = f"{ratio:.{1 if ratio >= 1 else 2}f}x  {result.fastest_peer}"
-        ax.text(1.06 * max(1, ratio), row, text, va="center", fontsize=9)
+    """Draw a bar from 1x for each headline job, under the name of its kind."""
+    raced = {r.job.name: r for r in results if r.ratio(r.fastest_peer)}
+    kinds = {kind: [*filter(raced.__contains__, names)] for kind, names in headlines.items()}
+    kinds = {kind: names for kind, names in kinds.items() if names} or {"Jobs": list(raced)}
+    rows = [row for kind, names in kinds.items() for row in (kind, *map(raced.get, names))]
+    ax, ratios = _axes([getattr(row, "label", row) for row in rows], 10), []
+    for place, (row, label) in enumerate(zip(rows, ax.get_yticklabels(), strict=True)):
+        if isinstance(row, str):
+            label.set_fontweight("bold")
+            continue
+        ratios.append(ratio := row.ratio(row.fastest_peer))
+        ax.barh(place, ratio - 1, left=1, color=_WIN if ratio >= 1 else _LOSS)
+        text = f"{ratio:.{1 if ratio >= 1 else 2}f}x  against {row.fastest_peer}"
+        ax.text(1.06 * max(1, ratio), place, text, va="center", fontsize=9)
+    ax.tick_params(axis="y", length=0)
     ax.axvline(1, color="gray", linewidth=1)
     ax.xaxis.set_major_formatter("{x:g}x")
     ax.tick_params(which="minor", labelbottom=False)
     ax.set(
-        xlabel=f"speed over the fastest peer, on {os.cpu_count()} CPU cores",
-        xlim=(0.8 * min([1, *ratios]), max([100, *(8 * ratio for ratio in ratios)])),
+        xlabel=f"speedup over the fastest other library, on {os.cpu_count()} CPU cores",
+        xlim=(0.8 * min([1, *ratios]), max([100, *(40 * ratio for ratio in ratios)])),
     )
     ax.figure.savefig(path, dpi=100, facecolor="white", bbox_inches="tight")
 

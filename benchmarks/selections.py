@@ -23,27 +23,14 @@ SELECTIONS = {
     "gpu": "the GPU's speed, certified accuracy and tests, within nine minutes",
 }
 
-# The README's chart shows these targets, and any other that loses.
-HEADLINES = [
-    "poly-8-4",
-    "poly-3-6",
-    "poly-30-2",
-    "poly-correlated",
-    "poly-binary",
-    "poly-three-values",
-    "poly-skewed",
-    "poly-housing-3",
-    "poly-housing-4",
-    "linear-c",
-    "linear-wide",
-    "batch-cubics",
-    "rolling",
-    "huber",
-    "errors-clusters",
-    "groups",
-    "cube-whole",
-    "descent",
-]
+# The README's chart shows these jobs, by kind. They include the worst losses.
+HEADLINES = {
+    "Polynomials": ["poly-8-4", "poly-housing-3"],
+    "Linear fits": ["linear-c"],
+    "Batches": ["batch-cubics", "batch-lines", "groups"],
+    "Rolling windows": ["rolling"],
+    "Penalties": ["penalty-non-negative", "penalty-folds", "penalty-wide-loo"],
+}
 
 
 def targets():

@@ -1,5 +1,6 @@
 """The `xp` fixture, the reference data, and switches that force each path through the engine."""
 
+import collections
 import contextlib
 import importlib.util
 import os
@@ -17,8 +18,11 @@ from support.libraries import LIBRARIES, compiling_everything, load_library
 from gramfit._devices import HOST, backend_named, borrower_of
 from gramfit._sums import centering
 
+_TURNS = 2
+
 
 def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="run all cases on every backend")
     parser.addoption(
         "--backends",
         default=os.environ.get("GRAMFIT_BACKENDS"),
@@ -94,14 +98,21 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    """JAX compiles each case anew, so it takes each test's first, unless it is the one backend."""
-    seen, kept = set(), []
+    """Run every case on NumPy or on a lone backend. Each other backend runs a part of the cases."""
+    names = [library.name for library in config.libraries]
+    if config.getoption("--every-case") or len(names) == 1:
+        return
+    counts, kept = collections.Counter(), []
     for item in items:
         library = getattr(getattr(item, "callspec", None), "params", {}).get("xp")
-        if not (getattr(library, "compiles", False) and len(config.libraries) > 1):
+        if getattr(library, "name", "numpy") == "numpy":
             kept.append(item)
-        elif item.function not in seen:
-            seen.add(item.function)
+            continue
+        number = counts[item.function, library.name]
+        counts[item.function, library.name] += 1
+        # JAX compiles each case anew, so it takes only the first. The others take turns.
+        takes_turn = number % _TURNS == names.index(library.name) % _TURNS
+        if number == 0 if library.compiles else takes_turn:
             kept.append(item)
     items[:] = kept
 

@@ -153,3 +153,43 @@ def test_a_stream_s_boolean_column_takes_no_other_numbers(wrap):
     with pytest.raises(ValueError, match="boolean columns must be the same"):
         stream.update(wrap(i % 4), y)
     assert stream.fit().n_obs == 80
+
+
+def test_targets_of_a_batch_under_several_ridges():
+    X = rng.normal(size=(4, 20, 2))
+    Y = X @ rng.normal(size=(4, 2, 4))
+    model = gf.fit(X, Y, axis=1, ridge=np.array([0.0, 1])[:, None, None])
+    assert_allclose([model.predict(X)[0], model[0].predict(X)], [Y, Y])
+    assert_allclose(model[0].score(X, Y), 1)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        [*range(39), "total"],
+        t.tz_localize("dateutil/Europe/London"),
+        [np.nan] * 40,
+        [datetime.time(0, k) for k in range(40)],
+    ],
+    ids=["mixed", "zone from a file", "missing", "objects"],
+)
+def test_a_rolling_fit_takes_any_index(index, tmp_path):
+    model = gf.rolling(series := pd.Series(x, index), y, 5)
+    assert series.index.isna().all() or (model.table()["index"][::2].array == series.index).all()
+    model.save(tmp_path / "model.npz")
+    assert_array_equal(gf.load(tmp_path / "model.npz").table().coef, model.table().coef)
+    assert_allclose(model.forecast(pd.Series(x)), model.forecast(x))
+
+
+def test_a_rolling_model_is_selected_by_its_index():
+    model = gf.rolling(pd.Series(x, np.arange(40) + 10), y, 5)
+    assert model.loc[20].coef == model.coef[10]
+    assert gf.rolling(pd.Series(x, t), y, 5).loc[t[10]].coef == model.coef[10]
+
+
+def test_a_dataset_refuses_dates_that_floats_cannot_tell_apart():
+    frame = pd.DataFrame({"t": pd.date_range("2020", periods=40, freq="us"), "x": x})
+    with pytest.raises(ValueError, match="pass durations"):
+        gf.fit(frame.to_xarray(), i + x)
+    frame["t"] -= frame.t[0]
+    assert_allclose(gf.fit(frame.to_xarray(), i + x).coef, [8.64e10, 1])

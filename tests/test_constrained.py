@@ -170,7 +170,7 @@ def test_fits_that_the_rows_do_not_settle_are_flagged():
         twice = gf.fit(X[:, [0, 0]], y, bounds=(0, None))
     assert_allclose(twice.coef.sum(), gf.fit(X[:, 0], y).coef[0])
     with pytest.warns(gf.FitWarning, match="INACCURATE"):
-        gf.fit(X[:, 0] + 2000, y, 5, bounds=(-1e30, None))
+        gf.fit(X[:, 0] + 2000, y, 5, bounds=(-1e30, [1e30] * 4 + [-1]))
     assert gf.fit(X, [y, y * np.nan], missing="omit", lasso=0.1).status.tolist() == [0, 2]
 
 
@@ -208,3 +208,18 @@ def test_a_penalized_category_takes_no_bounds():
     with pytest.raises(ValueError, match="infinite bounds"):
         gf.fit(frame, y, ridge=1, bounds=(0, None))
     assert gf.fit(frame, y, ridge=1, bounds=([0, -np.inf], None)).coef[0] == 0
+    with pytest.raises(ValueError, match="infinite bounds"):
+        gf.fit(frame, y, terms=["x", "g", ("g", "x")], intercept=False, lasso=0.01, bounds=(-1, 1))
+
+
+def test_bounds_that_are_not_reached_change_nothing():
+    x = 2000 + np.linspace(0, 20, 30)
+    model, expected = gf.fit(x, np.sin(x / 3), 5, bounds=(-1e30, 1e30)), gf.fit(x, np.sin(x / 3), 5)
+    assert_allclose(model.predict(x), expected.predict(x))
+    assert_allclose(model.coef, expected.coef)
+
+
+def test_the_rank_of_an_elastic_net_on_levels(tmp_path):
+    model = gf.fit(pd.DataFrame({"t": list("pqr") * 2}), [0, 5, 9, 1, 6, 11], lasso=0.01, ridge=1)
+    model.save(tmp_path / "model.npz")
+    assert gf.load(tmp_path / "model.npz").rank == 3

@@ -199,3 +199,9 @@ def test_the_kernel_takes_a_ridge_and_shares_its_factorization(xp):
     assert_close(xp.host(solve(*map(xp.asarray, (A, Y[:, 0], ridge)))), expected[:, 0])
     assert_close(xp.host(solve(xp.asarray(A[2]), xp.asarray(Y[2]), 2.0)), expected[2])
     assert_close(xp.host(solve(*map(xp.asarray, (A[2], Y[2, 0], ridge))))[2], expected[2, 0])
+
+
+@pytest.mark.usefixtures("always_shared")
+def test_constant_columns_get_nothing_from_a_tiny_ridge():
+    y, w = np.random.default_rng(0).uniform(0.1, 2, (2, 5))
+    assert_array_equal(gf.fit(np.full((5, 2), 0.3), y, 3, weights=w, ridge=[1e-12, 1]).coef, 0)

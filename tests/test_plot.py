@@ -1,5 +1,7 @@
 """What the plots draw."""
 
+import itertools
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -100,3 +102,20 @@ def test_nine_ridges_have_one_band_and_nine_colours(ax):
     plot.validation_curve(gf.cross_validate(X, y, [1, 2], [0, *10.0 ** np.arange(-2, 6)]), ax=ax)
     assert len(ax.collections) == 1
     assert len({tuple(line.get_color()) for line in ax.lines[:9]}) == 9
+
+
+@pytest.mark.parametrize("draw", [gf.plot.residuals, gf.plot.predicted_vs_actual])
+def test_the_tick_labels_of_prices_do_not_overlap(draw):
+    prices = np.linspace(120_000, 960_000, 50)
+    ax = draw(prices, prices + 1000 * np.cos(prices))
+    ax.figure.draw_without_rendering()
+    boxes = [label.get_window_extent() for label in ax.get_xticklabels()]
+    assert all(left.x1 + 10 < right.x0 for left, right in itertools.pairwise(boxes))
+
+
+def test_several_cost_histories_have_a_legend():
+    costs = [[3, 2, 1], [3, 1, 0.5]]
+    for labels, expected in (None, ["run 0", "run 1"]), ([0.1, "$a$"], ["0.1", "$a$"]):
+        texts = gf.plot.cost_history(costs, labels=labels).get_legend().get_texts()
+        assert [text.get_text() for text in texts] == expected
+        assert not any(text.get_parse_math() for text in texts)

@@ -17,7 +17,8 @@ from gramfit.__main__ import main
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src" / "gramfit"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RENDER = runpy.run_path(str(ROOT / "docs" / "render.py"))
+PAGES = RENDER["PAGES"]
 LAYERS = ["_devices", "_basis", "kernels", "_passes", "_fusing", "_sums", "_solvers"]
 LAYERS += ["_inputs", "_streams", "_model", "_api"]
 
@@ -34,13 +35,15 @@ def scratch_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
-def test_the_manual_s_examples_hold(page, scratch_folder):
-    # The examples carry their own assertions. Those that need an optional backend come last.
-    scope = {}
-    for example in examples(page):
-        for library in re.findall(r"^import (torch|jax)", example, re.MULTILINE):
-            pytest.importorskip(library)
-        exec(compile(example, str(page), "exec"), scope)
+def test_the_manual_shows_what_its_examples_print_and_draw(page, tmp_path):
+    text = page.read_text("utf-8")
+    for library in re.findall(r"^import (torch|jax)", text, re.MULTILINE):
+        pytest.importorskip(library)
+    assert RENDER["rendered"](page, tmp_path) == text, "Run `python docs/render.py`."
+    for name in RENDER["pictures"](page):
+        new, shown = (plt.imread(folder / name) for folder in (tmp_path, ROOT / "docs" / "images"))
+        # Fonts and antialiasing differ a little between machines.
+        assert abs(new - shown).mean() < 0.01, f"{name} is out of date."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -48,10 +51,9 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text("utf-8")):
         assert (page.parent / target).exists()
         if anchor:
-            assert (
-                f"# {anchor.replace('-', ' ')}\n"
-                in (page.parent / target).read_text("utf-8").lower()
-            )
+            assert f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text(
+                "utf-8"
+            ).lower().replace("-", " ")
 
 
 def public_functions():

@@ -236,3 +236,27 @@ def test_a_p_value_that_underflows_is_shown_as_a_bound():
     many = np.arange(2000.0)
     summary = gf.fit(many, many + np.cos(many)).summary()
     assert summary.count("<1e-300") == 2
+
+
+def test_a_level_whose_residuals_are_all_zero_keeps_its_clustered_error():
+    k = np.arange(200)
+    treated = 1.0 * (k % 3 > 0)
+    events = treated * (k * k % 7 < 2)
+    options = {"cov_type": "cluster", "cov_kwds": {"groups": k // 10}}
+    expected = sm.OLS(events, sm.add_constant(treated)).fit(**options).bse[1:]
+    assert_allclose(gf.fit(treated, events, errors=gf.Cluster(k // 10)).stderr, expected)
+
+
+@quiet
+@pytest.mark.parametrize("noise", [0, 1e-11, 1e-7, 1e-3])
+def test_a_nearly_exact_fit_hides_no_lone_cluster(noise):
+    k = np.arange(200)
+    X, target = np.c_[np.cos(k), k % 20 == 0], 1 + 2 * np.cos(k) + noise * np.sin(k * k)
+    assert np.isnan(gf.fit(X, target, errors=gf.Cluster(k % 20)).stderr).tolist() == [False, True]
+
+
+def test_dates_in_a_chunked_dataset_are_checked_too():
+    dataset = pd.DataFrame({"t": t[np.arange(40) * 17 % 40], "x": x}).to_xarray().chunk(40)
+    with pytest.raises(ValueError, match="go back"):
+        gf.fit(dataset, y, errors=gf.NeweyWest(3))
+    assert_allclose(*(gf.fit(dataset, y, errors=e).stderr for e in (gf.NeweyWest(0), "HC0")))

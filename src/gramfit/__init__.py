@@ -28,7 +28,7 @@ from gramfit._solvers.descent.solver import GradientDescent
 from gramfit._solvers.losses import Clip, Huber
 from gramfit._status import FitWarning, Method, Status
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Accumulator",

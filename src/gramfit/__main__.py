@@ -11,8 +11,10 @@ import gramfit as gf
 from gramfit._devices import can_run
 
 _NOISE = 0.1
-# No estimate should lie this many standard errors from its true value.
-_PLAUSIBLE = 7.0
+# The median estimate should lie well within this many standard errors of its true value.
+_PLAUSIBLE = 3.0
+# No estimate of the large fit should lie this many from it.
+_FARTHEST = 7.0
 
 
 def _timed_fit(X: Any, y: Any, degree: int, backend: str) -> tuple[gf.Model, float]:
@@ -25,10 +27,28 @@ def _timed_fit(X: Any, y: Any, degree: int, backend: str) -> tuple[gf.Model, flo
     return model, time.perf_counter() - start
 
 
-def _show(names: list[str], true: Any, found: Any) -> None:
-    print(f"  {'term':<14}{'true':>10}{'recovered':>12}")
-    for name, expected, value in zip(names, true, found, strict=False):
-        print(f"  {name:<14}{expected:>10.5f}{value:>12.5f}")
+def _show(names: list[str], true: Any, found: Any, errors: Any) -> None:
+    print(f"  {'term':<14}{'true':>10}{'estimate':>12}{'std error':>12}")
+    for name, expected, value, error in zip(names, true, found, errors, strict=True):
+        print(f"  {name:<14}{expected:>10.4f}{value:>12.4f}{error:>12.4f}")
+
+
+def _with_intercept(model: gf.Model) -> tuple[Any, Any]:
+    """Return the coefficients and their standard errors (..., 1 + terms), as NumPy arrays."""
+    pairs = (model.intercept, model.coef), (model.intercept_stderr, model.stderr)
+    coef, errors = (
+        np.concatenate([gf.to_numpy(first)[..., None], gf.to_numpy(rest)], axis=-1)
+        for first, rest in pairs
+    )
+    return coef, errors
+
+
+def _is_plausible(true: Any, found: Any, errors: Any) -> bool:
+    """Report how many estimates lie near their true values, and judge that share."""
+    share = np.mean(np.abs(found - true) < 2 * errors)
+    print(f"  {share:.0%} of the estimates are within two standard errors of the truth.")
+    print("  About 95% should be, because the data has noise.")
+    return bool(np.median(np.abs(found - true) / errors) < _PLAUSIBLE)
 
 
 def _one_large_fit(n_rows: int, backend: str, rng: np.random.Generator) -> bool:
@@ -40,17 +60,17 @@ def _one_large_fit(n_rows: int, backend: str, rng: np.random.Generator) -> bool:
     y += rng.normal(2.0, _NOISE, n_rows)
 
     model, seconds = _timed_fit(X, y, degree, backend)
-    coef = gf.to_numpy(model.coef)
+    coef, errors = _with_intercept(model)
     print(
         f"\nOne polynomial: {n_rows:,} rows, {n_features} features, degree {degree}, "
         f"{len(true)} terms"
     )
-    shown = np.linspace(0, len(true) - 1, 5, dtype=int)
-    names = ["intercept", *np.array(model.terms)[shown]]
-    _show(names, [2.0, *true[shown]], [float(model.intercept), *coef[shown]])
-    print(f"  Largest error {np.abs(coef - true).max():.2g}, with noise of {_NOISE}")
-    print(f"  {seconds:.3f} s, {n_rows / seconds:,.0f} rows/s")
-    return bool((np.abs(coef - true) < _PLAUSIBLE * gf.to_numpy(model.stderr)).all())
+    print(f"  Fitted in {seconds:.3f} s, which is {n_rows / seconds:,.0f} rows/s.")
+    true, names = np.r_[2.0, true], np.array(["intercept", *model.terms])
+    shown = np.linspace(0, len(true) - 1, 6, dtype=int)
+    _show(names[shown].tolist(), true[shown], coef[shown], errors[shown])
+    is_close = bool((np.abs(coef - true) < _FARTHEST * errors).all())
+    return _is_plausible(true, coef, errors) and is_close
 
 
 def _many_curves(n_curves: int, backend: str, rng: np.random.Generator) -> bool:
@@ -61,13 +81,11 @@ def _many_curves(n_curves: int, backend: str, rng: np.random.Generator) -> bool:
     y += rng.normal(0.0, _NOISE, x.shape)
 
     model, seconds = _timed_fit(x[..., None], y, degree, backend)
-    coef = gf.to_numpy(model.coef)
-    print(f"\nA batch: {n_curves:,} cubics of {n_points} points, each with its own x. The first:")
-    _show(["intercept", *model.terms], true[0], [float(model.intercept[0]), *coef[0]])
-    errors = np.abs(coef - true[:, 1:])
-    print(f"  Median error {np.median(errors):.2g}, with noise of {_NOISE}")
-    print(f"  {seconds:.3f} s, {n_curves / seconds:,.0f} fits/s, {x.size / seconds:,.0f} rows/s")
-    return bool(np.median(errors / gf.to_numpy(model.stderr)) < _PLAUSIBLE)
+    coef, errors = _with_intercept(model)
+    print(f"\nA batch: {n_curves:,} separate cubics of {n_points} points each")
+    print(f"  Fitted in {seconds:.3f} s, which is {x.size / seconds:,.0f} rows/s. The first one:")
+    _show(["intercept", *model.terms], true[0], coef[0], errors[0])
+    return _is_plausible(true, coef, errors)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -93,7 +111,10 @@ def main(argv: list[str] | None = None) -> int:
     ]
     if not all(right):
         print("The recovered coefficients are too far from the true ones.", file=sys.stderr)
-    return 0 if all(right) else 1
+        return 1
+    print("\nBoth fits are as accurate as the noise allows. Next, follow docs/tutorial.md,")
+    print("or try `gramfit.fit(X, y, degree=2).summary()` on your own data.")
+    return 0
 
 
 if __name__ == "__main__":

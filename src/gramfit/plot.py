@@ -3,6 +3,7 @@
 Each function draws on `ax`, or on a new figure, and returns the Axes. Arrays may be on any backend.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,9 @@ __all__ = [
 _CURVE_POINTS = 400
 _CELLS = 300
 _DRAWN_WHOLE = 20_000
+# Labels of six digits, such as prices, overlap if an axis has more.
+_MOST_TICKS = 5
+_MOST_NAMED_LINES = 10
 _MOST_LINES = 50
 
 
@@ -217,13 +221,17 @@ def effect(
     return _with_legend(ax, curve.x)
 
 
-def cost_history(costs: Data | Model, *, ax: Axes | None = None) -> Axes:
+def cost_history(
+    costs: Data | Model, *, labels: Sequence[Any] | None = None, ax: Axes | None = None
+) -> Axes:
     """Draw the cost after each step of descent.
 
     Parameters
     ----------
     costs : array, shape (..., steps), or a Model that was fitted by descent
         Each problem is a line. Of a large batch, 50 evenly spaced ones are drawn.
+    labels : sequence, optional
+        A name for each line, such as its learning rate. Up to 10 lines get a legend.
     ax : Axes, optional
 
     Returns
@@ -242,11 +250,17 @@ def cost_history(costs: Data | Model, *, ax: Axes | None = None) -> Axes:
     if not values.size:
         raise ValueError(f"`costs` has shape {values.shape}, so there is nothing to draw.")
     lines = values.reshape(-1, values.shape[-1])
+    names = [f"run {k}" for k in range(len(lines))] if labels is None else [*map(str, labels)]
+    if len(names) != len(lines):
+        raise ValueError(f"There are {len(names)} `labels`, but `costs` has {len(lines)} lines.")
     lines = lines[:: -(-len(lines) // _MOST_LINES)]
     # A diverged run would stretch the axis past what it can label.
     lines = np.where(lines < 1e100, lines, np.nan)
     ax = _axes(ax, "iteration", "cost")
-    ax.plot(np.arange(1, lines.shape[1] + 1), lines.T)
+    drawn = ax.plot(np.arange(1, lines.shape[1] + 1), lines.T)
+    if len(names) <= _MOST_NAMED_LINES and (labels is not None or len(names) > 1):
+        for text in ax.legend(drawn, names).get_texts():
+            text.set_parse_math(False)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     positive = lines[lines > 0]
     if positive.size and positive.max() > 30 * positive.min():
@@ -282,6 +296,7 @@ def residuals(y: Data, pred: Data, *, ax: Axes | None = None) -> Axes:
     actual, predicted = _actual_and_predicted(y, pred)
     ax = _axes(ax, f"predicted {_name(y, 'y')}", "residual")
     _points(ax, predicted, actual - predicted)
+    ax.locator_params("x", nbins=_MOST_TICKS)
     ax.axhline(0, color="black", linewidth=1)
     return ax
 
@@ -306,6 +321,7 @@ def predicted_vs_actual(y: Data, pred: Data, *, ax: Axes | None = None) -> Axes:
     actual, predicted = _actual_and_predicted(y, pred)
     ax = _axes(ax, f"actual {_name(y, 'y')}", f"predicted {_name(y, 'y')}")
     _points(ax, actual, predicted)
+    ax.locator_params("x", nbins=_MOST_TICKS)
     anchor = min(_extent(actual), default=0.0)
     ax.axline((anchor, anchor), slope=1, color="black", linewidth=1)
     return ax

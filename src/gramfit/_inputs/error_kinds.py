@@ -129,6 +129,7 @@ def score_kind(errors: Errors, problem: Problem) -> str | int | Cells:
         return cluster_cells(errors, problem)
     if not isinstance(errors, NeweyWest):
         return errors
-    # The estimate is the same for a series that runs backwards.
-    check_time_order(problem, problem.rows.subsets, "`NeweyWest`", may_fall=True)
+    if errors.lags:
+        # The estimate is the same for a series that runs backwards.
+        check_time_order(problem, problem.rows.subsets, "`NeweyWest`", may_fall=True)
     return int(errors.lags)

@@ -18,7 +18,7 @@ from gramfit._inputs.frames import (
     rows_as_frame,
     subject_of,
 )
-from gramfit._inputs.kinds import DATES, check_dates_differ, check_kinds
+from gramfit._inputs.kinds import check_dates_differ, check_kinds
 from gramfit._inputs.labels import subsets_by_code
 from gramfit._inputs.limits import check_levels
 from gramfit._inputs.named import by_feature_names, feature_kinds
@@ -200,10 +200,9 @@ class Features(NamedTuple):
 
     def times(self) -> tuple[str, Any] | None:
         """Return the name and the values (..., rows) of the only column of dates, or None."""
-        found = [j for j, kind in enumerate(self.schema.kinds or ()) if kind.startswith(DATES)]
-        if len(found) != 1 or not self.values.source.same_place(HOST):
+        if (j := self.schema.time_column) is None or not self.values.source.same_place(HOST):
             return None
-        return self.schema.names[found[0]], self._column(found[0])
+        return self.schema.names[j], self._column(j)
 
     def _column(self, j: int) -> Array:
         array = self.values.array

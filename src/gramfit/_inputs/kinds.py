@@ -74,5 +74,5 @@ def check_dates_differ(column: str, span: float) -> None:
     if 0 < span < _SHORTEST_SPAN:
         raise ValueError(
             f"The dates in column {column!r} of `X` span {span * 86_400:.3g} seconds, which is too "
-            "fine for a stream, a ridge or no intercept. Subtract the start, and pass durations."
+            "fine to count from 1970, as this call must. Subtract the start, and pass durations."
         )

@@ -8,7 +8,7 @@ from array_api_compat import array_namespace, is_array_api_obj
 
 from gramfit._inputs.arrays import as_host_array, as_values, is_dataset, is_labelled, refuse_dataset
 from gramfit._inputs.coordinates import Dims, check_aligned, check_coordinates, coords_of
-from gramfit._inputs.kinds import DATES, NUMBERS, kind_of_array
+from gramfit._inputs.kinds import DATES, NUMBERS, check_dates_differ, kind_of_array
 from gramfit._inputs.options import check_integer
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import find_layout
@@ -61,7 +61,10 @@ def _one_array(X: Data, schema: Schema | None) -> Data:
     if len(set(kinds)) == 1:
         return X.to_dataarray("feature").transpose(..., "feature")
     # One array holds one type, so each variable becomes plain numbers and keeps its kind aside.
-    plain = {name: _as_numbers(str(name), variable) for name, variable in X.items()}
+    plain = {
+        name: _as_numbers(str(name), variable, is_new=schema is None)
+        for name, variable in X.items()
+    }
     X = X.assign({name: numbers for name, (numbers, _) in plain.items()}).to_dataarray("feature")
     kinds = [kind for _, kind in plain.values()]
     if schema is not None and schema.origins:
@@ -69,12 +72,15 @@ def _one_array(X: Data, schema: Schema | None) -> Data:
     return X.assign_coords({_KINDS: ("feature", kinds)}).transpose(..., "feature")
 
 
-def _as_numbers(name: str, variable: Any) -> tuple[Any, str]:
+def _as_numbers(name: str, variable: Any, *, is_new: bool) -> tuple[Any, str]:
     """Return a variable of a Dataset with dates as days and without units, and its kind."""
     kind = kind_of_array(variable.data, variable.dtype)
     if kind == NUMBERS and variable.dtype != object:
         return variable, kind
     values = as_values(f"X[{name!r}]", variable)
+    if is_new and values.array.dtype.kind == "M":
+        known = values.array[~np.isnat(values.array)]
+        check_dates_differ(name, as_days(np.ptp(known)) if known.size else 0)
     numbers = as_days(values.array) if values.array.dtype.kind in "mM" else values.array
     return variable.copy(data=numbers), values.kind
 

@@ -25,8 +25,10 @@ class RowKey(NamedTuple):
         """Return plain labels and codes. An index is coded only now, so that a fit need not."""
         if self.codes is not None:
             return self.labels, self.codes
-        series = self.labels.to_series()
-        return code_groups(series, as_frame("index", series), (len(series),))[:2]
+        is_mixed = self.labels.inferred_type.startswith("mixed")
+        series = (self.labels.map(str, "ignore") if is_mixed else self.labels).to_series()
+        labels, codes, _ = code_groups(series, as_frame("index", series), (len(series),))
+        return labels if len(labels) else np.zeros(1), codes
 
     def at(self, rows: Indices) -> RowKey:
         """Return the labels of some rows."""
@@ -44,6 +46,9 @@ def index_keys(frames: Mapping[str, Any]) -> list[RowKey]:
     keys = []
     for k, name in enumerate(native.index.names):
         level = native.index.get_level_values(k)
+        if str(getattr(level, "tz", "")).startswith("tz"):
+            # One of dateutil's time zones has no name to save. UTC gives the same instants.
+            level = level.tz_convert("UTC")
         ((_, *kind),) = describe_keys(as_frame("index", level[:1].to_series()))
         default = "index" if native.index.nlevels == 1 else f"level_{k}"
         keys.append(RowKey(["index", default if name is None else str(name), *kind], level))
@@ -69,7 +74,12 @@ def check_same_order(keys: Sequence[RowKey], frame: Any) -> None:
         if old.codes is None and old.labels.equals(new.labels):
             continue
         before, now = (labels[codes] for labels, codes in (old.coded(), new.coded()))
-        if np.array_equal(np.sort(before), np.sort(now)) and not np.array_equal(before, now):
+        is_comparable = before.dtype.kind == now.dtype.kind
+        if (
+            is_comparable
+            and np.array_equal(np.sort(before), np.sort(now))
+            and not np.array_equal(before, now)
+        ):
             raise ValueError(
                 "`X` has the index that `rolling` was given, but in another order, so its rows "
                 "would meet the wrong windows. Restore that order, as in `X.loc[fitted.index]`."

@@ -8,6 +8,7 @@ import numpy as np
 
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
+from gramfit._inputs.kinds import DATES
 from gramfit._solvers.design import Categorical
 from gramfit._types import Array
 
@@ -70,6 +71,12 @@ class Schema(NamedTuple):
         """The features of the boolean columns."""
         features = self.features_of() if self.flags else []
         return tuple(features[j].start for j in self.flags)
+
+    @property
+    def time_column(self) -> int | None:
+        """The position of the column of dates, if there is exactly one."""
+        found = [j for j, kind in enumerate(self.kinds or ()) if kind.startswith(DATES)]
+        return found[0] if len(found) == 1 else None
 
     @property
     def has_categories(self) -> bool:

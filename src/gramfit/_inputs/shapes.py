@@ -88,7 +88,10 @@ def find_layout(x_shape: tuple[int, ...], y_shape: tuple[int, ...], axis: Any) -
                 f"{y_shape}, has {y_shape[axis]}. `axis` must name the rows axis of `y`, and a "
                 "batch of one feature is `x[..., None]`."
             )
-        return Layout(axis if n_after else None, target_axes=n_after * is_paired)
+        if is_paired and n_after:
+            # Counted from the end, the axis stays right when a penalty adds axes in front.
+            return Layout(-1 - n_after, target_axes=n_after)
+        return Layout(axis if n_after else None)
     if y_shape == (n_rows, 1):
         return Layout(column=True)
     if y_shape[-1] != n_rows:

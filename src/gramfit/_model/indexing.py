@@ -100,6 +100,11 @@ def _position(fitted: Fitted, axis: int, labels: Any, item: Any, by: By) -> int 
 def _positions(fitted: Fitted, key: Any, by: By) -> list[int | slice]:
     """Return an integer or a slice for each axis."""
     labels, n_axes = axis_labels(fitted), len(fitted.batch)
+    if by == "label" and (index := [own for own in fitted.row_keys if own.kind[0] == "index"]):
+        values, codes = index[0].coded()
+        if len(index) > 1 or len(values) < len(codes):
+            raise KeyError("The rows have no single, unique index. Select with `model.iloc`.")
+        labels[-1] = values[codes]
     items = list(key) if isinstance(key, tuple) else [key]
     if by == "label" or (by == "either" and not isinstance(key, numbers.Integral)):
         for axis in reversed(range(n_axes)):
@@ -155,5 +160,6 @@ def indexed(fitted: Fitted, key: Any, by: By = "either") -> Fitted:
         ]
         n_after = sum(isinstance(item, slice) for item in items) - sum(before)
         target_axes = n_after if fitted.layout.target_axes and any(before) else 0
-        part = part._replace(layout=Layout(sum(before) if n_after else None, False, target_axes))
+        axis = -1 - n_after if target_axes else sum(before)
+        part = part._replace(layout=Layout(axis if n_after else None, False, target_axes))
     return part

@@ -53,8 +53,9 @@ def check_weights_were_equal(fitted: Fitted) -> None:
     with fitted.bk.scope():
         if fitted.bk.any_true(fitted.bk.xp.isnan(common_weight(fitted.whole()))):
             raise ValueError(
-                "The fit had unequal weights, so an interval for a new row needs that row's "
-                'weight. Pass `weights=`, or pass `kind="mean"` for an interval around the curve.'
+                "The fit had unequal weights, or unrecorded ones, so an interval for a new row "
+                "needs that row's weight. Pass `weights=`, or pass "
+                '`kind="mean"` for an interval around the curve.'
             )
 
 

@@ -26,7 +26,7 @@ _ASSUMPTIONS = {
     "Huber": "are those of Huber's estimate, for independent noise with heavy tails",
     "clustered": "allow any correlation within a cluster",
     "Newey": "allow correlation among nearby rows",
-    "HC": "allow each row a variance of its own",
+    "HC": "allow each row to have its own variance",
 }
 
 
@@ -237,7 +237,7 @@ def _notes(n: _Numbers) -> list[str]:
         ).any(),
     }
     assumption = next(text for kind, text in _ASSUMPTIONS.items() if fitted.errors.startswith(kind))
-    notes = [f"Errors and intervals {assumption}."]
+    notes = [f"Standard errors and intervals {assumption}."]
     if baselines := [
         f"{c.name} is {c.levels[0]}"
         for c in fitted.schema.spelled_out()

@@ -1,4 +1,4 @@
-"""Model files: a versioned `.npz` of plain arrays. `docs/saved-models.md` gives the format."""
+"""Model files: a versioned `.npz` of plain arrays. `docs/file-format.md` gives the format."""
 
 import functools
 import json

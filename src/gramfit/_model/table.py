@@ -46,9 +46,16 @@ def _keys(fitted: Fitted) -> Iterator[tuple[str, Any, Sequence[Any]]]:
 def _row_keys(fitted: Fitted) -> Iterator[tuple[str, Any, Sequence[Any]]]:
     """Yield the same for the rows that rolling windows end on. A gap is masked."""
     for key in fitted.row_keys:
-        labels, codes = key.coded()
+        is_objects = key.codes is None and key.labels.dtype == object
+        labels, codes = (
+            (key.labels.to_numpy(), np.arange(len(key.labels))) if is_objects else key.coded()
+        )
         codes = np.resize(codes, math.prod(fitted.batch))
-        yield key.kind[1], np.ma.array(labels[codes], mask=codes < 0), key.kind[2:]
+        yield (
+            key.kind[1],
+            np.ma.array(labels[codes], mask=codes < 0),
+            () if is_objects else key.kind[2:],
+        )
 
 
 def _baselines(fitted: Fitted) -> Iterator[tuple[str, Any]]:

@@ -11,8 +11,8 @@ import numpy as np
 from gramfit._basis.origin import shift_coefficients, shift_terms
 from gramfit._basis.polynomials import per_term
 from gramfit._basis.terms import Basis, basis_for
-from gramfit._devices import Backend
-from gramfit._passes.records import copied, padded
+from gramfit._devices import HOST, Backend
+from gramfit._passes.records import copied, padded, patch, pick
 from gramfit._solvers.constant import centred_by_factor
 from gramfit._solvers.constrained import on_bounds, solve_constrained
 from gramfit._solvers.design import Design
@@ -20,8 +20,9 @@ from gramfit._solvers.driver import reduce_to_factor
 from gramfit._solvers.noise import noise_of
 from gramfit._solvers.one_hot import Columns, FirstLevel, one_hot_columns
 from gramfit._solvers.ridge_path import solve_sharing
-from gramfit._solvers.solution import Solution, mark_unrepresentable
+from gramfit._solvers.solution import Solution, code, mark_unrepresentable, user_coefficients
 from gramfit._solvers.task import Task
+from gramfit._status import Method, Status
 from gramfit._sums.columns import Range
 from gramfit._sums.factor import Factor, restrict, with_columns
 from gramfit._sums.merging import factor_deviations, factor_means
@@ -190,10 +191,15 @@ def _columns_of(task: Task, design: Design, empty: Any, first_levels: list[First
 def _bounds_on(columns: Columns, design: Design, unit: Array, bk: Backend) -> Array:
     """Return the bounds (2, columns, B) on the coefficients of features in this unit."""
     n_own, is_bounded = design.fitted[1:].sum(), np.isfinite(design.bounds).any(axis=0)
-    if columns.combinations[is_bounded, n_own:].any():
+    families = [family for category in design.categories for family in design.families(category)]
+    is_mixed = columns.combinations[is_bounded, n_own:].any() or any(
+        is_bounded[[*family.terms, *family.total]].any() for family in families
+    )
+    if is_mixed and len(columns.alike) > n_own:
         raise ValueError(
-            "A penalty gives the baseline of a category a coefficient too, so the terms that hold "
-            "that category cannot have `bounds`. Give those terms infinite bounds."
+            "A penalty gives the baseline of a category a coefficient too, so that category's "
+            "terms cannot have `bounds`, and nor can the terms that it multiplies. Give those "
+            "infinite bounds."
         )
     bounds = design.bounds[:, columns.alike]
     bounds[:, n_own:] = [[-np.inf], [np.inf]]
@@ -210,6 +216,31 @@ def _in_user_units(coef: Array, origin: Array, unit: Array, design: Design, bk: 
         coef = shift_coefficients(coef, -origin / unit, basis=design.basis, bk=bk)
         coef = (coef / per_term(unit, design.basis, bk))[1:, :]
     return on_bounds(coef, bk.constant(design.bounds[:, 1:, None]), bk)
+
+
+def _unless_unbounded_is_better(
+    solution: Solution, task: Task, whole: Factor, design: Design, empty: Any
+) -> Solution:
+    """Replace inaccurate fits by those with no bounds, wherever those lie within the bounds.
+
+    Bounds tie a fit to the user's origin, about which powers can be nearly parallel.
+    """
+    bk, xp, count = task.bk, task.bk.xp, task.n_problems
+    status = np.broadcast_to(bk.to_numpy(solution.status), count)
+    if not len(ids := np.flatnonzero(status == Status.INACCURATE)):
+        return solution
+    own = task.select(ids), pick(whole, ids, bk), design._replace(bounds=None)
+    free = solve_factor(*own, pick(empty, ids, HOST))
+    coef = user_coefficients(free, basis=task.basis, bk=bk)[1:, :]
+    low, high = (bk.constant(side[1:, None]) for side in design.bounds)
+    is_better = xp.all((low <= coef) & (coef <= high), axis=0) & (free.status == int(Status.OK))
+    if not len(better := np.flatnonzero(np.broadcast_to(bk.to_numpy(is_better), len(ids)))):
+        return solution
+    free = free._replace(whitener=None, method=code(Method.ACTIVE_SET, bk), constrained_coef=coef)
+    patched = patch(
+        solution._replace(whitener=None), ids[better], pick(free, better, bk), count, bk
+    )
+    return patched._replace(whitener=solution.whitener)
 
 
 def solve_factor(task: Task, whole: Factor, design: Design, empty: Any) -> Solution:
@@ -250,4 +281,6 @@ def solve_factor(task: Task, whole: Factor, design: Design, empty: Any) -> Solut
     if dropped is not None and bk.any_true(lacks := xp.any(dropped, axis=0)):
         # About another origin, the terms that are kept would hold some of the dropped ones.
         solution = about(xp.where(lacks, 0.0, origin))
+    if design.bounds is not None and not design.penalized:
+        solution = _unless_unbounded_is_better(solution, task, whole, design, empty)
     return mark_unrepresentable(solution, basis, bk)

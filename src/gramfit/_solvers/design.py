@@ -205,6 +205,11 @@ class Design(NamedTuple):
         rank, masked = solution.rank, bk.from_numpy(masked[int(not self.basis.intercept) :])
         if penalty is not None and self.bounds is None:
             rank = bk.xp.where((penalty > 0) & (rank > 0), n_terms, rank)
+        elif solution.constrained_coef is not None:
+            # A ridge can leave the columns of all levels free, though they are dependent.
+            is_used = bk.xp.astype(solution.constrained_coef != 0, bk.int_dtype)
+            most = bk.xp.sum(is_used, axis=0, dtype=bk.int_dtype) + int(self.basis.intercept)
+            rank = bk.xp.minimum(rank, most) if self.penalizes_columns else rank
         is_whole = rank == n_terms
         if self.bounds is not None and self.penalizes_columns:
             # The columns of all the levels are dependent, but their differences are determined.

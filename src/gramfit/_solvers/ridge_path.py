@@ -72,6 +72,10 @@ def spectrum_of(factor: Factor, basis: Basis, bk: Backend) -> Spectrum | None:
     dual = Dual(factor, bk.full((1,), 1.0), None, basis, bk)
     if dual.design.shape[-1] > 1:
         return None
+    varying = safe_norm(factor.upper[first:, first:, :], xp)
+    if bk.any_true((varying > 0) & (varying < bk.eps**0.5 * factor.lengths(xp)[first:, :])):
+        # What a constant column has beside the intercept is only rounding.
+        return None
     lengths = bk.to_numpy(safe_norm(dual.design[..., 0].T, xp))
     lengths, limit = lengths[lengths != 0], float(bk.limits.max) ** 0.25
     if not (len(lengths) and 1 / limit < lengths.max() < limit):

@@ -23,6 +23,7 @@ def score_products(
     """Read the rows again, for a kind such as "HC1", for some lags, or for clusters."""
     probe = np.random.default_rng(0).normal(size=(solution.whitener.shape[0], 1))
     bk, variance = rows.bk, solution.rss / rows.bk.floats(solution.n_obs)
+    variance = bk.xp.where(solution.rss <= bk.eps**0.5 * solution.tss, 0.0, variance)
     fit = ScoredFit(
         solution.scaling, solution.coef, solution.whitener, variance, bk.constant(probe)
     )

@@ -109,6 +109,8 @@ def _as_factor(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) -> Fa
         mirror = bk.put(ones, (..., 0), ones[..., 0] + 1)
         along = mirror / mirror[:, :1]
         terms = terms - dot_over_rows(terms, mirror, xp)[..., None] * along
+        # A change of origin would multiply the rounding that is left of the constant.
+        terms = bk.put(terms, (0, ..., slice(1, None)), 0.0)
         y = y - xp.vecdot(y, mirror)[:, None] * along
     height = max(2, terms.shape[-1])
     upper, projected = batch_first(padded(terms, height, -1, bk), xp), padded(y, height, -1, bk).T

@@ -20,6 +20,7 @@ from gramfit._inputs.labels import all_labels
 from gramfit._inputs.naming import naming_of
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Known, NoGroupsError, Problem, read_numbers, read_problem
+from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import arrange_weights, find_layout, rows_last
 from gramfit._inputs.stored import is_lazy
 from gramfit._passes.progress import progress_bar
@@ -111,10 +112,15 @@ def _on_block(block: _Block, reading: Any, function: Callable[..., Any], numbers
 
 
 def _partition_products(
-    block: _Block, reading: Any, solution: Solution, basis: Basis, errors: Errors
+    block: _Block, reading: Any, solution: Solution, basis: Basis, errors: Errors, schema: Schema
 ) -> Any:
     if (problem := block.read(*reading)) is None:
         return None
+    if (j := schema.time_column) is not None and isinstance(block.arrays["X"], np.ndarray):
+        # A block is a plain array, which may no longer show that this column holds dates.
+        problem = problem._replace(
+            times=problem.times or (schema.names[j], block.arrays["X"][..., j])
+        )
     bk, kind = problem.rows.bk, score_kind(errors, problem)
     with bk.scope(basis.size):
         return moved(score_products(problem.rows, moved(solution, HOST, bk), basis, kind), bk, HOST)
@@ -324,7 +330,7 @@ class Partitions:
         classes, roots = [numbers[box].ravel() for box in self._boxes], []
         for ids, column in zip(classes, self._blocks, strict=True):
             given = (self._options, self._backend, groups), pick(solution, ids, HOST), basis, errors
-            settings = [dask.delayed(value, traverse=False) for value in given]
+            settings = [dask.delayed(v, traverse=False) for v in (*given, self._labels["schema"])]
             leaves = (dask.delayed(_partition_products)(block, *settings) for block in column)
             roots.append(fold_pairwise(leaves, dask.delayed(_added)))
         return moved(join_classes(dask.compute(*roots), classes, HOST), HOST, bk)

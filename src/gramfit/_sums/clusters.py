@@ -53,13 +53,16 @@ class Cells(NamedTuple):
 
 
 @fusable
-def _summed_scores(rows: Rows, scaling: Scaling, coef: Array, basis: Basis) -> tuple[Array, Array]:
+def _summed_scores(
+    rows: Rows, scaling: Scaling, coef: Array, *, has_target: bool, basis: Basis
+) -> tuple[Array, Array]:
     bk, xp = rows.bk, rows.bk.xp
 
     def sums(tile: Tile, ids: range) -> tuple[Array, Array]:
         own = pick(scaling, ids, bk)
         design = design_of(with_weights(tile, own, bk), own, basis, bk)
-        residuals = design.y - design.times(pick(coef, ids, bk), xp)
+        fitted = design.times(pick(coef, ids, bk), xp)
+        residuals = design.y - fitted if has_target else fitted
         return sum_times(design.columns, residuals, bk), count_rows(tile, bk)
 
     return reduce_tiles(rows, tile_grid(rows, 4 * basis.size), sums)
@@ -108,8 +111,8 @@ def _sum_over_clusters(
     return fold_pairwise(map(of_run, runs), add_records)
 
 
-def _null_part(matrix: Array, probe: Array, shift: float, bk: Backend) -> tuple[Array, Array]:
-    """Project the probe onto the null space of matrices (r, r, B), and return their nullity too.
+def _null_part(matrix: Array, probe: Array, shift: float, bk: Backend) -> Array:
+    """Project the probe onto the null space of matrices (r, r, B).
 
     Eigenvalues well below `shift` count as 0.
     """
@@ -118,45 +121,63 @@ def _null_part(matrix: Array, probe: Array, shift: float, bk: Backend) -> tuple[
     root = batch_last(invert_cholesky(batch_first(shifted, xp), xp), xp)
     for _ in range(_INVERSE_ITERATIONS):
         probe = apply_transposed(root, apply(root, probe, xp), xp)
-    return probe, xp.sum(sum_squares(root, xp), axis=0)
+    return probe
 
 
-def _unestimable(rows: Rows, fit: ScoredFit, cells: Cells, sums: ScoreSums, basis: Basis) -> Array:
-    """Project the probe onto the directions (r, B) in which every cluster's score must be 0."""
-    bk, xp, size = rows.bk, rows.bk.xp, sums.middle.shape[0]
-    largest = xp.maximum(xp.max(diagonal(sums.middle, xp), axis=0), fit.variance)
-    middle = sums.middle / nonzero(largest, xp)
-    found, nullity = _null_part(middle, fit.probe, size**0.5 * bk.eps**0.75, bk)
-    # The scores of G clusters span at most G - 1 directions. If they span that many, or the fit is
-    # exact, then a direction may be missing by chance. The design has to tell.
-    in_doubt = (size - nullity > sums.n_clusters - 1.5) | (largest == 0)
-    if not len(ids := np.flatnonzero(np.broadcast_to(bk.to_numpy(in_doubt), rows.n_problems))):
-        return found
-    own = pick(fit, ids, bk)
+def _score_products(
+    rows: Rows, fit: ScoredFit, cells: Cells, basis: Basis, *, has_target: bool = True
+) -> ScoreSums:
+    """Sum the clusters' scores times themselves. With no target, the fit is the residual."""
+    bk, xp = rows.bk, rows.bk.xp
+
+    def totals(part: Rows, owners: Indices) -> tuple[Array, Array]:
+        return _summed_scores(part, *pick(fit[:2], owners, bk), has_target=has_target, basis=basis)
+
+    def products(found: tuple[Array, Array], shape: tuple[int, ...]) -> ScoreSums:
+        scores = apply_to_rows(fit.whitener, xp.reshape(found[0], (-1, *shape)), xp)
+        seen = xp.reshape(xp.broadcast_to(bk.floats(found[1] > 0), (shape[0] * shape[1],)), shape)
+        middle = outer_over_rows(scores, scores, xp) if has_target else xp.vecdot(scores, scores)
+        return ScoreSums(middle, None, xp.sum(seen, axis=-1))
+
+    sums: ScoreSums = _sum_over_clusters(rows, cells, basis.size, totals, products)
+    return sums
+
+
+def _by_the_design(rows: Rows, fit: ScoredFit, cells: Cells, basis: Basis) -> Array:
+    """Do what `_unestimable` does without the residuals, which takes longer."""
+    bk, xp, size = rows.bk, rows.bk.xp, fit.whitener.shape[0]
     squares = _sum_over_clusters(
-        rows.select(ids),
-        cells.select(ids),
+        rows,
+        cells,
         basis.size**2,
-        lambda part, owners: _squared_hat_blocks(part, pick(own, owners, bk), basis),
+        lambda part, owners: _squared_hat_blocks(part, pick(fit, owners, bk), basis),
         lambda blocks, shape: xp.sum(xp.reshape(blocks, (size, size, *shape)), axis=-1),
     )
     # This is the middle that independent noise of variance 1 would give on average.
     expected = bk.eye(size)[..., None] - squares
-    exact = _null_part(expected, fit.probe, 8 * bk.eps**0.5, bk)[0]
+    return _null_part(expected, fit.probe, 8 * bk.eps**0.5, bk)
+
+
+def _unestimable(rows: Rows, fit: ScoredFit, cells: Cells, middle: Array, basis: Basis) -> Array:
+    """Project the probe onto the directions (r, B) in which every cluster's score must be 0."""
+    bk, xp = rows.bk, rows.bk.xp
+    largest = nonzero(xp.maximum(xp.max(diagonal(middle, xp), axis=0), fit.variance), xp)
+    found = _null_part(middle / largest, fit.probe, middle.shape[0] ** 0.5 * bk.eps**0.75, bk)
+    found = xp.where(xp.any(fit.whitener != 0, axis=1), found, 0.0)
+    length, in_doubt = sum_squares(found, xp), fit.variance == 0
+    if bk.any_true(is_singular := length > bk.eps):
+        # Scores also miss a direction if clusters are few, or if some residuals happen to be 0.
+        # Only a direction that splits into separate clusters keeps its length in their sums.
+        along = fit._replace(coef=apply_transposed(fit.whitener, found, xp))
+        kept = xp.sum(_score_products(rows, along, cells, basis, has_target=False).middle, axis=0)
+        in_doubt = in_doubt | (is_singular & (length - kept > 8 * bk.eps**0.5 * length))
+    if not len(ids := np.flatnonzero(np.broadcast_to(bk.to_numpy(in_doubt), rows.n_problems))):
+        return found
+    exact = _by_the_design(rows.select(ids), pick(fit, ids, bk), cells.select(ids), basis)
     return patch(found, ids, exact, rows.n_problems, bk)
 
 
 def clustered_products(rows: Rows, fit: ScoredFit, cells: Cells, basis: Basis) -> ScoreSums:
     """Sum each cluster's total score times itself, and count the clusters that have rows."""
-    bk, xp = rows.bk, rows.bk.xp
-
-    def totals(part: Rows, owners: Indices) -> tuple[Array, Array]:
-        return _summed_scores(part, *pick(fit[:2], owners, bk), basis)
-
-    def products(found: tuple[Array, Array], shape: tuple[int, ...]) -> ScoreSums:
-        scores = apply_to_rows(fit.whitener, xp.reshape(found[0], (-1, *shape)), xp)
-        seen = xp.reshape(xp.broadcast_to(bk.floats(found[1] > 0), (shape[0] * shape[1],)), shape)
-        return ScoreSums(outer_over_rows(scores, scores, xp), None, xp.sum(seen, axis=-1))
-
-    sums: ScoreSums = _sum_over_clusters(rows, cells, basis.size, totals, products)
-    return sums._replace(unestimable=_unestimable(rows, fit, cells, sums, basis))
+    sums = _score_products(rows, fit, cells, basis)
+    return sums._replace(unestimable=_unestimable(rows, fit, cells, sums.middle, basis))

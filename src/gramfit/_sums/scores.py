@@ -30,7 +30,7 @@ class ScoredFit(NamedTuple):
     coef: Array
     whitener: Array
     variance: Array
-    """(B,): the mean squared residual."""
+    """(B,): the mean squared residual, or 0 if that is so small that rounding may show."""
     probe: Array
     """(r, 1): a random vector in whitened coordinates."""
 
