@@ -11,7 +11,7 @@ from distributed import Client, LocalCluster
 from support.oracle import assert_close, assert_same_fit, sample
 
 import gramfit as gf
-from gramfit._streams.partial import Partial
+from gramfit._streams.partial import SufficientStats
 
 
 @pytest.mark.parametrize("chunks", [(6, 37), (2, 200), (4, 90)], ids=["rows", "batch", "both"])
@@ -114,10 +114,12 @@ def test_a_cluster_survives_the_death_of_a_worker(tmp_path, capsys):
 
 
 def test_thin_chunks_of_a_batch_are_joined_before_they_are_factored(monkeypatch):
-    t, lengths, factor = np.arange(300.0), [], Partial.of
+    t, lengths, factor = np.arange(300.0), [], SufficientStats.of
     cube = np.random.default_rng(0).normal(size=(300, 4, 5))
     cube[cube > 1.5] = np.nan
-    monkeypatch.setattr(Partial, "of", lambda p, o: lengths.append(p.rows.n_rows) or factor(p, o))
+    monkeypatch.setattr(
+        SufficientStats, "of", lambda p, o: lengths.append(p.rows.n_rows) or factor(p, o)
+    )
     model = gf.fit(t, da.from_array(cube, (1, 4, 5)), axis=0, missing="omit")
     assert sorted(lengths) == [44, 128, 128]
     assert_same_fit(model, gf.fit(t, cube, axis=0, missing="omit"))

@@ -12,14 +12,14 @@ class Status(IntEnum):
         The fitted values are right. The scaled coefficients are good to about 1e-10, or as good
         as QR gives.
     RANK_DEFICIENT
-        Terms are dependent to within the input's rounding. The later ones are dropped, and
+        Terms are collinear to within the input's rounding. The later ones are dropped, and
         the fitted values are right.
     NO_DATA
         No rows were left. The coefficients are NaN.
     NOT_CONVERGED
         An iterative method missed its tolerance, or clipping left too little to fit.
     INACCURATE
-        Rounding may have spoilt the fitted values, or a ridge's coefficients.
+        Rounding may have changed the fitted values, or a ridge's coefficients.
     """
 
     OK = 0

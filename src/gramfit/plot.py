@@ -333,7 +333,7 @@ def qq(y: Data, pred: Data, *, ax: Axes | None = None) -> Axes:
     Parameters
     ----------
     y, pred : array, shape (rows,) or (rows, 1)
-        Rows with a gap are left out. The line passes through the quartiles.
+        Rows with a missing value are left out. The line passes through the quartiles.
     ax : Axes, optional
 
     Returns

@@ -14,10 +14,10 @@ from gramfit._inputs.features import UnseenLevelError
 from gramfit._inputs.frames import as_frame, is_series
 from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Known, read_problem
-from gramfit._model.model import Model, announced, plain_coefficients
+from gramfit._model.model import Model, model_with_warnings, plain_coefficients
 from gramfit._model.predictor import predict_as_first, score_as_first
 from gramfit._solvers.wide import is_wide
-from gramfit._streams.partial import Partial
+from gramfit._streams.partial import SufficientStats
 from gramfit._types import Array, Data
 
 try:
@@ -66,7 +66,7 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
     """
 
     model_: Model
-    _rows_so_far: Partial | None
+    _rows_so_far: SufficientStats | None
 
     def __init__(
         self,
@@ -194,14 +194,14 @@ class PolynomialRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # 
         if may_be_wide and is_wide(problem.rows.n_rows, options.basis(problem.schema), ridged=True):
             part, fitted = None, fit_problem(problem, options)
         else:
-            part = Partial.of(problem, options)
+            part = SufficientStats.of(problem, options)
             part = part if earlier is None else earlier.merged(part)
             fitted = fit_partial(part, options, problem if earlier is None else None)
         if not fitted.bk.to_numpy(fitted.solution.n_obs).any():
             raise ValueError(
-                "No rows are left to fit: every sample weight is zero, or every row has a gap."
+                "No rows are left to fit: every sample weight is zero, or every row has NaN."
             )
-        self.model_, self._rows_so_far = announced(fitted), part
+        self.model_, self._rows_so_far = model_with_warnings(fitted), part
         return self
 
     @property

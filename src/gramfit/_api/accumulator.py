@@ -18,9 +18,9 @@ from gramfit._inputs.named import arranged
 from gramfit._inputs.options import ModelOptions, check_penalty
 from gramfit._inputs.problem import Known, NoGroupsError, read_problem
 from gramfit._inputs.shapes import Layout
-from gramfit._model.model import Model, announced
+from gramfit._model.model import Model, model_with_warnings
 from gramfit._streams.backlog import Backlog
-from gramfit._streams.partial import Partial, merge_parts
+from gramfit._streams.partial import SufficientStats, merge_parts
 from gramfit._types import Data
 
 
@@ -79,7 +79,7 @@ class Accumulator:
         if backend is not None:
             backend_named(backend)
         self._axis, self._backend = axis, backend
-        self._part: Partial | None = None
+        self._part: SufficientStats | None = None
         self._backlog = Backlog()
         self._dims: Dims | None = None
         self._lock = threading.Lock()
@@ -116,7 +116,7 @@ class Accumulator:
             self._add(*chunk)
         return self
 
-    def _add(self, chunk: Partial | Backlog | None, dims: Dims | None) -> None:
+    def _add(self, chunk: SufficientStats | Backlog | None, dims: Dims | None) -> None:
         if not isinstance(chunk, Backlog):
             self._part = merge_parts(self._part, chunk)
         elif (backlog := self._backlog.joined(chunk)).is_full(self._part):
@@ -125,7 +125,7 @@ class Accumulator:
             self._backlog = backlog
         self._dims = self._dims or dims
 
-    def _all_rows(self) -> Partial | None:
+    def _all_rows(self) -> SufficientStats | None:
         """Return the factor of all the rows so far, including those that were held back."""
         with self._lock:
             self._part, self._backlog = self._backlog.merged_into(self._part), Backlog()
@@ -133,7 +133,7 @@ class Accumulator:
 
     def _read(
         self, X: Data, y: Data, weights: Data, groups: Data
-    ) -> tuple[Partial | Backlog | None, Dims | None]:
+    ) -> tuple[SufficientStats | Backlog | None, Dims | None]:
         part, axis, known = self._part, self._axis, Known()
         if part is not None:
             # A frame may still bring names to columns that had none, and types to empty ones.
@@ -163,7 +163,7 @@ class Accumulator:
             )
         except NoGroupsError:
             return None, dims
-        return Backlog.of(problem, part) or Partial.of(problem, self._options), dims
+        return Backlog.of(problem, part) or SufficientStats.of(problem, self._options), dims
 
     def __getstate__(self) -> dict[str, Any]:
         self._all_rows()
@@ -241,7 +241,7 @@ class Accumulator:
             bounds=own.bounds if bounds is None else check_bounds(bounds),
         )
         fitted = fit_partial(part, options)._replace(errors=self._errors)
-        return announced(fitted.with_dims(self._dims))
+        return model_with_warnings(fitted.with_dims(self._dims))
 
     def __repr__(self) -> str:
         part = self._all_rows()

@@ -15,7 +15,7 @@ from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.problem import Problem, read_problem
 from gramfit._inputs.stored import in_blocks, is_lazy
 from gramfit._model.fitted import Fitted
-from gramfit._model.model import Model, announced
+from gramfit._model.model import Model, model_with_warnings
 from gramfit._passes.records import join_classes
 from gramfit._solvers.descent.solver import GradientDescent
 from gramfit._solvers.losses import Clip, Huber, Loss
@@ -52,9 +52,15 @@ def _robustly_by_blocks(parts: Partitions, loss: Loss, *, progress: bool) -> Fit
     fits, numbers, labels = parts.map_problems(partial(_robustly, loss=loss), progress=progress)
     with HOST.scope():
         solution = join_classes([fitted.solution for fitted in fits], numbers, HOST)
-    strays = [fitted.strays for fitted in fits if fitted.strays is not None]
+    clipped_row_hashes = [
+        fitted.clipped_row_hashes for fitted in fits if fitted.clipped_row_hashes is not None
+    ]
     return fits[0]._replace(
-        solution=solution, strays=np.unique(np.concatenate(strays)) if strays else None, **labels
+        solution=solution,
+        clipped_row_hashes=np.unique(np.concatenate(clipped_row_hashes))
+        if clipped_row_hashes
+        else None,
+        **labels,
     )
 
 
@@ -174,10 +180,12 @@ def fit(
         parts = Partitions(X, y, weights, groups, axis, options, backend, whole_rows=whole_rows)
         if loss is not None:
             fitted = _robustly_by_blocks(parts, loss, progress=progress)
-            return announced(fitted._replace(errors=_errors_under(loss, errors)).with_dims(dims))
+            return model_with_warnings(
+                fitted._replace(errors=_errors_under(loss, errors)).with_dims(dims)
+            )
         fitted = fit_partial(parts.factor(progress=progress), options)
         again = partial(parts.score_products, fitted.solution, fitted.basis, fitted.groups, errors)
-        return announced(with_errors(fitted, errors, again).with_dims(dims))
+        return model_with_warnings(with_errors(fitted, errors, again).with_dims(dims))
     problem = read_problem(
         X,
         y,
@@ -196,9 +204,11 @@ def fit(
     kind = score_kind(errors, problem)
     fitted = fit_problem(problem, options, solver, loss=loss, progress=progress)
     if loss is not None:
-        return announced(fitted._replace(errors=_errors_under(loss, errors)).with_dims(dims))
+        return model_with_warnings(
+            fitted._replace(errors=_errors_under(loss, errors)).with_dims(dims)
+        )
 
     def products(bk: Backend) -> ScoreSums:
         return score_products(problem.rows._replace(bk=bk), fitted.solution, fitted.basis, kind)
 
-    return announced(with_errors(fitted, errors, products).with_dims(dims))
+    return model_with_warnings(with_errors(fitted, errors, products).with_dims(dims))

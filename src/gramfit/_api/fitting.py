@@ -25,7 +25,7 @@ from gramfit._solvers.sandwich import with_sandwich
 from gramfit._solvers.solution import Solution, mark_empty, mark_unrepresentable
 from gramfit._solvers.task import Task
 from gramfit._solvers.wide import may_repeat_few_rows
-from gramfit._streams.partial import Partial
+from gramfit._streams.partial import SufficientStats
 from gramfit._sums.columns import sum_log_weights
 from gramfit._sums.scores import ScoreSums
 from gramfit._types import Indices
@@ -91,7 +91,7 @@ def fit_problem(
                 ridge, lasso
             )
             if loss is not None:
-                solution, extras["strays"] = solve_robustly(task, loss, solved, numbers)
+                solution, extras["clipped_row_hashes"] = solve_robustly(task, loss, solved, numbers)
                 return solution
             solution = solved(task)
             return (
@@ -106,7 +106,9 @@ def fit_problem(
     return as_fitted(problem, rows.bk, solution, basis, options)._replace(**extras)
 
 
-def fit_partial(part: Partial, options: ModelOptions, at_hand: Problem | None = None) -> Fitted:
+def fit_partial(
+    part: SufficientStats, options: ModelOptions, at_hand: Problem | None = None
+) -> Fitted:
     """Fit rows by their factor. If that loses digits and the rows are `at_hand`, fit those."""
     bk, design = part.bk, options.design(part.schema)
     batch = broadcast_batches({"the data": part.batch, **options.batches})
@@ -136,7 +138,7 @@ def with_errors(fitted: Fitted, errors: Errors, products: Callable[[Backend], Sc
 
 
 def as_fitted(
-    data: Problem | Partial,
+    data: Problem | SufficientStats,
     bk: Backend,
     solution: Solution,
     basis: Basis,

@@ -14,7 +14,7 @@ from gramfit._passes.records import join_classes
 from gramfit._passes.rows import by_label
 from gramfit._solvers.solution import Solution, user_coefficients
 from gramfit._streams.candidates import Grid
-from gramfit._streams.partial import Partial
+from gramfit._streams.partial import SufficientStats
 from gramfit._types import Array, Indices
 
 # Past this many values in all, the problems do not each keep a matrix for standard errors.
@@ -41,7 +41,7 @@ def _in_larger_basis(solution: Solution, basis: Basis, bk: Backend) -> Solution:
         scale=longer(scale, basis.n_features, 0, fill=1.0),
         shape=shape,
     )
-    lengths = dict.fromkeys(("coef", "dropped", "blind"), basis.size)
+    lengths = dict.fromkeys(("coef", "dropped", "null_vector"), basis.size)
     lengths |= dict.fromkeys(("user_coef", "constrained_coef"), basis.n_terms)
     return solution._replace(
         scaling=scaling,
@@ -60,7 +60,7 @@ def refit(
     problem: Problem,
     grid: Grid,
     choices: tuple[Indices, ...],
-    whole: Callable[[int], Partial] | None,
+    whole: Callable[[int], SufficientStats] | None,
 ) -> Fitted:
     """Fit all the rows, given each problem's places (B,) among the degrees, ridges and lassos.
 

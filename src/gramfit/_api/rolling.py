@@ -18,7 +18,7 @@ from gramfit._inputs.options import ModelOptions, check_integer
 from gramfit._inputs.problem import Problem, read_problem, rows_in_use
 from gramfit._inputs.row_keys import RowKey, group_keys, index_keys
 from gramfit._inputs.time_order import check_time_order
-from gramfit._model.model import Model, announced
+from gramfit._model.model import Model, model_with_warnings
 from gramfit._passes.operand import Operand, View
 from gramfit._passes.records import pick_repeating
 from gramfit._passes.rows import Rows, Subsets
@@ -78,7 +78,8 @@ def rolling(
     X : array or frame, shape (..., rows, features)
     y : array or frame, shape (..., rows)
     window : int or None
-        The number of rows, gaps included. It cannot be a duration. None takes all the rows so far.
+        The number of rows, including those with missing values. It cannot be a duration. None
+        gives an expanding window of all the rows so far.
     degree : int, default 1
     min_obs : int, optional
         A window with fewer rows that count is `Status.NO_DATA`, with no warning. The default is
@@ -155,4 +156,4 @@ def rolling(
         )
 
     dims = dims and dims.rolling(coords_of(given_y, [dims.rows]))
-    return announced(with_errors(fitted, errors, products).with_dims(dims))
+    return model_with_warnings(with_errors(fitted, errors, products).with_dims(dims))

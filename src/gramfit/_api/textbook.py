@@ -16,7 +16,7 @@ from gramfit._inputs.limits import check_result
 from gramfit._inputs.options import ModelOptions, check_integer, check_non_negative, check_seed
 from gramfit._inputs.problem import Problem, read_numbers, read_problem
 from gramfit._inputs.schema import Schema
-from gramfit._model.model import announced, plain_coefficients
+from gramfit._model.model import model_with_warnings, plain_coefficients
 from gramfit._model.outcomes import warn
 from gramfit._model.publishing import per_problem
 from gramfit._passes.operand import broadcast_ids
@@ -45,7 +45,7 @@ class _Start(NamedTuple):
         """Return the coefficients as the engine takes them: (terms, 1 or B)."""
         beta = bk.floats(bk.receive(self.beta.array, self.beta.source))
         if self.beta.mask is not None or not bk.to_numpy(bk.xp.all(bk.xp.isfinite(beta))):
-            raise ValueError("`beta` must be finite, but it holds NaN, infinity or a gap.")
+            raise ValueError("`beta` must be finite, but it holds NaN, infinity or a masked value.")
         flat = bk.xp.reshape(beta, (-1, self.basis.size)).T
         return pick(flat, broadcast_ids(self.beta.shape[:-1], self.problem.batch), bk)
 
@@ -230,7 +230,7 @@ def normal_equation(
     """
     check_coordinates({"X": X, "y": y})
     problem = read_problem(read_features(X, numbers_only=True), y, axis=axis, backend=backend)
-    beta = plain_coefficients(announced(fit_problem(problem, _AS_GIVEN, needs_r2=False)))
+    beta = plain_coefficients(model_with_warnings(fit_problem(problem, _AS_GIVEN, needs_r2=False)))
     return beta[..., None] if problem.layout.column else beta
 
 
@@ -269,7 +269,7 @@ def coefficients(x: Data, y: Data) -> tuple[Array, Array]:
             "the same rows. `a[:, 0]` makes a column a vector."
         )
     features = Features(xs.indexed((..., None)), Schema(1), (*xs.shape, 1))
-    line = announced(
+    line = model_with_warnings(
         fit_problem(read_problem(features, ys, axis=-1), _AS_GIVEN._replace(intercept=True))
     )
     slope = line.coef[..., 0]

@@ -18,7 +18,7 @@ from gramfit._devices import Backend, Namespace
 from gramfit._types import Array, Indices
 
 
-class Shape(NamedTuple):
+class BasisTransform(NamedTuple):
     """How the c crossed features become factors. What is absent changes nothing."""
 
     mixing: Array | None = None
@@ -68,7 +68,7 @@ def nodes_through_origin(centers: Array, basis: Basis, bk: Backend) -> Array:
     return bk.constant(np.arange(basis.degree) > 0)[:, None, None] * centers
 
 
-def in_monomials(shape: Shape, basis: Basis, bk: Backend) -> Array:
+def in_monomials(shape: BasisTransform, basis: Basis, bk: Backend) -> Array:
     """Return the coefficients of each fitted term on the monomials: (1 + terms, 1 + terms, B).
 
     The matrix is upper triangular, with a column for each fitted term.
@@ -95,7 +95,7 @@ def in_monomials(shape: Shape, basis: Basis, bk: Backend) -> Array:
     return xp.concat(parts, axis=1)
 
 
-def by_horner(coef: Array, shape: Shape, basis: Basis, bk: Backend) -> Array:
+def by_horner(coef: Array, shape: BasisTransform, basis: Basis, bk: Backend) -> Array:
     """Turn polynomials (1 + terms, [k,] B) in a Newton basis into monomials, with no matrix."""
     (feature,) = basis.crossed
     assert shape.nodes is not None
@@ -116,7 +116,7 @@ def by_horner(coef: Array, shape: Shape, basis: Basis, bk: Backend) -> Array:
 
 
 def derivative(
-    terms: Array, mixed: Array, place: int, shape: Shape, basis: Basis, bk: Backend
+    terms: Array, mixed: Array, place: int, shape: BasisTransform, basis: Basis, bk: Backend
 ) -> Array:
     """Differentiate terms (1 + terms, B, m) by one crossed feature, with the product rule."""
     c = len(basis.crossed)

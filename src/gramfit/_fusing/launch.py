@@ -18,7 +18,7 @@ from gramfit._fusing.program import Output, ProductOutput, Program
 from gramfit._passes.hosted import backend_of_call
 from gramfit._passes.records import batch_length, copied, map_fields
 from gramfit._passes.rows import Rows, Tile
-from gramfit._passes.tiling import fold_pairwise
+from gramfit._passes.tiling import tree_reduce
 from gramfit._types import Array
 
 # What a problem with no rows counts for, when deciding whether a job is worth a kernel.
@@ -164,7 +164,7 @@ class _Call:
             n_sums = _ROOM_PER_LANE + sum(len(out.values) for out in program.outputs)
             n_sums += sum(table.n_sums for table in self.kernel.tables)
             step = max(_FEWEST_LANES_AT_ONCE, bk.tile_elements // (n_sums * arguments.n_problems))
-        arrays = fold_pairwise(
+        arrays = tree_reduce(
             (self._run_lanes(range(n_lanes)[k : k + step]) for k in range(0, n_lanes, step)),
             lambda a, b: {
                 out: getattr(bk.xp, out.reduction)(a[out], b[out]) if out.reduction else a[out]

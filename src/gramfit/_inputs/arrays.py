@@ -272,7 +272,7 @@ def as_host_floats(name: str, data: Data) -> Any:
         raise no_gradient(f"`{name}`")
     array = values.source.to_numpy(values.array).astype(np.float64)
     if values.mask is not None or not np.isfinite(array).all():
-        raise ValueError(f"`{name}` must be finite, but it holds NaN, infinity or a gap.")
+        raise ValueError(f"`{name}` must be finite, but it holds NaN, infinity or a masked value.")
     return array
 
 

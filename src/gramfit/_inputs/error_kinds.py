@@ -46,7 +46,8 @@ class NeweyWest:
     Parameters
     ----------
     lags : int
-        How many rows apart, counting gaps. With groups, these are the rows of each group.
+        How many rows apart the noise may be correlated. Rows with missing values count too. With
+        groups, only the rows of each group count.
 
     Examples
     --------

@@ -140,7 +140,7 @@ class ChosenTerms:
             count += sum(math.prod(len(self._features[name]) for name in term) for term in pending)
             if count > MAX_CHOSEN_TERMS:
                 raise ValueError(
-                    f"`terms` and their divisors are over {MAX_CHOSEN_TERMS:,}, which is the limit."
+                    f"`terms` and their lower-order terms exceed the limit of {MAX_CHOSEN_TERMS:,}."
                 )
             pending = {term[:k] + term[k + 1 :] for term in pending for k in range(len(term))}
         products = (

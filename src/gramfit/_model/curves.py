@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._basis.fitted import Shape, derivative
+from gramfit._basis.fitted import BasisTransform, derivative
 from gramfit._basis.polynomials import with_constant, with_crossed
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, backend_of, compiled
@@ -52,7 +52,7 @@ class Curves(NamedTuple):
     """(B,), or NaN where the whitener is that of another problem."""
     undetermined: Array = None
     dropped: Array = None
-    blind: Array = None
+    null_vector: Array = None
     bounds: Array = None
     tags: Array = None
     empty_counter: Array = None
@@ -101,16 +101,18 @@ def _interval(tile: Tile, curves: Curves, *, observation: bool, basis: Basis, bk
     terms, middle = design.columns, _values(design, curves, bk)
     spread = reach = xp.sqrt(_variance(_errors(curves), terms, bk))
     spread = spread * curves.error_scale[:, None]
-    if curves.sandwich is not None and not (curves.blind is None and curves.unestimable is None):
+    if curves.sandwich is not None and not (
+        curves.null_vector is None and curves.unestimable is None
+    ):
         reach = xp.sqrt(_variance(curves.whitener, terms, bk))
     if curves.unestimable is not None:
         # An observation interval assumes one variance for all rows, which the classic error needs.
         instead = reach * curves.noise[:, None] if observation else float("nan")
         is_lost = xp.abs(sum_over_terms(curves.unestimable, terms, xp)) > reach
         spread = xp.where(is_lost, instead, spread)
-    if curves.blind is not None:
+    if curves.null_vector is not None:
         # The data say nothing of points that break a dependence among the terms.
-        seen = xp.abs(sum_over_terms(curves.blind, terms, xp)) <= 10 * (1 + reach)
+        seen = xp.abs(sum_over_terms(curves.null_vector, terms, xp)) <= 10 * (1 + reach)
         spread = xp.where(seen, spread, float("nan"))
     if observation:
         noise = (curves.noise * curves.scaling.units(bk).w)[:, None]
@@ -136,7 +138,9 @@ def _influence(tile: Tile, curves: Curves, *, basis: Basis, bk: Backend) -> Arra
     return xp.stack(xp.broadcast_arrays(leverage, ratio * xp.sqrt(shrink), cooks))
 
 
-def _crossed_slopes(terms: Array, coef: Array, shape: Shape, basis: Basis, bk: Backend) -> Array:
+def _crossed_slopes(
+    terms: Array, coef: Array, shape: BasisTransform, basis: Basis, bk: Backend
+) -> Array:
     """Differentiate monomials by their coefficients, which leaves one product: (c, B, m)."""
     lowered = bk.full((len(basis.crossed), *coef.shape), 0.0)
     for place, (_, holders, powers, below) in enumerate(basis.occurrences):
@@ -329,19 +333,23 @@ def intervals_at(points: Points, curves: Curves, basis: Basis, *, observation: b
     )
 
 
-def _set_aside(tile: Tile, curves: Curves, strays: Any, basis: Basis, bk: Backend) -> Array:
+def _set_aside(
+    tile: Tile, curves: Curves, clipped_row_hashes: Any, basis: Basis, bk: Backend
+) -> Array:
     """Tell which rows (B, m) lie beyond a robust fit's bounds, or are its strays."""
     design = design_of(tile._replace(w=None), curves.scaling, basis, bk)
     missed = _in_y_units(design.y - design.times(curves.coef, bk.xp), curves.scaling)
     missed = missed if tile.w is None else missed * bk.xp.sqrt(tile.w)
     found = (missed < curves.bounds[0, :, None]) | (missed > curves.bounds[1, :, None])
-    if strays is None:
+    if clipped_row_hashes is None:
         return found
     keys = row_keys(tile, curves.tags, bk)
-    return found | bk.from_numpy(strays.take(np.searchsorted(strays, keys), mode="clip") == keys)
+    return found | bk.from_numpy(
+        clipped_row_hashes.take(np.searchsorted(clipped_row_hashes, keys), mode="clip") == keys
+    )
 
 
-def influence_at(points: Points, curves: Curves, basis: Basis, strays: Any) -> Array:
+def influence_at(points: Points, curves: Curves, basis: Basis, clipped_row_hashes: Any) -> Array:
     """Return leverages, studentized residuals and Cook's distances: (3, problems, rows)."""
     bk = points.rows.bk
 
@@ -350,17 +358,19 @@ def influence_at(points: Points, curves: Curves, basis: Basis, strays: Any) -> A
         # Only clipping tags its problems, and leaves rows out.
         if own.tags is None:
             return values
-        return bk.xp.where(_set_aside(tile, own, strays, basis, bk), float("nan"), values)
+        return bk.xp.where(
+            _set_aside(tile, own, clipped_row_hashes, basis, bk), float("nan"), values
+        )
 
     return _over_points(points, curves, of_kept, 3, 2 * basis.size + 9, bk)
 
 
-def outliers_at(points: Points, curves: Curves, basis: Basis, strays: Any) -> Array:
+def outliers_at(points: Points, curves: Curves, basis: Basis, clipped_row_hashes: Any) -> Array:
     """Tell which rows a robust fit set aside: (1, problems, rows)."""
     bk = points.rows.bk
 
     def beyond(tile: Tile, own: Curves) -> Array:
-        return bk.floats(_set_aside(tile, own, strays, basis, bk))[None, ...]
+        return bk.floats(_set_aside(tile, own, clipped_row_hashes, basis, bk))[None, ...]
 
     # A level may lack rows because all of them were set aside.
     points, curves = points._replace(dtype=bk.xp.bool), curves._replace(empty_counter=None)

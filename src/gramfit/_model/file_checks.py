@@ -111,7 +111,8 @@ def check_arrays(fitted: Fitted, arrays: dict[str, Any]) -> None:
         )
         require(((previous >= -1) & (previous < len(previous))).all(), "previous")
     require(
-        fitted.strays is None or (fitted.strays.ndim, fitted.strays.dtype) == (1, np.uint64),
+        fitted.clipped_row_hashes is None
+        or (fitted.clipped_row_hashes.ndim, fitted.clipped_row_hashes.dtype) == (1, np.uint64),
         "strays",
     )
     for _, labels, codes in fitted.row_keys:

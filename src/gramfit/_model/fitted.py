@@ -47,7 +47,7 @@ class Fitted(NamedTuple):
     """For rolling windows: the pandas index and the group of the row that each ends on."""
     lasso: Any = None
     """Like `ridge`."""
-    strays: Any = None
+    clipped_row_hashes: Any = None
     """The keys of rows that were clipped, though they lie within the final bounds."""
 
     @property

@@ -126,7 +126,7 @@ class Indexer:
         return Model(indexed(self._fitted, key, self._by))
 
 
-def announced(fitted: Fitted) -> Model:
+def model_with_warnings(fitted: Fitted) -> Model:
     """Return the model of a new fit, having warned about the problems that did not end well."""
     warn_about(count_statuses(fitted.solution.status, math.prod(fitted.batch), fitted.bk), fitted)
     return Model(fitted)

@@ -20,8 +20,8 @@ _ABOVE_ROUNDING = 100
 _MEANING = {
     Status.NO_DATA: "no rows, or fewer than `min_obs`, so the coefficients are NaN",
     Status.INACCURATE: (
-        "float arithmetic cannot hold this answer; lower the degree, rescale the data, or remove "
-        "wild values. A stream may fit better in memory"
+        "rounding may have changed the answer. Lower the degree, rescale the data, or remove "
+        "extreme values. For a stream, try fitting the rows in memory"
     ),
 }
 
@@ -60,17 +60,17 @@ def _listed(names: Sequence[str], marked: Array, bk: Backend) -> str:
 def _dependent_columns(fitted: Fitted) -> str:
     """List every column that takes part in a dependence among the terms."""
     bk, xp, schema = fitted.bk, fitted.bk.xp, fitted.schema
-    if fitted.solution.blind is None:
+    if fitted.solution.null_vector is None:
         return ""
     ids = np.flatnonzero(bk.to_numpy(xp.any(fitted.solution.dropped, axis=0)))
     solution = fitted.select(ids).solution
-    assert solution.blind is not None
+    assert solution.null_vector is not None
     # A few random sums of the whitener's rows give each standard error closely enough.
     random = np.random.default_rng(0).normal(size=(solution.whitener.shape[0], 4, 1))
     sketch = product(transposed(solution.whitener, xp), bk.constant(random), xp)
     null, errors = (
         sizes_in_user_terms(polynomials, fitted._replace(solution=solution))
-        for polynomials in (solution.blind[:, None, :], sketch)
+        for polynomials in (solution.null_vector[:, None, :], sketch)
     )
     is_involved = bk.to_numpy(xp.any(null > _ABOVE_ROUNDING * errors, axis=-1))
     features = fitted.basis.factors[is_involved]
@@ -80,12 +80,15 @@ def _dependent_columns(fitted: Fitted) -> str:
 
 def why_deficient(fitted: Fitted) -> str:
     """Name the terms that some problem dropped, and the columns that depend on each other."""
-    with fitted.bk.scope():
+    # With a size, the scope keeps BLAS from starting threads that would spin into the next call.
+    with fitted.bk.scope(fitted.basis.size):
         terms = _listed(fitted.terms, dropped_terms(fitted, absent=False), fitted.bk)
         if not terms:
             return "the rows do not determine all the coefficients"
         columns = _dependent_columns(fitted)
-    found = f"terms that earlier ones already give were dropped, and are NaN in `coef`: {terms}"
+    found = (
+        f"terms that are collinear with earlier ones were dropped, and are NaN in `coef`: {terms}"
+    )
     if not columns:
         return found
     return (

@@ -226,7 +226,7 @@ def curves_with_errors(fitted: Fitted, bk: Backend, level: float | None = None) 
                 solution.method == int(Method.SHARED), math.nan, own.floats(solution.rank)
             ),
             quantile=None if level is None else quantile(fitted, level),
-            blind=solution.blind,
+            null_vector=solution.null_vector,
         )
     return curves_on(bk, curves, own)
 

@@ -215,7 +215,7 @@ class Predictor(Results):
             X,
             groups,
             partial(prediction.curves_with_errors, fitted),
-            partial(influence_at, basis=fitted.basis, strays=fitted.strays),
+            partial(influence_at, basis=fitted.basis, clipped_row_hashes=fitted.clipped_row_hashes),
             lambda out, _: [fitted.layout.arrange(out[k, ...]) for k in range(3)],
             "`influence`",
             **given,
@@ -233,7 +233,7 @@ class Predictor(Results):
         Returns
         -------
         array of bool, shape (..., rows)
-            A gap is no outlier.
+            A row with a missing value is not an outlier.
 
         Examples
         --------
@@ -244,16 +244,14 @@ class Predictor(Results):
         """
         fitted = self._fitted
         if fitted.solution.bounds is None:
-            raise ValueError(
-                "The fit set no rows aside. Pass `loss=gf.Huber()` or `gf.Clip()` to `fit`."
-            )
+            raise ValueError("The fit had no loss. Pass `loss=gf.Huber()` or `gf.Clip()` to `fit`.")
         X, groups, finish, given = _points(fitted, X, groups, y=y, weights=weights)
         (found,) = prediction.evaluate(
             fitted,
             X,
             groups,
             partial(prediction.plain_curves, fitted),
-            partial(outliers_at, basis=fitted.basis, strays=fitted.strays),
+            partial(outliers_at, basis=fitted.basis, clipped_row_hashes=fitted.clipped_row_hashes),
             lambda out, _: [fitted.layout.arrange(out[0, ...])],
             "`outliers`",
             **given,
@@ -308,7 +306,7 @@ class Predictor(Results):
         ----------
         X : array or frame, shape (..., rows, features)
         y : array or frame, shape (..., rows)
-            Laid out as in the fit. Gaps are dropped if the fit had `missing="omit"`.
+            Laid out as in the fit. Rows with NaN are dropped if the fit had `missing="omit"`.
         weights, groups : array, optional
             As for `fit`.
 

@@ -86,7 +86,7 @@ class Results:
 
     @functools.cached_property
     def dropped(self) -> Array:
-        """Whether each term was left out, as earlier ones already give it: (..., terms)."""
+        """Whether each term was dropped as collinear with earlier ones: (..., terms)."""
         return self._result(dropped_terms, "term")
 
     @functools.cached_property

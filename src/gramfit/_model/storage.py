@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._basis.fitted import Shape
+from gramfit._basis.fitted import BasisTransform
 from gramfit._basis.terms import basis_for, basis_of
 from gramfit._devices import HOST
 from gramfit._inputs.coordinates import Dims
@@ -43,6 +43,8 @@ _SOLUTION += ("dropped", "fold", "aliased", "blind", "centred", "user_coef", "em
 _SOLUTION += ("log_weights", "sandwich", "n_clusters", "robust_scale", "bounds", "tags")
 _SOLUTION += ("unestimable", "constrained_coef")
 _EXTRAS = ("ridge", "lasso", "groups", "costs", "places", "previous", "strays")
+_FIELDS = {"blind": "null_vector", "strays": "clipped_row_hashes"}
+"""The fields whose names differ from those of their entries."""
 # A file that was compressed afterwards may hold this many times its size.
 _MOST_COMPRESSION = 1100
 _DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, OSError, RuntimeError)
@@ -81,7 +83,9 @@ def write_model(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         (solution, _SOLUTION),
         (fitted, _EXTRAS),
     ]
-    arrays = {name: getattr(owner, name) for owner, names in owners for name in names}
+    arrays = {
+        name: getattr(owner, _FIELDS.get(name, name)) for owner, names in owners for name in names
+    }
     arrays["previous"] = None if fitted.previous is None else as_array(fitted.previous)
     dims, coords = _dims_entries(fitted.dims)
     arrays = {name: array for name, array in arrays.items() if array is not None} | coords
@@ -170,9 +174,9 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Fitted:
         basis = basis_of(schema.n_features, products, header["intercept"])
 
     def fields(names: tuple[str, ...]) -> dict[str, Any]:
-        return {name: arrays[name] for name in names if name in arrays}
+        return {_FIELDS.get(name, name): arrays[name] for name in names if name in arrays}
 
-    scaling = Scaling(**fields(_SCALING), shape=Shape(**fields(_SHAPE)))
+    scaling = Scaling(**fields(_SCALING), shape=BasisTransform(**fields(_SHAPE)))
     fitted = Fitted(
         HOST,
         Solution(scaling, **fields(_SOLUTION)),

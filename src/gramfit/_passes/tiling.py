@@ -64,7 +64,7 @@ def add_records[Record](a: Record, b: Record) -> Record:
     return map_fields(lambda u, v: u + v, a, b)
 
 
-def fold_pairwise[Record](
+def tree_reduce[Record](
     items: Iterable[Record], combine: Callable[[Record, Record], Record]
 ) -> Record:
     """Combine items as a balanced tree, so that rounding errors grow with the logarithm."""
@@ -134,10 +134,10 @@ def reduce_tiles[Record](
         for share in range(n_shares)
     ]
     partial = bk.map(
-        lambda task: fold_pairwise((visit(task[0], run) for run in task[1]), combine), tasks
+        lambda task: tree_reduce((visit(task[0], run) for run in task[1]), combine), tasks
     )
     parts = [
-        fold_pairwise(partial[start : start + n_shares], combine)
+        tree_reduce(partial[start : start + n_shares], combine)
         for start in range(0, len(partial), n_shares)
     ]
     return join(parts, [len(run) for run in problem_runs], bk, same_if_shared=rows.subsets is None)

@@ -140,7 +140,7 @@ def _solve_columns(
         coef=apply(back, found.coef, xp),
         whitener=padded(whitener, basis.size, 0, bk),
         dropped=dropped,
-        blind=None if found.blind is None else apply(back, found.blind, xp),
+        null_vector=None if found.null_vector is None else apply(back, found.null_vector, xp),
         user_coef=user_coef,
         constrained_coef=constrained_coef,
     )

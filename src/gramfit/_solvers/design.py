@@ -219,7 +219,9 @@ class Design(NamedTuple):
             rank=rank,
             status=recode(solution.status, is_whole, Status.OK, bk),
             dropped=None if solution.dropped is None else solution.dropped & ~masked,
-            blind=None if solution.blind is None else bk.xp.where(masked, 0.0, solution.blind),
+            null_vector=None
+            if solution.null_vector is None
+            else bk.xp.where(masked, 0.0, solution.null_vector),
             empty_levels=None if empty is None else bk.from_numpy(empty),
         )
 

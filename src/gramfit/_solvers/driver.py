@@ -42,7 +42,7 @@ from gramfit._solvers.wide import (
 )
 from gramfit._status import Method, Status
 from gramfit._sums.centering import (
-    Choice,
+    Preconditioner,
     at_means,
     centring_sample,
     guess_scaling,
@@ -103,11 +103,11 @@ def _slabbed(step: Step) -> Step:
     return lambda task, so_far: task.in_slabs(step, so_far)
 
 
-def _measure(task: Task) -> Choice:
+def _measure(task: Task) -> Preconditioner:
     return measure_scaling(task.rows, task.rounding, task.basis, nodes=not task.goal.for_merging)
 
 
-def _normal(task: Task, choice: Choice, *, guessed: bool) -> Solution:
+def _normal(task: Task, choice: Preconditioner, *, guessed: bool) -> Solution:
     rows, basis, bk = task.rows, task.basis, task.bk
     # This comes first, as it may wait for the device, which would be busy with the moments.
     error = summation_error(rows, choice.scaling, basis)
@@ -142,7 +142,7 @@ def _by_span(task: Task, *sums: Any, guessed: bool) -> Solution | None:
     return None if task.bk.any_true(solution.status == int(Status.INACCURATE)) else solution
 
 
-def _guess(task: Task) -> Choice:
+def _guess(task: Task) -> Preconditioner:
     return guess_scaling(task.rows, task.rounding, task.basis, nodes=not task.goal.for_merging)
 
 
@@ -157,7 +157,7 @@ def _from_sample(
     goal: Goal,
 ) -> Solution:
     """Chain the steps that `_guess` and `_normal` take on plain problems, to fuse them."""
-    choice, bk = Choice(at_means(sample, basis)), rows.bk
+    choice, bk = Preconditioner(at_means(sample, basis)), rows.bk
     moments = sum_moments(rows, choice.scaling, basis)
     # Groups differ in length, and each answers only for the sums of its own rows.
     given = ridge, rounding, error or SummationError(sequential_error(bk.floats(moments.n_obs)))
@@ -223,7 +223,7 @@ def _checked(task: Task, so_far: Solution) -> Solution:
 def _factored(task: Task) -> Factor:
     """Factor a slab by QR."""
     rows, basis = task.rows, task.basis
-    choice = Choice(measure_units(rows, basis)) if task.goal.for_merging else _measure(task)
+    choice = Preconditioner(measure_units(rows, basis)) if task.goal.for_merging else _measure(task)
     return factor_rows(rows, choice.scaling, basis)._replace(dependent=choice.dependent)
 
 

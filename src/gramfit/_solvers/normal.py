@@ -16,7 +16,7 @@ from gramfit._solvers.estimates import (
 from gramfit._solvers.solution import Solution, Stage, all_ok, code, recode, with_dropped
 from gramfit._solvers.tolerances import IN_RANGE, OFF_CENTRE, Goal
 from gramfit._status import Method
-from gramfit._sums.centering import Choice
+from gramfit._sums.centering import Preconditioner
 from gramfit._sums.factor import Factor
 from gramfit._sums.moments import Moments
 from gramfit._sums.rounding import SummationError
@@ -111,7 +111,7 @@ class _Solved(NamedTuple):
 @hosted
 def _next_stage(
     solved: _Solved,
-    choice: Choice,
+    choice: Preconditioner,
     ridge: Array | None,
     rounding: Array,
     summation: SummationError,
@@ -164,7 +164,7 @@ def _next_stage(
 @compiled
 def solve_normal(
     moments: Moments,
-    choice: Choice,
+    choice: Preconditioner,
     ridge: Array | None,
     rounding: Array,
     summation: SummationError,
@@ -194,7 +194,7 @@ def solve_normal(
     squares = own if system is gram else diagonal(system, xp)
     inflated = inflation(whitener, squares, xp)
     solved = _Solved(coef, inflated, own, squares, gram[0, ...], yy, tss, rss)
-    given = solved, Choice(scaling, dropped), ridge, rounding, summation
+    given = solved, Preconditioner(scaling, dropped), ridge, rounding, summation
     pending = _next_stage(*given, guessed=guessed, basis=basis, goal=goal, bk=bk)
     rank, method = bk.full((1,), basis.size, bk.int_dtype), code(Method.NORMAL, bk)
     solution = Solution(

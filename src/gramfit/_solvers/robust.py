@@ -213,7 +213,7 @@ def _unconverged(solution: Solution, ids: Indices, slab: _Slab) -> Solution:
     return solution._replace(status=recode(solution.status, failed, Status.NOT_CONVERGED, slab.bk))
 
 
-def _clipped(slab: _Slab, loss: Clip, tags: Array, strays: list[Any]) -> Solution:
+def _clipped(slab: _Slab, loss: Clip, tags: Array, clipped_row_hashes: list[Any]) -> Solution:
     bk, xp, count = slab.bk, slab.bk.xp, slab.task.n_problems
     everyone = ids = np.arange(count)
     whole = solution = slab.fit(ids)
@@ -237,7 +237,7 @@ def _clipped(slab: _Slab, loss: Clip, tags: Array, strays: list[Any]) -> Solutio
     if len(problems):
         one_each = Subsets(places, np.arange(len(places)), np.ones_like(places))
         tile = rows.select(problems).in_subsets(one_each).read(range(len(places)), range(1))
-        strays.append(row_keys(tile, bk.take(tags, problems), bk).ravel())
+        clipped_row_hashes.append(row_keys(tile, bk.take(tags, problems), bk).ravel())
     # Clipping has found no curve if it leaves few rows, or nothing of y to explain.
     n_given, n_kept = (xp.sum(bk.floats(marked), axis=-1) for marked in (present, kept))
     y = slab.for_each_row(lambda tile, _: bk.floats(tile.y))
@@ -263,14 +263,17 @@ def solve_robustly(
     Also returns the sorted keys of the strays: rows that an early fit set aside, though they lie
     within the last one's bounds.
     """
-    strays: list[Any] = []
+    clipped_row_hashes: list[Any] = []
 
     def slab(ids: Selection) -> Solution:
         own = _Slab(task.select(ids), solver, sets_aside=isinstance(loss, Clip))
         if isinstance(loss, Huber):
             return _huber(own, loss)
         return _clipped(
-            own, loss, task.bk.constant(ids if numbers is None else numbers[as_index(ids)]), strays
+            own,
+            loss,
+            task.bk.constant(ids if numbers is None else numbers[as_index(ids)]),
+            clipped_row_hashes,
         )
 
     def each(ids: Selection) -> int:
@@ -278,4 +281,4 @@ def solve_robustly(
 
     check_finite(task.rows)
     solution = map_slabs(slab, task.rows.classes(roughly=False), each, task.bk)
-    return solution, np.unique(np.concatenate(strays)) if strays else None
+    return solution, np.unique(np.concatenate(clipped_row_hashes)) if clipped_row_hashes else None

@@ -30,7 +30,7 @@ from gramfit._solvers.pipeline import find_empty_levels, solve_rows, solve_whole
 from gramfit._solvers.solution import Solution, Stage, mark_empty
 from gramfit._solvers.task import Task
 from gramfit._status import Status
-from gramfit._sums.centering import Choice
+from gramfit._sums.centering import Preconditioner
 from gramfit._sums.factor import Factor
 from gramfit._sums.finite import check_finite
 from gramfit._sums.merging import merge
@@ -101,7 +101,7 @@ def _from_sums(
     moments, scaling, logs = as_moments(sums, settings["basis"], bk)
     units = _as_z_scores(scaling, moments.gram, settings["basis"], bk) if standardized else scaling
     solution = solve_normal(
-        moments, Choice(units, dependent), *given, guessed=True, bk=bk, **settings
+        moments, Preconditioner(units, dependent), *given, guessed=True, bk=bk, **settings
     )
     return mark_empty(solution._replace(scaling=scaling, log_weights=logs), bk, min_obs)
 

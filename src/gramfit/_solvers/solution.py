@@ -77,7 +77,7 @@ class Solution(NamedTuple):
     """(p, B): the dependent terms."""
     fold: Array | None = None
     """(p, p, B): what `coef` must gain to hold none of the user's dropped terms."""
-    blind: Array | None = None
+    null_vector: Array | None = None
     """(p, B): a polynomial that is below 1 on rows like the fitted ones, and huge on others."""
     aliased: Array | None = None
     """(p, B): coefficients that have a value but no error, as in files of format version 1."""
@@ -157,16 +157,16 @@ def with_dropped(
     # A random sum of the dropped terms, less what the others explain, vanishes on the rows.
     lengths = xp.sqrt(nonzero(squares, xp))
     random = bk.constant(np.random.default_rng(0).uniform(0.5, 1.5, (dropped.shape[0], 1)))
-    blind = xp.where(dropped, random / lengths, 0.0)
+    null_vector = xp.where(dropped, random / lengths, 0.0)
     for _ in range(2):
-        blind = blind - solve_with(solution.whitener, gram_times(blind), xp)[0]
-    left = xp.abs(dot_over_terms(blind, gram_times(blind), xp))
-    noise = xp.sqrt(left + 16 * bk.eps * sum_squares(blind * lengths, xp))
+        null_vector = null_vector - solve_with(solution.whitener, gram_times(null_vector), xp)[0]
+    left = xp.abs(dot_over_terms(null_vector, gram_times(null_vector), xp))
+    noise = xp.sqrt(left + 16 * bk.eps * sum_squares(null_vector * lengths, xp))
     return solution._replace(
         rank=rank,
         status=recode(solution.status, xp.any(dropped, axis=0), Status.RANK_DEFICIENT, bk),
         dropped=dropped,
-        blind=finite_or_zero(blind / noise, xp),
+        null_vector=finite_or_zero(null_vector / noise, xp),
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from gramfit._inputs.problem import Problem
 from gramfit._passes.records import map_fields
 from gramfit._passes.rows import Rows, Tile
-from gramfit._streams.partial import Partial
+from gramfit._streams.partial import SufficientStats
 from gramfit._sums.finite import check_finite
 
 _FEWEST_TERMS = 128
@@ -25,7 +25,7 @@ class Backlog(NamedTuple):
     tiles: tuple[Tile, ...] = ()
 
     @classmethod
-    def of(cls, problem: Problem, part: Partial | None) -> Backlog | None:
+    def of(cls, problem: Problem, part: SufficientStats | None) -> Backlog | None:
         """Check and copy a chunk, or return None if it should be factored at once."""
         rows = problem.rows
         if (
@@ -51,14 +51,14 @@ class Backlog(NamedTuple):
         """Return the chunks of both."""
         return Backlog(other.problem, self.tiles + other.tiles)
 
-    def is_full(self, part: Partial | None) -> bool:
+    def is_full(self, part: SufficientStats | None) -> bool:
         """Tell whether these rows outweigh the cost of a merge, or take too much memory."""
         assert part is not None
         n_rows, first = sum(tile.x.shape[-1] for tile in self.tiles), self.tiles[0]
         n_values = n_rows * (first.x.shape[0] + first.y.shape[0])
         return n_rows >= _ROWS_PER_TERM * part.basis.size or n_values >= _MOST_VALUES
 
-    def merged_into(self, part: Partial | None) -> Partial | None:
+    def merged_into(self, part: SufficientStats | None) -> SufficientStats | None:
         """Return the factor of a stream's earlier rows and of these."""
         if self.problem is None or part is None:
             return part
@@ -70,4 +70,4 @@ class Backlog(NamedTuple):
                 each = [bk.full((1, t.x.shape[-1]), 1.0) if t.w is None else t.w for t in tiles]
                 w = bk.xp.concat(each, axis=-1)
         rows = Rows.of_tile(Tile(x, y, w), bk)
-        return part.merged(Partial.of(self.problem._replace(rows=rows), part.options))
+        return part.merged(SufficientStats.of(self.problem._replace(rows=rows), part.options))

@@ -11,7 +11,7 @@ from gramfit._inputs.options import ModelOptions
 from gramfit._inputs.schema import Schema
 from gramfit._inputs.terms import parsed
 from gramfit._solvers.design import Design
-from gramfit._streams.partial import Partial
+from gramfit._streams.partial import SufficientStats
 from gramfit._types import Array
 
 
@@ -85,7 +85,7 @@ class Scores(NamedTuple):
     """Each with its number of fits."""
     n_unscored: int = 0
     """The test rows whose level has no training row."""
-    whole: Callable[[int], Partial] | None = None
+    whole: Callable[[int], SufficientStats] | None = None
     """Gives the factor of all the rows for a degree, if that is at hand."""
     is_pooled: bool = False
     """Whether the folds were too many to keep, so that their mean stands as one fold."""

@@ -24,8 +24,8 @@ from gramfit._solvers.solution import Solution, Stage, code, recode
 from gramfit._solvers.task import Task
 from gramfit._solvers.tolerances import Goal
 from gramfit._status import Status
-from gramfit._streams.partial import Partial
-from gramfit._sums.centering import Choice, at_means, centring_sample
+from gramfit._streams.partial import SufficientStats
+from gramfit._sums.centering import Preconditioner, at_means, centring_sample
 from gramfit._sums.factor import Factor, restrict
 from gramfit._sums.merging import merge, rescaled
 from gramfit._sums.moments import Moments
@@ -49,7 +49,7 @@ def _all_but_each[Record](
     return join([paired, pick(outside, last, bk)], [count - 1, 1], bk) if count % 2 else paired
 
 
-def _unions(pieces: Partial, basis: Basis, sets: Sequence[Indices]) -> Factor:
+def _unions(pieces: SufficientStats, basis: Basis, sets: Sequence[Indices]) -> Factor:
     """Merge each set of pieces, for the terms of `basis`, and put the results side by side."""
     bk = pieces.bk
     factor = restrict(pieces.factor, basis, bk)
@@ -84,7 +84,7 @@ def _unions(pieces: Partial, basis: Basis, sets: Sequence[Indices]) -> Factor:
 class FoldFitter:
     """Make and use one inside the backend's scope."""
 
-    def __init__(self, pieces: Partial, folds: Folds, rows: Rows) -> None:
+    def __init__(self, pieces: SufficientStats, folds: Folds, rows: Rows) -> None:
         self._pieces, self._folds, self._rows = pieces, folds, rows
         self._scaling = at_means(centring_sample(rows, pieces.basis), pieces.basis)
         self._bk, self._basis = pieces.bk, pieces.basis
@@ -95,7 +95,7 @@ class FoldFitter:
         self.variance = mean.rss / mean.upper[0, 0, :] ** 2
         """That of y, in this unit."""
 
-    def whole(self, degree: int) -> Partial:
+    def whole(self, degree: int) -> SufficientStats:
         """Return the factor of all the rows, for one degree."""
         lower = self._pieces._replace(
             options=self._pieces.options._replace(degree=degree), batch=()
@@ -103,7 +103,7 @@ class FoldFitter:
         return lower._replace(factor=_unions(self._pieces, lower.basis, [self._folds.everything]))
 
     @functools.cached_property
-    def _train(self) -> Partial:
+    def _train(self) -> SufficientStats:
         bk, sets, count = self._bk, self._folds.train, len(self._folds.test)
         if sets is None:
             factor = _all_but_each(
@@ -152,7 +152,7 @@ class FoldFitter:
             part, ridge = pick(moments, folds[ids], bk), pick(task.ridge, ids, bk)
             return solve_normal(
                 part,
-                Choice(scaling),
+                Preconditioner(scaling),
                 ridge,
                 task.rounding,
                 SummationError(),

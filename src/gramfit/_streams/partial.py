@@ -60,7 +60,7 @@ def _term_map(old: Basis, new: Basis, features: Any) -> Any:
     return mapping
 
 
-class Partial(NamedTuple):
+class SufficientStats(NamedTuple):
     """A factor and its labels. It has a constant whatever the model, as merging needs one."""
 
     bk: Backend
@@ -79,7 +79,7 @@ class Partial(NamedTuple):
     n_merges: int = 0
 
     @classmethod
-    def of(cls, problem: Problem, options: ModelOptions) -> Partial:
+    def of(cls, problem: Problem, options: ModelOptions) -> SufficientStats:
         """Read a problem's rows once."""
         rows = problem.rows
         # The terms may name levels that only later chunks have, so only their basis is known yet.
@@ -117,7 +117,7 @@ class Partial(NamedTuple):
         """Whether no row has counted yet."""
         return not self.bk.to_numpy(self.factor.n_obs).any()
 
-    def on(self, bk: Backend) -> Partial:
+    def on(self, bk: Backend) -> SufficientStats:
         """Return the same factor on another backend."""
         with bk.scope():
             return self._replace(bk=bk, factor=moved(self.factor, self.bk, bk))
@@ -125,7 +125,7 @@ class Partial(NamedTuple):
     def __reduce__(self) -> tuple[Any, ...]:
         return pickled_by_host(self)
 
-    def _with_levels(self, schema: Schema) -> Partial:
+    def _with_levels(self, schema: Schema) -> SufficientStats:
         """Return the factor under a schema whose categories have more levels."""
         if schema == self.schema:
             return self
@@ -173,7 +173,7 @@ class Partial(NamedTuple):
         fine = fine._replace(x=extent, detail=spread(fine.detail, 1.0))
         return wider._replace(factor=factor._replace(resolution=fine, counts=counts))
 
-    def with_groups(self, groups: Any) -> Partial:
+    def with_groups(self, groups: Any) -> SufficientStats:
         """Return the factor for more groups, of which the new ones have no rows."""
         if groups is None or (
             groups.dtype == self.groups.dtype and np.array_equal(groups, self.groups)
@@ -186,16 +186,16 @@ class Partial(NamedTuple):
         factor = pick(self.factor, ids, bk).where_seen(seen, bk.xp)
         return self._replace(factor=factor, groups=groups, batch=(*lead, len(groups)))
 
-    def _kinds_with(self, other: Partial) -> tuple[str, ...]:
+    def _kinds_with(self, other: SufficientStats) -> tuple[str, ...]:
         pairs = zip(self.schema.kinds or (), other.schema.kinds or (), strict=False)
         return tuple(ours or theirs for ours, theirs in pairs)
 
-    def _check_agrees(self, other: Partial) -> None:
+    def _check_agrees(self, other: SufficientStats) -> None:
         named = self.schema.columns is not None and other.schema.columns is not None
 
         kinds = self._kinds_with(other)
 
-        def facts(part: Partial) -> dict[str, Any]:
+        def facts(part: SufficientStats) -> dict[str, Any]:
             columns = [
                 (column.name if named else f"x{j}") + " (category)" * (column.levels is not None)
                 for j, column in enumerate(part.schema.spelled_out())
@@ -224,7 +224,7 @@ class Partial(NamedTuple):
                     f"{theirs}."
                 )
 
-    def merged(self, other: Partial) -> Partial:
+    def merged(self, other: SufficientStats) -> SufficientStats:
         """Return the factor of both parts' rows. Neither part changes."""
         self._check_agrees(other)
         bk, schema = self.bk, self.schema
@@ -294,7 +294,7 @@ class Partial(NamedTuple):
                 check_dates_differ(name, high.max() - low.min())
 
 
-def merge_parts(a: Partial | None, b: Partial | None) -> Partial | None:
+def merge_parts(a: SufficientStats | None, b: SufficientStats | None) -> SufficientStats | None:
     """Merge two parts, either of which may be absent."""
     if not (a and b):
         return a or b

@@ -25,10 +25,10 @@ from gramfit._inputs.shapes import arrange_weights, find_layout, rows_last
 from gramfit._inputs.stored import is_lazy
 from gramfit._passes.progress import progress_bar
 from gramfit._passes.records import join_classes, moved, pick
-from gramfit._passes.tiling import add_records, fold_pairwise
+from gramfit._passes.tiling import add_records, tree_reduce
 from gramfit._solvers.sandwich import score_products
 from gramfit._solvers.solution import Solution
-from gramfit._streams.partial import Partial, merge_parts
+from gramfit._streams.partial import SufficientStats, merge_parts
 from gramfit._types import Array, Data, Indices
 
 # A factor takes as much memory as a few dozen rows, and merging two takes as long as reading more.
@@ -100,9 +100,11 @@ class _Block(NamedTuple):
         return problem._replace(rows=problem.rows._replace(origin=self.origin))
 
 
-def _factor_partition(block: _Block, options: ModelOptions, backend: str | None) -> Partial | None:
+def _factor_partition(
+    block: _Block, options: ModelOptions, backend: str | None
+) -> SufficientStats | None:
     problem = block.read(options, backend)
-    return problem and Partial.of(problem, options)
+    return problem and SufficientStats.of(problem, options)
 
 
 def _on_block(block: _Block, reading: Any, function: Callable[..., Any], numbers: Indices) -> Any:
@@ -152,7 +154,9 @@ def _compute(roots: Sequence[Any], leaves: Sequence[Any], *, progress: bool) -> 
             return dask.compute(*roots)  # type: ignore[no-any-return]
 
 
-def _joined(parts: Sequence[Partial], places: Sequence[Any], batch: tuple[int, ...]) -> Partial:
+def _joined(
+    parts: Sequence[SufficientStats], places: Sequence[Any], batch: tuple[int, ...]
+) -> SufficientStats:
     """Put the factors of blocks of the batch side by side."""
     first, bk = parts[0], parts[0].bk
     groups = None
@@ -277,7 +281,7 @@ class Partitions:
             (*(slice(*edges[k][i : i + 2]) for k, i in enumerate(place)), ...) for place in places
         ]
 
-    def factor(self, *, progress: bool = False) -> Partial:
+    def factor(self, *, progress: bool = False) -> SufficientStats:
         """Compute the factor of all the rows."""
         from dask import delayed
 
@@ -285,7 +289,7 @@ class Partitions:
         leaves = [
             [delayed(_factor_partition)(b, *settings) for b in column] for column in self._blocks
         ]
-        roots = [fold_pairwise(column, delayed(merge_parts)) for column in leaves]
+        roots = [tree_reduce(column, delayed(merge_parts)) for column in leaves]
         parts = _compute(roots, [leaf for column in leaves for leaf in column], progress=progress)
         if parts[0] is None:
             raise NoGroupsError
@@ -332,5 +336,5 @@ class Partitions:
             given = (self._options, self._backend, groups), pick(solution, ids, HOST), basis, errors
             settings = [dask.delayed(v, traverse=False) for v in (*given, self._labels["schema"])]
             leaves = (dask.delayed(_partition_products)(block, *settings) for block in column)
-            roots.append(fold_pairwise(leaves, dask.delayed(_added)))
+            roots.append(tree_reduce(leaves, dask.delayed(_added)))
         return moved(join_classes(dask.compute(*roots), classes, HOST), HOST, bk)

@@ -22,7 +22,7 @@ from gramfit._solvers.task import Task
 from gramfit._solvers.wide import rows_as_factor
 from gramfit._status import Status
 from gramfit._streams.candidates import Grid
-from gramfit._streams.partial import Partial
+from gramfit._streams.partial import SufficientStats
 from gramfit._sums.design import design_of, with_weights
 from gramfit._sums.factor import restrict
 from gramfit._sums.scaling import Scaling
@@ -80,21 +80,27 @@ def _of_spectrum(
     xp, (scaling, projected) = bk.xp, pick((spectrum.factor.scaling, spectrum.projected), ids, bk)
     design = design_of(with_weights(tile, scaling, bk), scaling, basis, bk)
     values, y = spectrum.polynomials.T @ design.columns[:, 0, :], design.y
-    if loo:
-        # A row that the plain fit passes through has only the part that the ridge loses. Taking
-        # that directly keeps its digits, however small the ridge is.
-        squares = values * values
-        is_exact = 1 - xp.sum(squares, axis=0) < _ROUNDINGS * bk.eps * spectrum.condition
-        y = xp.where(is_exact, 0.0, y)
-    for shares in zip(*(each.T for each in spectrum.kept(ridges)), strict=True):
-        kept, lost = (bk.constant(each[:, None]) for each in shares)
-        if not loo:
-            yield y - sum_over_terms(projected, (values * kept)[:, None, :], xp)
-            continue
-        shrunk = xp.where(is_exact, -lost, kept)
-        rest = bk.floats(~is_exact) - xp.sum(squares * shrunk, axis=0)
-        missed = y - sum_over_terms(projected, (values * shrunk)[:, None, :], xp)
-        yield _left_out(missed, rest, _LEAST_UNEXPLAINED * bk.floats(~is_exact), bk)
+    kept, lost = map(bk.constant, spectrum.kept(ridges))
+    if not loo:
+        for shares in xp.unstack(kept, axis=1):
+            yield y - sum_over_terms(projected, (values * shares[:, None])[:, None, :], xp)
+        return
+    # A row that the plain fit passes through has only the part that the ridge loses. Taking that
+    # directly keeps its digits, however small the ridge is.
+    squares = values * values
+    is_exact = 1 - xp.sum(squares, axis=0) < _ROUNDINGS * bk.eps * spectrum.condition
+    rest = xp.where(is_exact, lost.T @ squares, 1 - kept.T @ squares)
+    y, least = xp.where(is_exact, 0.0, y), _LEAST_UNEXPLAINED * bk.floats(~is_exact)
+    for k in range(len(ridges)):
+        keeps, loses = kept[:, k, None], lost[:, k, None]
+        if projected.shape[1] < projected.shape[0] // 4:
+            # With few targets, two products cost less than scaling every row.
+            fitted = xp.where(
+                is_exact, -(projected * loses).T @ values, (projected * keeps).T @ values
+            )
+        else:
+            fitted = projected.T @ (values * xp.where(is_exact, -loses, keeps))
+        yield _left_out(y - fitted, rest[k, :], least, bk)
 
 
 class Training:
@@ -107,10 +113,10 @@ class Training:
         self.statuses: list[tuple[Array, int]] = []
 
     @functools.cached_property
-    def _whole(self) -> Partial:
-        return Partial.of(self._problem, self._grid.highest)
+    def _whole(self) -> SufficientStats:
+        return SufficientStats.of(self._problem, self._grid.highest)
 
-    def of_degree(self, degree: int) -> Partial:
+    def of_degree(self, degree: int) -> SufficientStats:
         """Return the factor of the rows for one degree."""
         lower = self._whole._replace(options=self._whole.options._replace(degree=degree))
         return lower._replace(factor=restrict(lower.factor, lower.basis, self._bk))

@@ -12,12 +12,12 @@ from gramfit._inputs.splits import Folds, given_folds, k_folds, without_unseen_l
 from gramfit._passes.operand import FrameOperand
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows, Tile
-from gramfit._passes.tiling import fold_pairwise, reduce_tiles, tile_grid, write_tiles
+from gramfit._passes.tiling import reduce_tiles, tile_grid, tree_reduce, write_tiles
 from gramfit._solvers.design import empty_levels, level_counter
 from gramfit._solvers.wide import is_wide
 from gramfit._streams.candidates import Grid, Scores
 from gramfit._streams.fold_fits import FoldFitter
-from gramfit._streams.partial import Partial
+from gramfit._streams.partial import SufficientStats
 from gramfit._streams.trials import Training, Trial
 from gramfit._sums.centering import feature_sums
 from gramfit._sums.columns import column_spread
@@ -43,7 +43,7 @@ def _in_one_pass(problem: Problem, grid: Grid, split: Folds) -> Scores:
     basis, n_pieces = grid.basis.with_constant, len(split.pieces.lengths)
     check_memory(basis, 8 * basis.size**2 * _MATRICES_PER_PIECE * n_pieces)
     rows = problem.rows._replace(n_problems=n_pieces).in_subsets(split.pieces)
-    pieces = Partial.of(problem._replace(rows=rows, batch=(n_pieces,)), grid.highest)
+    pieces = SufficientStats.of(problem._replace(rows=rows, batch=(n_pieces,)), grid.highest)
     fitter = FoldFitter(pieces, split, problem.rows._replace(progress=None))
     results = [fitter.errors(grid.design(options), grid.ridges) for options in grid.each]
     errors = bk.xp.stack([errors for errors, _ in results])[:, :, None, :, None]
@@ -161,7 +161,7 @@ def _fold_by_fold(problem: Problem, grid: Grid, split: Folds) -> Scores:
         train, test = (rows.only(np.sort(split.rows_of(p))) for p in (split.training(fold), pieces))
         tested = _Tested(problem, train, test, 0)
         folds.append(_scored(problem._replace(rows=train), grid, tested, blank, loo=False))
-    scores = fold_pairwise(folds, Scores.followed_by)
+    scores = tree_reduce(folds, Scores.followed_by)
     return scores._replace(fold_weights=blank.bk.floats(scores.fold_weights > 0))
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gramfit._basis.fitted import Shape, is_far, nodes_through_origin
+from gramfit._basis.fitted import BasisTransform, is_far, nodes_through_origin
 from gramfit._basis.polynomials import with_crossed
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
@@ -44,7 +44,7 @@ _WORTH_A_SURVEY = 2**21
 _HARMLESS_INFLATION = 100
 
 
-class Choice(NamedTuple):
+class Preconditioner(NamedTuple):
     """A scaling, and the terms that were seen to be dependent while choosing it."""
 
     scaling: Scaling
@@ -156,7 +156,7 @@ def _whitened(
     mixable = is_number & (bk.take(n_distinct, index) > basis.degree)
     noise = bk.take(rounding, index) * xp.sqrt(bk.take(scaling.offset, index) ** 2 + square)
     mixing, shares = mixing_for(pairs, mixable, noise, bk=bk)
-    shape = Shape(mixing)
+    shape = BasisTransform(mixing)
     if not basis.intercept:
         whitening = shape.whitening(len(basis.crossed), bk)
         centers = apply(whitening, mean, xp)
@@ -169,7 +169,7 @@ def _whitened(
 
 
 @hosted
-def _surveyed(rows: Rows, rounding: Array, *, whole: Rows, basis: Basis) -> Choice:
+def _surveyed(rows: Rows, rounding: Array, *, whole: Rows, basis: Basis) -> Preconditioner:
     """Look at a sample of one large design, for correlated features and those of few values.
 
     The same rows are given as `whole`, to be read on their own device if all must be.
@@ -187,7 +187,7 @@ def _surveyed(rows: Rows, rounding: Array, *, whole: Rows, basis: Basis) -> Choi
     )
     scaling = _recentred(guess, means, bk=bk) if basis.centred else guess
     if not basis.crossed:
-        return Choice(scaling)
+        return Preconditioner(scaling)
     n_distinct, dependent = count_few_values(whole, sample, rounding, basis), None
     if bk.any_true(n_distinct <= basis.degree):
         dependent = surplus_powers(n_distinct, basis, bk)
@@ -195,7 +195,7 @@ def _surveyed(rows: Rows, rounding: Array, *, whole: Rows, basis: Basis) -> Choi
         whitened, shares = _whitened(scaling, means, n_distinct, rounding, basis, bk)
         if bk.to_numpy(shares).min() < _HARMLESS_INFLATION ** (-1 / basis.degree):
             scaling = whitened
-    return Choice(scaling, dependent)
+    return Preconditioner(scaling, dependent)
 
 
 @fusable
@@ -242,7 +242,9 @@ def at_means(rows: Rows, basis: Basis) -> Scaling:
     return Scaling(sum_x / nonzero(weight, xp), sums.y / nonzero(sums.weight, xp))
 
 
-def guess_scaling(rows: Rows, rounding: Array, basis: Basis, *, nodes: bool = True) -> Choice:
+def guess_scaling(
+    rows: Rows, rounding: Array, basis: Basis, *, nodes: bool = True
+) -> Preconditioner:
     """Choose from a few rows. The solver finds out if that was not good enough.
 
     Without `nodes`, the terms are monomials of the features or of a mixture of them.
@@ -255,12 +257,12 @@ def guess_scaling(rows: Rows, rounding: Array, basis: Basis, *, nodes: bool = Tr
         # A sample must reach close to the ends of the range, where the nodes crowd.
         sample, crossed = rows.sample(16 * basis.degree**2), np.array(basis.crossed)
         points = leja_points(sample, crossed, rounding, basis, pooled=pools_targets(rows))
-        return Choice(newton_scaling(guess, points, basis, rows.bk))
-    return Choice(guess)
+        return Preconditioner(newton_scaling(guess, points, basis, rows.bk))
+    return Preconditioner(guess)
 
 
-def _with_nodes_if(allowed: bool, choice: Choice) -> Choice:
-    shape = choice.scaling.shape if allowed else Shape(choice.scaling.shape.mixing)
+def _with_nodes_if(allowed: bool, choice: Preconditioner) -> Preconditioner:
+    shape = choice.scaling.shape if allowed else BasisTransform(choice.scaling.shape.mixing)
     return choice._replace(scaling=choice.scaling._replace(shape=shape))
 
 
@@ -320,12 +322,14 @@ def measure_units(rows: Rows, basis: Basis, *, exact_means: bool = False) -> Sca
     )
 
 
-def measure_scaling(rows: Rows, rounding: Array, basis: Basis, *, nodes: bool = True) -> Choice:
+def measure_scaling(
+    rows: Rows, rounding: Array, basis: Basis, *, nodes: bool = True
+) -> Preconditioner:
     """Measure the units, and fit each problem a basis of its own. `nodes` is as for a guess."""
     bk, xp = rows.bk, rows.bk.xp
     scaling, means, (low, high) = _measured(rows, basis)
     if not basis.n_features:
-        return Choice(scaling)
+        return Preconditioner(scaling)
     constant = high - low <= rounding * xp.abs(low) if basis.intercept else (high == 0) & (low == 0)
     n_distinct = xp.where(constant, bk.constant(1.0), xp.inf)
     if basis.crossed:
@@ -335,4 +339,4 @@ def measure_scaling(rows: Rows, rounding: Array, basis: Basis, *, nodes: bool = 
             scaling, _ = _whitened(scaling, means, n_distinct, rounding, basis, bk)
         elif nodes and len(basis.crossed) == 1:
             scaling = newton_scaling(scaling, points, basis, bk)
-    return _with_nodes_if(nodes, Choice(scaling, surplus_powers(n_distinct, basis, bk)))
+    return _with_nodes_if(nodes, Preconditioner(scaling, surplus_powers(n_distinct, basis, bk)))

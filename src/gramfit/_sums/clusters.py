@@ -15,7 +15,7 @@ from gramfit._fusing.launch import fusable
 from gramfit._passes.records import as_index, patch, pick
 from gramfit._passes.rows import Rows, Subsets, Tile, count_rows
 from gramfit._passes.slabs import map_slabs
-from gramfit._passes.tiling import add_records, fold_pairwise, reduce_tiles, tile_grid
+from gramfit._passes.tiling import add_records, reduce_tiles, tile_grid, tree_reduce
 from gramfit._sums.design import design_of, with_weights
 from gramfit._sums.products import sum_times
 from gramfit._sums.scaling import Scaling
@@ -108,7 +108,7 @@ def _sum_over_clusters(
 
     most, step = max(1, int(cells.counts.max())), max(1, bk.tile_elements // (count * width))
     runs = (np.arange(first, min(first + step, most)) for first in range(0, most, step))
-    return fold_pairwise(map(of_run, runs), add_records)
+    return tree_reduce(map(of_run, runs), add_records)
 
 
 def _null_part(matrix: Array, probe: Array, shift: float, bk: Backend) -> Array:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gramfit._basis.fitted import Shape
+from gramfit._basis.fitted import BasisTransform
 from gramfit._basis.polynomials import fill_products, with_crossed
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, Namespace, is_row_major
@@ -52,7 +52,7 @@ def scaled_features(tile: Tile, scaling: Scaling, bk: Backend) -> Array:
     return x if tile.w is None else bk.keep_where(tile.w != 0, x)
 
 
-def mixed_features(features: Array, shape: Shape, basis: Basis, bk: Backend) -> Array:
+def mixed_features(features: Array, shape: BasisTransform, basis: Basis, bk: Backend) -> Array:
     """Return the crossed ones among scaled features, whitened if the basis says so: (c, B, m)."""
     crossed = bk.take(features, basis.crossed_index)
     if shape.mixing is not None:

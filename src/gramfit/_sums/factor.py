@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gramfit._basis.fitted import Shape, in_monomials, nodes_through_origin
+from gramfit._basis.fitted import BasisTransform, in_monomials, nodes_through_origin
 from gramfit._basis.origin import shift_terms
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, Namespace, compiled
@@ -117,9 +117,9 @@ def in_monomial_columns(factor: Factor, *, basis: Basis, bk: Backend) -> Factor:
     """Undo the mixing of the features. The factor stays triangular."""
     xp, kept = bk.xp, slice(int(not basis.intercept), None)
     backwards = unmixing(factor.scaling.shape, basis, bk) - bk.eye(len(basis.crossed))[..., None]
-    columns = in_monomials(Shape(backwards), basis, bk)[kept, kept, :]
+    columns = in_monomials(BasisTransform(backwards), basis, bk)[kept, kept, :]
     return factor._replace(
-        scaling=factor.scaling._replace(shape=Shape()),
+        scaling=factor.scaling._replace(shape=BasisTransform()),
         upper=product(factor.upper, columns, xp),
         sizes=None if factor.sizes is None else apply_transposed(xp.abs(columns), factor.sizes, xp),
     )
@@ -131,12 +131,12 @@ def _through_origin(factor: Factor, *, basis: Basis, bk: Backend) -> Factor:
     xp, scaling, offset = bk.xp, factor.scaling, factor.scaling.offset
     # A feature is its centred self plus a multiple of the constant.
     linear = shift_terms(bk.eye(1 + basis.n_terms)[:, :, None], offset, basis=basis, bk=bk)
-    columns, shape = transposed(linear, xp), Shape()
+    columns, shape = transposed(linear, xp), BasisTransform()
     if basis.crossed:
         centers = bk.take(offset, basis.crossed_index)
-        shape = Shape(nodes=nodes_through_origin(centers, basis, bk))
+        shape = BasisTransform(nodes=nodes_through_origin(centers, basis, bk))
         is_product = bk.from_numpy(np.arange(1 + basis.n_terms) > basis.n_features)[:, None]
-        products = in_monomials(Shape(nodes=shape.nodes - centers), basis, bk)
+        products = in_monomials(BasisTransform(nodes=shape.nodes - centers), basis, bk)
         columns = xp.where(is_product, products, columns)
     whole = factor._replace(
         scaling=scaling._replace(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._basis.fitted import Shape
+from gramfit._basis.fitted import BasisTransform
 from gramfit._basis.polynomials import with_crossed
 from gramfit._basis.terms import Basis, as_slice
 from gramfit._devices import Backend, compiled
@@ -144,7 +144,7 @@ def newton_scaling(scaling: Scaling, points: Leja, basis: Basis, bk: Backend) ->
     return scaling._replace(
         center=with_crossed(scaling.center, xp.zeros_like(scale), basis, bk),
         scale=with_crossed(scaling.units(bk).x, scale, basis, bk),
-        shape=Shape(None, points.nodes[:-1, ...] / scale, stretch),
+        shape=BasisTransform(None, points.nodes[:-1, ...] / scale, stretch),
     )
 
 

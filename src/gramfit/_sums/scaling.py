@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gramfit._basis.fitted import Shape, by_horner, in_monomials
+from gramfit._basis.fitted import BasisTransform, by_horner, in_monomials
 from gramfit._basis.origin import shift_coefficients
 from gramfit._basis.polynomials import per_term, with_constant
 from gramfit._basis.terms import Basis
@@ -29,7 +29,7 @@ class Scaling(NamedTuple):
     scale: Array | None = None
     y_scale: Array | None = None
     w_scale: Array | None = None
-    shape: Shape = Shape()
+    shape: BasisTransform = BasisTransform()
     """How the scaled features become terms."""
 
     @property

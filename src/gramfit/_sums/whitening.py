@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gramfit._basis.fitted import Shape
+from gramfit._basis.fitted import BasisTransform
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
 from gramfit._types import Array
@@ -37,6 +37,6 @@ def mixing_for(
     return whitening - identity, shares
 
 
-def unmixing(shape: Shape, basis: Basis, bk: Backend) -> Array:
+def unmixing(shape: BasisTransform, basis: Basis, bk: Backend) -> Array:
     """Return the matrices (c, c, B) that take mixed features back to the features."""
     return whitener_of(transposed(shape.whitening(len(basis.crossed), bk), bk.xp), bk.xp)
