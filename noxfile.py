@@ -13,7 +13,7 @@ nox.options.reuse_venv = "yes"
 def tests(session: nox.Session) -> None:
     """Run the tests on every CPU backend."""
     session.install("-e", ".[test,backends]")
-    session.run("pytest", "-n", "auto", *session.posargs)
+    session.run("pytest", "-n", "auto", "--every-case", *session.posargs)
 
 
 @nox.session

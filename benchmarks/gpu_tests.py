@@ -11,7 +11,7 @@ from benchmarks.devices import installed
 def gpu_tests_pass(backends, seconds):
     """Run the tests. A file that needs an absent package is skipped, and pytest names it."""
     command = [sys.executable, "-m", "pytest", "-q", "--backends", ",".join(backends)]
-    command += ["-k", "cupy or cuda", "--skip-uninstalled"]
+    command += ["-k", "cupy or cuda", "--skip-uninstalled", "--every-case"]
     if installed("xdist"):
         command += ["-n", str(min(8, os.cpu_count()))]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import importlib.util
 import os
+import zlib
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,9 @@ from support.libraries import LIBRARIES, compiling_everything, load_library
 from gramfit._devices import HOST, backend_named, borrower_of
 from gramfit._sums import centering
 
-_TURNS = 2
+# The backends other than NumPy take turns at the cases, so that the suite stays quick.
+_TURNS = 3
+_IN_FULL = {("stand-in", "test_cuda_kernels.py"), ("cupy", "test_reference.py")}
 
 
 def pytest_addoption(parser):
@@ -105,14 +108,15 @@ def pytest_collection_modifyitems(config, items):
     counts, kept = collections.Counter(), []
     for item in items:
         library = getattr(getattr(item, "callspec", None), "params", {}).get("xp")
-        if getattr(library, "name", "numpy") == "numpy":
+        name = getattr(library, "name", "numpy")
+        number = counts[item.function, name]
+        counts[item.function, name] += 1
+        if name == "numpy" or (name, item.path.name) in _IN_FULL:
             kept.append(item)
-            continue
-        number = counts[item.function, library.name]
-        counts[item.function, library.name] += 1
-        # JAX compiles each case anew, so it takes only the first. The others take turns.
-        takes_turn = number % _TURNS == names.index(library.name) % _TURNS
-        if number == 0 if library.compiles else takes_turn:
+        elif library.compiles:
+            # JAX compiles each case anew, so it takes only the first.
+            kept += [item] * (number == 0)
+        elif (zlib.crc32(item.originalname.encode()) + number + names.index(name)) % _TURNS == 0:
             kept.append(item)
     items[:] = kept
 

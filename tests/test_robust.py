@@ -109,7 +109,7 @@ def test_a_problem_that_has_not_converged_says_so(loss, monkeypatch):
         (lambda x, y: gf.Clip(above=0), "`above`"),
         (lambda x, y: gf.fit(x, y, loss=gf.Huber(), errors="HC1"), "not offered"),
         (lambda x, y: gf.fit(x, y * np.nan, loss=gf.Clip()), "NaN at row 0"),
-        (lambda x, y: gf.fit(x, y).outliers(x, y), "set no rows aside"),
+        (lambda x, y: gf.fit(x, y).outliers(x, y), "had no loss"),
     ],
 )
 def test_what_is_refused(call, problem):

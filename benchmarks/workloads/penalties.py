@@ -74,9 +74,10 @@ def ridge_choice(shape, setting, *, folds, ridges):
     def ours(X, Y):
         return gf.cross_validate(X, Y, [1], ridges, folds, shuffle=False, axis=0).model.coef
 
+    targets = f", {shape.batch:,} targets" if shape.batch else ""
     how = "leave-one-out" if folds == "loo" else f"{folds} folds"
     return Work(
-        f"{how} on {replace(shape, batch=None)}, {Y.shape[1]:,} targets, {len(ridges)} ridges",
+        f"{how} on {replace(shape, batch=None)}{targets}, {len(ridges)} ridges",
         _best_ridges(X, Y[:, some], ridges, folds),
         _ours(setting, ours, X, Y),
         peers,

@@ -32,9 +32,9 @@ from gramfit._solvers.task import Task
 from gramfit._solvers.tolerances import Goal
 from gramfit._solvers.triangular import solve_as_given, solve_by_elimination
 from gramfit._solvers.wide import (
+    few_distinct_rows,
     is_wide,
     may_repeat_few_rows,
-    repeats_few_rows,
     rows_as_factor,
     solve_dual,
     solve_least_norm,
@@ -332,12 +332,11 @@ def solve(task: Task) -> Solution:
         # Neither these solvers nor a constant's sums would show NaN in the features.
         check_finite(task.rows)
     solution = escalate(task, ON_FEW_ROWS if wide else ON_ROWS, to_the_end=not wide)
-    suspects = may_repeat_few_rows(solution, task.basis, task.bk).tolist()
-    if ids := [k for k in suspects if repeats_few_rows(task.select(range(k, k + 1)))]:
-        again = _least_norm(
-            task.select(wide_ids := np.array(ids)), pick(solution, wide_ids, task.bk)
-        )
-        solution = patch(solution, wide_ids, again, task.n_problems, task.bk)
+    for ids in may_repeat_few_rows(solution, task.basis, task.bk)[:, None]:
+        own, so_far = task.select(range(ids[0], ids[0] + 1)), pick(solution, ids, task.bk)
+        if (rows := few_distinct_rows(own)) is not None:
+            again = _least_norm(own._replace(given_rows=rows), so_far)._replace(n_obs=so_far.n_obs)
+            solution = patch(solution, ids, again, task.n_problems, task.bk)
     return mark_unrepresentable(solution._replace(pending=None), task.basis, task.bk)
 
 

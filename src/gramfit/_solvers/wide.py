@@ -12,7 +12,7 @@ from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
 from gramfit._passes.hashing import row_keys
 from gramfit._passes.records import padded
-from gramfit._passes.rows import Tile, count_rows
+from gramfit._passes.rows import Rows, Tile, count_rows
 from gramfit._passes.tiling import tile_grid
 from gramfit._solvers.estimates import inflation
 from gramfit._solvers.noise import TYPICAL, Noise, noise_of
@@ -81,20 +81,27 @@ def may_repeat_few_rows(solution: Solution, basis: Basis, bk: Backend) -> Indice
     return bk.read_nonzero(bk.xp.any(solution.dropped, axis=0) & is_exact)[0]
 
 
-def repeats_few_rows(task: Task) -> bool:
-    """Tell whether one problem has fewer distinct rows than a large model's terms.
+def few_distinct_rows(task: Task) -> Rows | None:
+    """Return one problem's distinct rows, or None unless they are fewer than a large model's terms.
 
     A row that is given twice must count as one of twice the weight, so such a problem is wide.
     """
-    bk, rows, keys = task.bk, task.rows, np.empty(0, np.uint64)
+    bk, rows, distinct, keys, weights = task.bk, task.rows, np.empty(0, np.uint64), [], []
     size = task.basis.size - (0 if task.n_masked is None else bk.to_numpy(task.n_masked)[0])
-    for run in tile_grid(rows, 8 * task.basis.size)[1]:
+    if size <= FEWEST_WIDE_TERMS:
+        return None
+    for run in tile_grid(rows, 8 * rows.x.operand.n_features)[1]:
         tile = rows.read(range(1), run)
-        found = row_keys(tile._replace(w=None), bk.full((1,), 0.0), bk)
-        keys = np.union1d(keys, found if tile.w is None else found[bk.to_numpy(tile.w) != 0])
-        if len(keys) >= size:
-            return False
-    return bool(size > FEWEST_WIDE_TERMS)
+        keys.append(row_keys(tile._replace(w=None), bk.full((1,), 0.0), bk).ravel())
+        weights.append(np.ones(len(run)) if tile.w is None else bk.to_numpy(tile.w).ravel())
+        if len(distinct := np.union1d(distinct, keys[-1][weights[-1] != 0])) >= size:
+            return None
+    if rows.subsets is not None or rows.shuffle is not None or rows.step != 1:
+        return rows
+    in_use = np.flatnonzero(w := np.concatenate(weights))
+    _, firsts, which = np.unique(np.concatenate(keys)[in_use], True, True)
+    tile = rows.only(in_use[firsts]).read(range(1), range(len(firsts)))
+    return Rows.of_tile(tile._replace(w=bk.constant(np.bincount(which, w[in_use])[None])), bk)
 
 
 @compiled
