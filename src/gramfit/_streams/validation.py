@@ -167,7 +167,8 @@ def _fold_by_fold(problem: Problem, grid: Grid, split: Folds) -> Scores:
 
 def score_folds(problem: Problem, grid: Grid, split: Folds) -> Scores:
     """Fit and test on each fold. Call this inside the backend's scope."""
-    is_narrow = not is_wide(problem.rows.n_rows, grid.basis, ridged=True)
+    # Only ridges have a form that spares a wide problem its matrix of terms by terms.
+    is_narrow = not (grid.ridges.any() and is_wide(problem.rows.n_rows, grid.basis, ridged=True))
     if is_narrow and not problem.batch and len(grid.lassos) == 1 and not grid.lassos.any():
         return _in_one_pass(problem, grid, split)
     return _fold_by_fold(problem, grid, split)
