@@ -166,7 +166,7 @@ def _steepest(enters: Array, slope: Array, is_held: Array, bk: Backend) -> Array
     """Let the free variables at most double in number, which keeps a sparse fit's matrix small."""
     xp, size = bk.xp, slope.shape[0]
     steepness = xp.where(enters, xp.abs(slope), 0.0)
-    count = xp.clip(xp.sum(bk.floats(~is_held), axis=0), min=_FEWEST_ENTERING)
+    count = xp.maximum(xp.sum(bk.floats(~is_held), axis=0), bk.full((1,), float(_FEWEST_ENTERING)))
     places = xp.astype(size - count, bk.int_dtype)[None, :]
     return enters & (steepness >= xp.take_along_axis(xp.sort(steepness, axis=0), places, axis=0))
 
