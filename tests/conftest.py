@@ -14,7 +14,7 @@ os.environ.setdefault("SCIPY_ARRAY_API", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
 
 from support import stand_in
-from support.libraries import LIBRARIES, compiling_everything, load_library
+from support.libraries import LIBRARIES, Library, compiling_everything, load_library
 
 from gramfit._devices import HOST, backend_named, borrower_of
 from gramfit._sums import centering
@@ -108,7 +108,7 @@ def pytest_collection_modifyitems(config, items):
     counts, kept = collections.Counter(), []
     for item in items:
         library = getattr(getattr(item, "callspec", None), "params", {}).get("xp")
-        name = getattr(library, "name", "numpy")
+        name = library.name if isinstance(library, Library) else "numpy"
         number = counts[item.function, name]
         counts[item.function, name] += 1
         if name == "numpy" or (name, item.path.name) in _IN_FULL:

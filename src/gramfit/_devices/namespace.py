@@ -31,7 +31,6 @@ class Namespace:
             inv=self._inv,
             qr_r=self._qr_r,
             qr=library.linalg.qr,
-            svd=library.linalg.svd,
             diagonal=library.linalg.diagonal,
         )
 

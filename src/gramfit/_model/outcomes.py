@@ -52,7 +52,7 @@ def printable(text: str) -> str:
 
 def _listed(names: Sequence[str], marked: Array, bk: Backend) -> str:
     """List the names that some problem marks: (names, B)."""
-    found = np.flatnonzero(bk.to_numpy(bk.xp.any(marked, axis=-1)))
+    found = np.flatnonzero(bk.to_numpy(bk.xp.any(marked, axis=-1))).tolist()
     more = f" and {len(found) - _MOST_NAMES:,} more" * (len(found) > _MOST_NAMES)
     return ", ".join(printable(names[k]) for k in found[:_MOST_NAMES]) + more
 

@@ -82,10 +82,12 @@ def spectrum_of(factor: Factor, basis: Basis, bk: Backend) -> Spectrum | None:
         return None
     if lengths.max() > _WIDEST_RANGE_OF_COLUMNS * lengths.min():
         return None
-    right, values, left = xp.linalg.svd(dual.design[..., 0], full_matrices=False)
+    # This matrix has no more columns than the design has terms or rows, so the host decomposes it.
+    right, values, left = np.linalg.svd(bk.to_numpy(dual.design[..., 0]), full_matrices=False)
     is_real = values > 8 * bk.eps * len(lengths) ** 0.5 * values[0]
-    polynomials = dual.coefficients(xp.where(is_real, right / values, 0.0), bk.full((1,), 0.0))
-    squares, projected = bk.to_numpy(xp.where(is_real, values * values, 0.0)), left @ dual.target
+    directions = bk.constant(np.where(is_real, right / values, 0.0))
+    polynomials = dual.coefficients(directions, bk.full((1,), 0.0))
+    squares, projected = np.where(is_real, values * values, 0.0), bk.constant(left) @ dual.target
     if first:
         constant = bk.constant(np.eye(basis.size, 1)) / factor.upper[0, 0, :]
         polynomials, squares = xp.concat([constant, polynomials], axis=1), np.r_[np.inf, squares]
