@@ -202,7 +202,10 @@ def fit(
     if isinstance(errors, Cluster) and dims:
         check_aligned({"y": given_y, "labels": errors.labels}, dims.rows, None)
     kind = score_kind(errors, problem)
-    fitted = fit_problem(problem, options, solver, loss=loss, progress=progress)
+    is_plain = describe_errors(errors) in PLAIN_ERRORS
+    fitted = fit_problem(
+        problem, options, solver, loss=loss, progress=progress, may_absorb=is_plain
+    )
     if loss is not None:
         return model_with_warnings(
             fitted._replace(errors=_errors_under(loss, errors)).with_dims(dims)

@@ -42,13 +42,14 @@ def fit_problem(
     loss: Loss | None = None,
     progress: bool = False,
     needs_r2: bool = True,
+    may_absorb: bool = False,
     within: Basis | None = None,
     numbers: Indices | None = None,
 ) -> Fitted:
     """Fit rows that are at hand.
 
     Chosen terms may lie `within` a larger basis. If these problems are part of a batch, `numbers`
-    are their places in it.
+    are their places in it. With `may_absorb`, fixed effects get a `LevelWhitener`.
     """
     rows, design = problem.rows, options.design(problem.schema, within)
     design = design._replace(may_have_empty_levels=isinstance(loss, Clip) or not rows.shares_design)
@@ -67,6 +68,7 @@ def fit_problem(
     # A gradient and a robust fit need each problem's own matrix.
     may_share = solver is None and loss is None and not rows.bk.tracks_gradient
     direct = solve_sharing if may_share else solve
+    may_absorb = may_absorb and may_share and design.is_plain and ridge is None
     if solver is None or basis.size <= LARGEST_FACTOR:
         one_matrix = rows.shares_design and (may_share or ridge is None or ridge.size == 1)
         check_matrices(basis, min(basis.size, rows.n_rows), 1 if one_matrix else rows.n_problems)
@@ -93,7 +95,7 @@ def fit_problem(
             if loss is not None:
                 solution, extras["clipped_row_hashes"] = solve_robustly(task, loss, solved, numbers)
                 return solution
-            solution = solved(task)
+            solution = solved(task._replace(may_absorb=may_absorb))
             return (
                 solution if rows.w is None else solution._replace(log_weights=sum_log_weights(here))
             )

@@ -105,6 +105,14 @@ class Basis:
         return as_slice(np.array(self.crossed, dtype=np.intp))
 
     @functools.cached_property
+    def of_crossed(self) -> Basis:
+        """The basis of the crossed features alone, with a constant. The terms keep their order."""
+        places = {feature: place for place, feature in enumerate(self.crossed)}
+        flags = tuple(map(places.__getitem__, self.flags))
+        chosen = tuple(tuple(map(places.__getitem__, term)) for term in self.chosen)
+        return Basis(len(places), self.degree, tuple(places.values()), True, True, flags, chosen)
+
+    @functools.cached_property
     def levels(self) -> tuple[Level, ...]:
         """How each degree from two up follows from the one below."""
         if self.chosen:

@@ -16,7 +16,7 @@ from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import Layout
 from gramfit._passes.records import moved, pick, pick_repeating
 from gramfit._solvers.design import empty_features, terms_holding
-from gramfit._solvers.solution import Solution
+from gramfit._solvers.solution import LevelWhitener, Solution
 from gramfit._types import Array, Indices, Selection
 
 
@@ -69,6 +69,14 @@ class Fitted(NamedTuple):
         ):
             return self
         return self.select(range(count))._replace(batch=self.batch)
+
+    def dense(self) -> Fitted:
+        """Return the state with the whitener as one matrix, even if it has fixed effects."""
+        if not isinstance(whitener := self.solution.whitener, LevelWhitener):
+            return self
+        with self.bk.scope():
+            whitener = whitener.spelled_out(self.bk)
+        return self._replace(solution=self.solution._replace(whitener=whitener))
 
     @property
     def terms(self) -> list[str]:

@@ -13,7 +13,7 @@ from gramfit._basis.origin import shift_coefficients
 from gramfit._basis.polynomials import with_constant
 from gramfit._devices import Backend
 from gramfit._model.fitted import Fitted, dropped_terms
-from gramfit._solvers.solution import user_coefficients
+from gramfit._solvers.solution import LevelWhitener, user_coefficients
 from gramfit._status import Method
 from gramfit._sums.scaling import about_user_origin, unscale
 from gramfit._types import Array
@@ -209,12 +209,18 @@ def _errors_and_directions(fitted: Fitted) -> tuple[Array, Array]:
 
 def standard_errors(fitted: Fitted) -> Array:
     """Return the standard errors of the intercept and the coefficients: (1 + terms, B)."""
-    return _errors_and_directions(fitted)[0]
+    bk, solution = fitted.bk, fitted.solution
+    if not isinstance(whitener := solution.whitener, LevelWhitener):
+        return _errors_and_directions(fitted)[0]
+    # An indicator that is not centred has the same coefficient in the user's terms.
+    of_levels = unscale(whitener.diagonal, solution.scaling, fitted.basis, bk)
+    of_others = sizes_in_user_terms(transposed(whitener.rows, bk.xp), fitted)
+    return fitted.reported(bk.xp.hypot(of_levels, of_others)) * scaled_noise(fitted)
 
 
 def covariance(fitted: Fitted) -> Array:
     """Return the covariance (p, p, B) of the intercept, if there is one, and the coefficients."""
-    xp, (errors, rows) = fitted.bk.xp, _errors_and_directions(fitted)
+    xp, (errors, rows) = fitted.bk.xp, _errors_and_directions(fitted.dense())
     rows, kept = fitted.reported(rows), (slice(int(not fitted.basis.intercept), None), ...)
     rows = (rows / nonzero(safe_norm(transposed(rows, xp), xp), xp)[:, None, :])[kept]
     return product(rows, transposed(rows, xp), xp) * errors[kept] * errors[kept][:, None, :]

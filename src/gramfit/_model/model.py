@@ -87,7 +87,7 @@ class Model(Statistics, Predictor):
         >>> model = gf.fit([0, 1, 2, 3], [1, 3, 4, 8])
         >>> model.save("line.npz")
         """
-        write_model(self._fitted, path)
+        write_model(self._fitted.dense(), path)
 
     def __repr__(self) -> str:
         fitted = self._fitted

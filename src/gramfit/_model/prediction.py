@@ -209,7 +209,7 @@ def curves_with_dropped(fitted: Fitted, bk: Backend) -> Curves:
 
 def curves_with_errors(fitted: Fitted, bk: Backend, level: float | None = None) -> Curves:
     """Return what intervals and standard errors need, on `bk`."""
-    fitted = fitted.whole()
+    fitted = fitted.whole().dense()
     solution, own = fitted.solution, fitted.bk
     with own.scope():
         curves = curves_with_dropped(fitted, own)._replace(

@@ -13,6 +13,7 @@ from gramfit._model.fitted import Fitted, dropped_terms
 from gramfit._model.outcomes import count_statuses, printable, why_deficient, why_unestimable
 from gramfit._model.rendering import Report, Section, rendered
 from gramfit._model.wald import needs_hotelling, wald_test
+from gramfit._solvers.solution import LevelWhitener
 from gramfit._status import Method, Status
 
 _MOST_PROBLEMS = 4
@@ -136,9 +137,9 @@ def _cancels_in_print(n: _Numbers) -> bool:
         nodes = np.abs(scaling.shape.nodes).max(axis=0) * units.x[basis.crossed_index]
         where = where + with_crossed(np.zeros_like(where), nodes, basis, HOST)
     sizes = fitted.reported(per_term(where, basis, HOST))[int(not basis.intercept) :]
-    # The first entry of a whitener is one over the root of the total weight.
-    share = np.abs(solution.whitener[0, 0]) if basis.intercept else 1 / np.sqrt(n.n_obs)
-    spread = np.sqrt(solution.tss) * share * units.y
+    log_weights = 0 if solution.log_weights is None else np.nan_to_num(solution.log_weights[0])
+    total_weight = n.n_obs * np.exp(log_weights / n.n_obs)
+    spread = np.sqrt(solution.tss / total_weight) * units.w * units.y
     return bool(
         (
             (_PRINTED * np.nansum(np.abs(n.coef) * sizes, axis=0) > 1e-3 * spread) & (spread > 0)
@@ -224,6 +225,9 @@ def _notes(n: _Numbers) -> list[str]:
     has_rows = n.n_obs > 0
     ridged = np.zeros(1, dtype=bool) if fitted.ridge is None else fitted.ridge > 0
     is_constrained = solution.method == Method.ACTIVE_SET
+    has_no_whitener = not isinstance(solution.whitener, LevelWhitener) and np.isnan(
+        solution.whitener[0, -1]
+    )
     aliased = solution.aliased is not None and (solution.aliased & has_rows & ~ridged).any()
     reasons = {
         "the term is aliased with others, so the data do not determine it": aliased,
@@ -233,7 +237,7 @@ def _notes(n: _Numbers) -> list[str]:
         and (np.isnan(n.freedom) & has_rows).any(),
         "there are no rows": not has_rows.all(),
         "there are more terms than rows, or too many for descent to form a Gram matrix": (
-            np.isnan(solution.whitener[0, -1]) & has_rows & ~ridged & ~is_constrained
+            has_no_whitener & has_rows & ~ridged & ~is_constrained
         ).any(),
     }
     assumption = next(text for kind, text in _ASSUMPTIONS.items() if fitted.errors.startswith(kind))

@@ -8,6 +8,7 @@ from gramfit._devices import HOST
 from gramfit._inputs.terms import ChosenTerms, as_terms, parsed
 from gramfit._model import inference
 from gramfit._model.fitted import Fitted, dropped_terms
+from gramfit._solvers.solution import LevelWhitener
 from gramfit._sums.qr import upper_factor
 from gramfit._types import Array, Indices
 from gramfit.kernels._algebra import (
@@ -132,10 +133,30 @@ def _p_value(statistic: Any, n_tested: Any, freedom: Any, fitted: Fitted) -> Any
     return fdtrc(n_tested, lower, statistic * (lower / freedom))
 
 
+def _test_of_levels(fitted: Fitted, numbers: Indices) -> tuple[Any, Any, Any, Any]:
+    """Test fixed effects b, whose covariance is a diagonal D² plus U'U for a few rows U.
+
+    Wald's b' inverse(D² + U'U) b is the least |t|² + |(b - U't) / D|² over all t.
+    """
+    rows, diagonal = fitted.solution.whitener
+    design = np.vstack([rows[:, numbers, 0].T / diagonal[numbers], np.eye(len(rows))])
+    target = np.pad(fitted.solution.coef[numbers] / diagonal[numbers], ((0, len(rows)), (0, 0)))
+    span = np.linalg.qr(design)[0]
+    least = sum_squares(target - span @ (span.T @ target), HOST.xp)
+    statistic = least / inference.scaled_noise(fitted) ** 2 / len(numbers)
+    count, freedom = np.array([len(numbers)]), inference.reference_freedom(fitted)
+    return statistic, _p_value(statistic, count, freedom, fitted), count, freedom
+
+
 def wald_test(fitted: Fitted, tested: Indices) -> tuple[Any, Any, Any, Any]:
     """Return F, its p-value and its two degrees of freedom, each (B,)."""
+    numbers = fitted.reported(np.arange(1 + fitted.basis.n_terms))[tested]
+    if isinstance(compact := fitted.solution.whitener, LevelWhitener):
+        if compact.diagonal[numbers].all():
+            return _test_of_levels(fitted, numbers)
+        fitted = fitted.dense()
     # The highest terms go first, as their constraints hold the fewest unknowns.
-    tested = tested[np.argsort(-fitted.reported(np.arange(1 + fitted.basis.n_terms))[tested])]
+    tested = tested[np.argsort(-numbers)]
     xp, solution, (root, noise) = HOST.xp, fitted.solution, inference.covariance_root(fitted)
     live = ~np.isnan(inference.standard_errors(fitted)[tested].T)
     n_live, identity = live.sum(axis=-1), np.eye(len(tested))[~live.all(axis=0)]

@@ -15,6 +15,7 @@ from gramfit._fusing.launch import fused
 from gramfit._passes.records import patch, pick
 from gramfit._passes.rows import Rows
 from gramfit._passes.tiling import over_uploads
+from gramfit._solvers.fixed_effects import solve_fixed_effects
 from gramfit._solvers.noise import rounding_floor
 from gramfit._solvers.normal import solve_normal
 from gramfit._solvers.refinement import extend, recount, refine
@@ -111,6 +112,8 @@ def _normal(task: Task, choice: Preconditioner, *, guessed: bool) -> Solution:
     rows, basis, bk = task.rows, task.basis, task.bk
     # This comes first, as it may wait for the device, which would be busy with the moments.
     error = summation_error(rows, choice.scaling, basis)
+    if guessed and task.may_absorb and (absorbed := solve_fixed_effects(task, choice, error)):
+        return mark_empty(absorbed, bk)
     moments = sum_moments(rows, choice.scaling, basis, pooled=guessed and pools_targets(rows))
     solution = solve_normal(
         moments,

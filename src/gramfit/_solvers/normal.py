@@ -91,7 +91,7 @@ def _penalty(scaling: Scaling, ridge: Array, basis: Basis, bk: Backend) -> Array
     )
 
 
-class _Solved(NamedTuple):
+class SolvedSystem(NamedTuple):
     """What the tests need of a solved system. Each is (p, B), and the sums of squares (B,)."""
 
     coef: Array
@@ -109,8 +109,8 @@ class _Solved(NamedTuple):
 
 @fusable
 @hosted
-def _next_stage(
-    solved: _Solved,
+def next_stage(
+    solved: SolvedSystem,
     choice: Preconditioner,
     ridge: Array | None,
     rounding: Array,
@@ -193,9 +193,9 @@ def solve_normal(
     own = diagonal(gram, xp)
     squares = own if system is gram else diagonal(system, xp)
     inflated = inflation(whitener, squares, xp)
-    solved = _Solved(coef, inflated, own, squares, gram[0, ...], yy, tss, rss)
+    solved = SolvedSystem(coef, inflated, own, squares, gram[0, ...], yy, tss, rss)
     given = solved, Preconditioner(scaling, dropped), ridge, rounding, summation
-    pending = _next_stage(*given, guessed=guessed, basis=basis, goal=goal, bk=bk)
+    pending = next_stage(*given, guessed=guessed, basis=basis, goal=goal, bk=bk)
     rank, method = bk.full((1,), basis.size, bk.int_dtype), code(Method.NORMAL, bk)
     solution = Solution(
         scaling, coef, whitener, rss, tss, moments.n_obs, rank, all_ok(bk), method, pending

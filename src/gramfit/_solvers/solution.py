@@ -56,6 +56,21 @@ class Stage(enum.IntEnum):
     """The same problem, if its rows may be dependent."""
 
 
+class LevelWhitener(NamedTuple):
+    """The whitener of a design with fixed effects, in which each level's row has one entry."""
+
+    rows: Array
+    """(k, p, 1): a row for each of the other terms."""
+    diagonal: Array
+    """(p, 1): the entry of each level's row, and 0 for the other terms."""
+
+    def spelled_out(self, bk: Backend) -> Array:
+        """Return the whole matrix (p, p, 1)."""
+        whole = bk.eye(self.diagonal.shape[0])[..., None] * self.diagonal
+        others = np.flatnonzero(bk.to_numpy(self.diagonal[:, 0]) == 0)
+        return bk.put_along(whole, others, self.rows, 0)
+
+
 class Solution(NamedTuple):
     """The fits of B problems with p coefficients each, in their scaled units."""
 
@@ -63,7 +78,10 @@ class Solution(NamedTuple):
     coef: Array
     """(p, B)"""
     whitener: Array
-    """(r, p, B): W such that W'W is the covariance of `coef` for unit noise."""
+    """(r, p, B): W such that W'W is the covariance of `coef` for unit noise.
+
+    It is a `LevelWhitener` only if the task has `may_absorb` set.
+    """
     rss: Array
     tss: Array
     """The sum of squares of y, about its mean if there is an intercept."""
@@ -243,6 +261,10 @@ def mark_unrepresentable(
 
 def solve_with(whitener: Array, gradient: Array, xp: Namespace) -> tuple[Array, Array]:
     """Return W'W g (p, B) and |W g|^2 (B,)."""
+    if isinstance(whitener, LevelWhitener):
+        step, explained = solve_with(whitener.rows, gradient, xp)
+        by_level = whitener.diagonal * gradient
+        return step + whitener.diagonal * by_level, explained + sum_squares(by_level, xp)
     step, explained = solve_whitened(batch_first(whitener, xp), gradient.T, xp)
     return step.T, explained
 

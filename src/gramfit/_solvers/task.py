@@ -36,6 +36,8 @@ class Task(NamedTuple):
     """(B,): how many columns are 0 because they are no terms of a problem's own model."""
     lasso: Array | None = None
     """(1 or B,)"""
+    may_absorb: bool = False
+    """Whether the caller can read a `LevelWhitener`."""
 
     @classmethod
     def on_rows(cls, rows: Rows, basis: Basis, ridge: Array | None, rounding: Array) -> Task:

@@ -175,9 +175,8 @@ def with_accurate_inverse(
     most = (task.goal.inverse / (_SURELY_REAL * max(span.error, bk.eps))) ** 2
     if bk.to_numpy(bk.xp.sum(scaled * scaled)) <= most:
         return whitener
-    # The first polynomial stays as it is, since reports take the total weight from it.
-    gains, vectors = _eigenvectors(scaled[1:, :] @ scaled[1:, :].T, bk)
-    whitener = bk.xp.concat([whitener[:1, :], bk.xp.flip(vectors, axis=0) @ whitener[1:, :]])
+    gains, vectors = _eigenvectors(scaled @ scaled.T, bk)
+    whitener = bk.xp.flip(vectors, axis=0) @ whitener
     kept = Span(whitener, (whitener @ span.coordinates.T) @ span.coordinates)
     found = _remeasured(task, scaling, kept, int(np.count_nonzero(gains > most)), 0.0)
     return found.whitener if found and found.whitener.shape == whitener.shape else None

@@ -86,6 +86,17 @@ class Absorbed:
         )
         return scaling._replace(center=center, scale=scale)
 
+    def with_plain_indicators(self, scaling: Scaling) -> Scaling:
+        """Return the scaling with the indicators left as 0 and 1."""
+        is_own = np.isin(np.arange(self._basis.n_features), self._category.features)[:, None]
+        return scaling._replace(
+            center=self.bk.xp.where(self.bk.from_numpy(is_own), 0.0, scaling.center)
+        )
+
+    def in_order(self, of_others: Array, of_levels: Array) -> Array:
+        """Join values for the other terms and for the indicators, in the order of the basis."""
+        return self.bk.take(self.bk.xp.concat([of_others, of_levels]), self._order)
+
     def _indicators(self, scaling: Scaling) -> tuple[Array, Array]:
         """Return each scaled indicator's value on its own rows, and on the others: (levels, B)."""
         own = (slice(self._own.start - 1, self._own.stop - 1), ...)
@@ -117,16 +128,18 @@ class Absorbed:
         inside, outside = (
             xp.moveaxis(a[..., 1:], -1, 0) for a in (sums[0, ...], _of_the_others(sums[0, ...], xp))
         )
-        return self.bk.take(
-            xp.concat([xp.sum(sums, axis=-1), on * inside + off * outside]), self._order
+        return self.in_order(xp.sum(sums, axis=-1), on * inside + off * outside)
+
+    def moments_by_level(self, scaling: Scaling, sum_moments: Callable[..., Any]) -> Any:
+        """Return the other terms' moments in each level: (..., B, 1 + levels)."""
+        return self._by_level(
+            lambda rows, _, own: sum_moments(rows, own, self.basis), self.scaling_of(scaling)
         )
 
     def moments(self, scaling: Scaling, sum_moments: Callable[..., Any]) -> tuple[Array, ...]:
         """Return the Gram matrix, the terms times y, y times y, and the count of rows."""
         bk, xp, (on, off) = self.bk, self.bk.xp, self._indicators(scaling)
-        gram, cross, yy, n_obs = self._by_level(
-            lambda rows, _, s: sum_moments(rows, s, self.basis), self.scaling_of(scaling)
-        )
+        gram, cross, yy, n_obs = self.moments_by_level(scaling, sum_moments)
         if self._rows.shares_design and off.shape[-1] == 1:
             gram, n_obs = gram[..., :1, :], n_obs[:1, :]
         rest = self._for_all_terms(gram, scaling)
@@ -143,7 +156,7 @@ class Absorbed:
         first = int(not self._basis.intercept)
         beside = transposed(rest[self._own.start - first : self._own.stop - first, ...], xp)
         whole = bk.take(
-            xp.concat([rest, bk.take(xp.concat([beside, own]), self._order)], axis=1),
+            xp.concat([rest, self.in_order(beside, own)], axis=1),
             self._order,
             1,
         )

@@ -11,12 +11,12 @@ import numpy as np
 from gramfit._basis.fitted import BasisTransform, by_horner, in_monomials
 from gramfit._basis.origin import shift_coefficients
 from gramfit._basis.polynomials import per_term, with_constant
-from gramfit._basis.terms import Basis
+from gramfit._basis.terms import Basis, as_slice
 from gramfit._devices import Backend, Namespace
 from gramfit._passes.records import copied
 from gramfit._sums.powers_of_two import power_of_two, power_of_two_above
 from gramfit._types import Array
-from gramfit.kernels._algebra import apply, product
+from gramfit.kernels._algebra import apply, product, stack_rows
 
 
 class Scaling(NamedTuple):
@@ -80,6 +80,20 @@ def scale_for(spread: Array, center: Array, bk: Backend) -> Array:
     return power_of_two_above(bk.xp.where(spread > 0, spread, size), bk)
 
 
+def _in_monomial_terms(coef: Array, shape: BasisTransform, basis: Basis, bk: Backend) -> Array:
+    """Convert polynomials (1 + terms, [k,] B) in a fitted basis."""
+    # Features that enter once stay as they are, and there may be thousands of them.
+    once = 1 + basis.uncrossed
+    others = np.delete(np.arange(1 + basis.n_terms), once)
+    conversion = in_monomials(shape, basis.of_crossed, bk)
+    multiply = apply if coef.ndim == 2 else product
+    converted = multiply(conversion, bk.take(coef, as_slice(others)), bk.xp)
+    if not len(once):
+        return converted
+    joined = stack_rows([converted, bk.take(coef, once)], bk.xp)
+    return bk.take(joined, np.argsort(np.r_[others, once]))
+
+
 def about_user_origin(coef: Array, scaling: Scaling, basis: Basis, bk: Backend) -> Array:
     """Express polynomials by monomials of x / scale: (p, [k,] B) -> (1 + terms, [k,] B)."""
     coef = with_constant(coef, basis, bk)
@@ -89,8 +103,7 @@ def about_user_origin(coef: Array, scaling: Scaling, basis: Basis, bk: Backend) 
         if bk.on_host and bk.mutable and not bk.xp.any(scaling.center != 0):
             return coef
     elif not scaling.shape.is_plain:
-        conversion = in_monomials(scaling.shape, basis, bk)
-        coef = (apply if coef.ndim == 2 else product)(conversion, coef, bk.xp)
+        coef = _in_monomial_terms(coef, scaling.shape, basis, bk)
     if not (basis.intercept and basis.n_features):
         return coef
     return shift_coefficients(coef, -scaling.offset, basis=basis, bk=bk)
