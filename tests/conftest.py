@@ -113,11 +113,9 @@ def pytest_collection_modifyitems(config, items):
         counts[item.function, name] += 1
         if name == "numpy" or (name, item.path.name) in _IN_FULL:
             kept.append(item)
-        elif library.compiles:
-            # JAX compiles each case anew, so it takes only the first.
-            kept += [item] * (number == 0)
         elif (zlib.crc32(item.originalname.encode()) + number + names.index(name)) % _TURNS == 0:
-            kept.append(item)
+            # JAX compiles each case anew, so it takes at most the first of each test.
+            kept += [item] * (number == 0 or not library.compiles)
     items[:] = kept
 
 

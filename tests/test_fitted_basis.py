@@ -2,6 +2,8 @@
 
 import warnings
 
+import decimal
+
 import numpy as np
 import pytest
 from support.harsh import Problem, judge
@@ -22,14 +24,17 @@ def noisy(x):
 
 def projected(x, y, degree, w=None):
     """Return fitted values by orthogonal polynomials, made in 120 digits by their recurrence."""
-    x, y, w = exactly(x, y, np.ones(len(x)) if w is None else w)
-    x, earlier, fitted = x - x[1], [], 0
-    for _ in range(degree + 1):
-        q = x * earlier[-1][0] if earlier else x * 0 + 1
-        for p, square in earlier:
-            q = q - p * (w @ (p * q) / square)
-        earlier.append((q, w @ (q * q)))
-        fitted = fitted + q * (w @ (q * y) / earlier[-1][1])
+    # At this precision, decimal is ten times as fast as mpmath.
+    given = x, y, np.ones(len(x)) if w is None else w
+    x, y, w = (np.array([decimal.Decimal(float(value)) for value in a]) for a in given)
+    with decimal.localcontext(prec=120):
+        x, earlier, fitted = x - x[1], [], 0
+        for _ in range(degree + 1):
+            q = x * earlier[-1][0] if earlier else x * 0 + 1
+            for p, square in earlier:
+                q = q - p * (w @ (p * q) / square)
+            earlier.append((q, w @ (q * q)))
+            fitted = fitted + q * (w @ (q * y) / earlier[-1][1])
     return fitted.astype(float)
 
 
