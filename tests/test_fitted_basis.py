@@ -1,8 +1,7 @@
 """Data on which monomials about the mean lose their digits."""
 
-import warnings
-
 import decimal
+import warnings
 
 import numpy as np
 import pytest

@@ -58,6 +58,21 @@ def all_products(*shape: int, symmetric: bool = False) -> ProductPlan:
     return ProductPlan(((np.arange(n_left), np.arange(n_right)),), layout)
 
 
+@functools.lru_cache(maxsize=64)
+def projection_plan(basis: Basis) -> ProductPlan:
+    """Plan the sums of each term times a column r, without the terms of the highest degree.
+
+    A term is a lower term times a crossed feature. So the left columns are the terms below the
+    highest degree. The right ones are r, and then r times each crossed feature.
+    """
+    first, width = int(not basis.intercept), 1 + len(basis.crossed)
+    layout, below = [width * np.arange(1 + basis.n_features - first)], 1 - first
+    for start, sources, places in basis.levels:
+        layout.append(width * (below + sources) + 1 + places)
+        below = start - first
+    return ProductPlan(((np.arange(below), np.arange(width)),), np.concatenate(layout))
+
+
 def _count_blocks(n_left: int, n_right: int) -> int:
     return min(-(-n_left // a) * -(-n_right // b) for a, b in (_BLOCK, _BLOCK[::-1]))
 

@@ -95,6 +95,16 @@ class HornerDesign(NamedTuple):
         return self.linear.times(xp.stack(values[: self.linear.columns.shape[0]]), xp)
 
 
+def horner_design(
+    tile: Tile, design: TileDesign, scaling: Scaling, basis: Basis, bk: Backend
+) -> HornerDesign:
+    """Return the nested form of a tile's design."""
+    mixed = mixed_features(scaled_features(tile, scaling, bk), scaling.shape, basis, bk)
+    factors = [scaling.shape.factor(k + 1, mixed) for k in range(len(basis.levels))]
+    linear = design.columns[: basis.intercept + basis.n_features, ...]
+    return HornerDesign(TileDesign(linear, design.y), factors, basis)
+
+
 def terms_held(basis: Basis, n_problems: int) -> int:
     """Return how many values `design_to_multiply` holds for each row."""
     nesting = _nesting(basis) if n_problems == 1 else None
@@ -106,12 +116,7 @@ def design_to_multiply(
 ) -> TileDesign | NestedDesign | HornerDesign:
     """Return a tile's design, in the cheapest form that can multiply `coef`."""
     if bk.tracer and basis.levels:
-        mixed = mixed_features(scaled_features(tile, scaling, bk), scaling.shape, basis, bk)
-        factors = [scaling.shape.factor(k + 1, mixed) for k in range(len(basis.levels))]
-        columns, y = design_of(tile, scaling, basis, bk)
-        return HornerDesign(
-            TileDesign(columns[: basis.intercept + basis.n_features, ...], y), factors, basis
-        )
+        return horner_design(tile, design_of(tile, scaling, basis, bk), scaling, basis, bk)
     counts = [array.shape[-2] for array in tile if array is not None]
     nesting = _nesting(basis) if max(coef.shape[-1], *counts) == 1 else None
     if nesting is None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from gramfit._basis.gram_plan import projection_plan
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
 from gramfit._fusing.launch import fusable
@@ -12,9 +13,9 @@ from gramfit._passes.rows import Rows, Tile
 from gramfit._passes.tiling import add_records, over_uploads, reduce_tiles, tile_grid
 from gramfit._sums.absorbed import Absorbed
 from gramfit._sums.design import design_of, with_weights
-from gramfit._sums.nested import design_to_multiply, terms_held
+from gramfit._sums.nested import HornerDesign, design_to_multiply, horner_design, terms_held
 from gramfit._sums.powers_of_two import split_high
-from gramfit._sums.products import sum_times
+from gramfit._sums.products import sum_products, sum_times
 from gramfit._sums.scaling import Scaling
 from gramfit._types import Array
 from gramfit.kernels._algebra import dot_over_rows, sum_over_terms
@@ -36,8 +37,17 @@ def _tile_residuals(
     tile: Tile, scaling: Scaling, coef: Array, y_share: Array, *, basis: Basis, bk: Backend
 ) -> Residuals:
     xp, design = bk.xp, design_of(tile, scaling, basis, bk)
-    residual = design.y * y_share[:, None] - design.times(coef, xp)
-    return Residuals(sum_times(design.columns, residual, bk), xp.vecdot(residual, residual))
+    # A kernel computes only what is used, so it never makes the terms of the highest degree.
+    is_nested = bk.tracer and basis.levels and scaling.shape.nodes is None
+    polynomial = horner_design(tile, design, scaling, basis, bk) if is_nested else design
+    residual = design.y * y_share[:, None] - polynomial.times(coef, xp)
+    if isinstance(polynomial, HornerDesign):
+        lower = design.columns[: -len(basis.levels[-1].places), ...]
+        multiples = xp.concat([residual[None, ...], polynomial.factors[0] * residual])
+        projected = sum_products(lower, multiples, bk, projection_plan(basis))
+    else:
+        projected = sum_times(design.columns, residual, bk)
+    return Residuals(projected, xp.vecdot(residual, residual))
 
 
 @compiled
