@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.linear_model import LassoCV, Ridge, RidgeCV
 from sklearn.model_selection import KFold
+from support.libraries import compiling_everything
 from support.oracle import assert_close, terms
 
 import gramfit as gf
@@ -128,6 +129,12 @@ def test_each_problem_chooses_what_it_would_alone(name, folds):
         assert_allclose(found.loc[expected.index], expected, rtol=1e-6, atol=1e-12)
         assert (found.drop(expected.index).coef == 0).all()
         assert found.drop(expected.index).stderr.isna().all()
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+def test_a_compiled_batch_with_levels_chooses_what_each_target_would_alone():
+    with compiling_everything():
+        test_each_problem_chooses_what_it_would_alone("levels", 3)
 
 
 def test_degrees_from_0_up_in_one_model(tmp_path):

@@ -65,6 +65,10 @@ class _BlasLimit:
             counts = self._saved or [library.num_threads for library in _libraries()]
         return min(counts) if counts else os.cpu_count() or 1
 
+    def is_held(self) -> bool:
+        """Tell whether some call is holding the limit."""
+        return bool(self._holders)
+
     @contextmanager
     def held(self) -> Iterator[None]:
         call, here = object(), threading.get_ident()
@@ -85,4 +89,4 @@ class _BlasLimit:
 
 
 _limit = _BlasLimit()
-one_blas_thread, allowed_threads = _limit.held, _limit.allowance
+one_blas_thread, allowed_threads, blas_is_held = _limit.held, _limit.allowance, _limit.is_held

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gramfit._devices import threads
+from gramfit._devices.blas_threads import blas_is_held
 from gramfit._devices.namespace import Namespace
 from gramfit._types import Array
 
@@ -21,6 +22,8 @@ _SHORTEST_BLAS_DOT = 8
 _MOST_BLOCKED_COLUMNS = 256
 _BLOCK_VALUES = 2**20
 _MOST_COLUMNS_BY_BATCH = 16
+# A product of this many multiply-adds takes a millisecond, which pays for starting threads.
+_WORTH_THREADS, _SHORTEST_SHARE = 2**24, 128
 
 
 def _joined(parts: tuple[Array, ...]) -> Array:
@@ -28,6 +31,21 @@ def _joined(parts: tuple[Array, ...]) -> Array:
     order: Any = "F" if parts[0].shape[-1] <= _MOST_COLUMNS_BY_BATCH else "C"
     shape = (sum(map(len, parts)), *parts[0].shape[1:])
     return np.concatenate(parts, out=np.empty(shape, parts[0].dtype, order))
+
+
+def _product_in_threads(a: Array, b: Array) -> Array:
+    """Share a large matrix product among our threads, while BLAS is held to one."""
+    shape = a.shape[0], b.shape[1]
+    count = min(threads.thread_count(), max(shape) // _SHORTEST_SHARE)
+    # BLAS computes only half of a matrix times its own transpose, if it is given the whole.
+    if count < 2 or np.may_share_memory(a, b):
+        return a @ b
+    out, axis = np.empty(shape, np.result_type(a, b)), int(shape[1] > shape[0])
+    lefts = [a] * count if axis else np.array_split(a, count)
+    rights = np.array_split(b, count, axis=1) if axis else [b] * count
+    shares = list(zip(lefts, rights, np.array_split(out, count, axis), strict=True))
+    threads.map_in_threads(lambda share: np.matmul(*share), shares, count)
+    return out
 
 
 class NumpyNamespace(Namespace):
@@ -119,6 +137,8 @@ class NumpyNamespace(Namespace):
             return self._stacked_product(a, b)
         if a.shape[1] == 1:
             return a * b
+        if a.size * b.shape[1] >= _WORTH_THREADS and blas_is_held():
+            return _product_in_threads(a, b)
         if a.shape[0] * b.shape[1] > _OUTPUTS_THAT_FREE_THE_GIL or not (
             a.flags.forc and b.flags.forc
         ):

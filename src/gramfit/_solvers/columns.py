@@ -215,7 +215,7 @@ def _in_user_units(coef: Array, origin: Array, unit: Array, design: Design, bk: 
         coef = stack_rows([bk.full((1, 1), 0.0), coef], bk.xp)
         coef = shift_coefficients(coef, -origin / unit, basis=design.basis, bk=bk)
         coef = (coef / per_term(unit, design.basis, bk))[1:, :]
-    return on_bounds(coef, bk.constant(design.bounds[:, 1:, None]), bk)
+    return on_bounds(coef, design.bounds[:, 1:], bk)
 
 
 def _unless_unbounded_is_better(

@@ -1,5 +1,7 @@
 """The lasso and bounds on a factor whose columns are the coefficients that they apply to."""
 
+from typing import Any
+
 import numpy as np
 
 from gramfit._devices import Backend
@@ -134,8 +136,12 @@ def _solved(task: Task, total_weight: Array, bounds: Array) -> Solution:
     return mark_empty(solution, bk)
 
 
-def on_bounds(coef: Array, bounds: Array, bk: Backend) -> Array:
-    """Undo the rounding that a change of units leaves in coefficients that lie at a bound."""
-    for end in (bounds[0, ...], bounds[1, ...]):
+def on_bounds(coef: Array, bounds: Any, bk: Backend) -> Array:
+    """Undo the rounding that a change of units leaves in coefficients that lie at a bound.
+
+    `bounds` (2, terms) are on the host. A bound of 0 or infinity is the same in any unit.
+    """
+    for side in (side for side in bounds if side[np.isfinite(side)].any()):
+        end = bk.constant(side[:, None])
         coef = bk.xp.where(bk.xp.abs(coef - end) < 16 * bk.eps * bk.xp.abs(end), end, coef)
     return coef

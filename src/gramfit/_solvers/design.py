@@ -60,7 +60,8 @@ def empty_levels(
 
     `counts` are the sums of the indicators.
     """
-    parts = []
+    # Targets on one design may share either of these.
+    parts, counts = [], counts + 0 * n_obs
     for category in categories:
         own = counts[category.features.start : category.features.stop]
         parts.append(np.vstack([n_obs - own.sum(axis=0)] * category.has_baseline + [own]))

@@ -87,7 +87,10 @@ def spectrum_of(factor: Factor, basis: Basis, bk: Backend) -> Spectrum | None:
     is_real = values > 8 * bk.eps * len(lengths) ** 0.5 * values[0]
     directions = bk.constant(np.where(is_real, right / values, 0.0))
     polynomials = dual.coefficients(directions, bk.full((1,), 0.0))
-    squares, projected = np.where(is_real, values * values, 0.0), bk.constant(left) @ dual.target
+    squares, projected = (
+        np.where(is_real, values * values, 0.0),
+        xp.matmul(bk.constant(left), dual.target),
+    )
     if first:
         constant = bk.constant(np.eye(basis.size, 1)) / factor.upper[0, 0, :]
         polynomials, squares = xp.concat([constant, polynomials], axis=1), np.r_[np.inf, squares]
@@ -100,7 +103,7 @@ def _by_spectrum(spectrum: Spectrum, ridge: Any, basis: Basis, bk: Backend) -> S
     kept, lost = (bk.take(bk.constant(shares), places, -1) for shares in spectrum.kept(values))
     solution = Solution(
         factor.scaling,
-        spectrum.polynomials @ (kept * spectrum.projected),
+        xp.matmul(spectrum.polynomials, kept * spectrum.projected),
         None,
         factor.rss + sum_squares(lost * spectrum.projected, xp),
         factor.total(basis, xp),

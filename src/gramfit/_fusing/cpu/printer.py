@@ -6,6 +6,9 @@ the workspace, each with a number for every problem of the block.
 
 A loop over rows takes its vectors along the rows of one problem. It takes them across problems
 instead if those are neighbours in memory, as the pixels of a time-first cube are.
+
+Targets on one design share much of the work, such as the Gram matrix and its factorization. An item
+does that work first, for one vector of problems. The other problems read it from the same slots.
 """
 
 import itertools
@@ -92,6 +95,8 @@ class Printer:
         self._slot_size = schedule.block + schedule.problem_width * (schedule.block > 8)
         self._field_slots = {f: self._reserve(math.prod(f.lead)) for f in program.fields}
         self._slots: dict[Node, int] = {}
+        self._varies: bool | None = None
+        """Whether the code being printed is that of each problem or of all. None is both."""
         rows = _TILE_VALUES // max(1, len(program.columns)) // 8 * 8
         self._tile_rows = min(max(rows, _FEWEST_TILE_ROWS), _MOST_TILE_ROWS)
         self._column_stride = self._tile_rows + 8 * (self._tile_rows % 16 == 0)
@@ -112,6 +117,16 @@ class Printer:
         if node.op == "field":
             return self._field_slots[node.args[0]] + int(node.args[1]) * self._slot_size
         return self._slots.get(node)
+
+    def _place_of(self, node: Node, j: Integer) -> str | None:
+        """Point to a node's slot at problem `j` of the block, if it has a slot."""
+        if (slot := self._slot_of(node)) is None:
+            return None
+        return self._workspace((0 if self._varies and not node.varies else j, 1), (slot, 1))
+
+    def _due(self, nodes: Iterable[Node]) -> list[Node]:
+        """Keep the nodes that belong to the code being printed."""
+        return [node for node in nodes if self._varies in (None, node.varies)]
 
     def _give_slots(self, nodes: list[Node]) -> int:
         first = self._reserve(len(nodes))
@@ -135,11 +150,22 @@ class Printer:
             with code.loop(own_lane, code.integer("add", own_lane, get("n_steps"))) as step:
                 self._lane = step.index
                 self._copy_fields(self._lane, changing=True)
-                for loop in range(len(program.loops)):
-                    self._before_loop(loop)
-                    across = self._schedule.across_problems
-                    (self._loop_across_problems if across else self._loop_along_rows)(loop)
+                kinds = {node.varies for node in program.nodes if node.op == "load"}
+                if len(kinds) == 2 and not (self._tables or program.state):
+                    self._varies = False
+                    self._count = code.integer("smin", count, self._across.width)
+                    self._loops()
+                    self._before_loop(len(program.loops))
+                    self._varies, self._count = True, count
+                self._loops()
                 self._finish()
+
+    def _loops(self) -> None:
+        for loop in range(len(self._program.loops)):
+            self._before_loop(loop)
+            if self._varies is not False or self._sums(loop):
+                across = self._schedule.across_problems
+                (self._loop_across_problems if across else self._loop_along_rows)(loop)
 
     def _copy(
         self, name: str, dtype: Any, first: int, size: int, count: Integer, move: Any
@@ -184,12 +210,13 @@ class Printer:
         with self._code.loop(0, self._count, vectors.width) as j:
             here = self._workspace((j.index, 1))
 
-            def place(slot: int | None) -> str:
-                return self._code.offset("double", here, (slot or 0, 1))
+            def place(slot: int) -> str:
+                return self._code.offset("double", here, (slot, 1))
 
-            values = _Values(
-                vectors, lambda n: None if n in own else vectors.load(place(self._slot_of(n)))
-            )
+            def fetch(node: Node) -> str | None:
+                return None if node in own else vectors.load(self._place_of(node, j.index) or "")
+
+            values = _Values(vectors, fetch)
             for value, slot in kept:
                 if value in own:
                     wanted.setdefault(value, []).append(slot)
@@ -202,7 +229,7 @@ class Printer:
                 self._code.end_block_if_long()
 
     def _before_loop(self, loop: int) -> None:
-        program, nodes = self._program, self._program.before(loop)
+        program, nodes = self._program, self._due(self._program.before(loop))
         later = {node for user in {*program.nodes} - {*nodes} for node in user.inputs}
         later |= {*program.columns, *(value for out in program.outputs for value in out.values)}  # type: ignore[arg-type]
         self._give_slots(kept := [node for node in nodes if node in later])
@@ -219,7 +246,7 @@ class Printer:
             for output, first in outputs.items()
             for k, value in enumerate(output.values)
         ]
-        self._straight_line(program.before(len(program.loops)), kept)
+        self._straight_line(self._due(program.before(len(program.loops))), kept)
         for output, first in outputs.items():
 
             def move(vectors: Vectors, slot: str, place: str, out: Any = output) -> None:
@@ -261,7 +288,7 @@ class Printer:
         `j` is the first problem's place in the block. `column` points into the tile's first column.
         """
         program, code, across = self._program, self._code, self._schedule.across_problems
-        vectors, slots = self._across if across else self._along, self._workspace((j, 1))
+        vectors = self._across if across else self._along
         arrays: dict[Source, RowArray] = {}
         in_tile: dict[Node, str] = {}
 
@@ -273,11 +300,8 @@ class Printer:
                     axes = "row", "column"
                     arrays[source] = RowArray(source, axes, elements, vectors, self.parameters)
                 return arrays[source].load(node.args[1])
-            if (slot := self._slot_of(node)) is None:
-                return None
-            return (vectors.load if across else vectors.broadcast)(
-                code.offset("double", slots, (slot, 1))
-            )
+            place = self._place_of(node, j)
+            return place and (vectors.load if across else vectors.broadcast)(place)
 
         values = _Values(vectors, fetch)
         numbers = {value: k for k, value in enumerate(program.columns) if isinstance(value, Node)}
@@ -298,7 +322,7 @@ class Printer:
             return place
 
         totals = list(totals)
-        for node in program.inside(loop):
+        for node in self._due(program.inside(loop)):
             if node.op != "load":
                 values(node)
             finish(node)
@@ -312,14 +336,14 @@ class Printer:
             if value not in in_tile:
                 to_tile(value, number)
         for output in program.outputs:
-            if output.loop == loop:
+            if output.loop == loop and self._varies is not False:
                 target = Source(output.name, output.symbols.dtype, len(output.values), True, False)
                 array = RowArray(target, ("along", "entry"), elements, vectors, self.parameters)
                 array.store(lambda k, own=output.values: values.number(own[k]))
         return totals
 
     def _sums(self, loop: int) -> list[Node]:
-        return sorted(self._program.sums(loop), key=lambda total: total.args[0])
+        return sorted(self._due(self._program.sums(loop)), key=lambda total: total.args[0])
 
     def _loop_across_problems(self, loop: int) -> None:
         code, vectors, sums = self._code, self._across, self._sums(loop)
