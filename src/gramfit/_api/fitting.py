@@ -49,7 +49,7 @@ def fit_problem(
     """Fit rows that are at hand.
 
     Chosen terms may lie `within` a larger basis. If these problems are part of a batch, `numbers`
-    are their places in it. With `may_absorb`, fixed effects get a `LevelWhitener`.
+    are their places in it. With `may_absorb`, fixed effects get a `LevelInverse`.
     """
     rows, design = problem.rows, options.design(problem.schema, within)
     design = design._replace(may_have_empty_levels=isinstance(loss, Clip) or not rows.shares_design)
@@ -173,7 +173,7 @@ def as_fitted(
         data.groups,
         data.targets,
         response=data.response,
-        places=options.places(data.schema, basis),
+        term_indices=options.places(data.schema, basis),
         naming=data.naming,
         lasso=lasso,
     )

@@ -61,7 +61,7 @@ def polynomial_features(X: Data, degree: int, bias: bool = False) -> Array:
 
 def _expanded(features: Features, degree: int, bias: bool) -> tuple[Array, Basis]:
     options = ModelOptions.checked(degree, check_flag("bias", bias), 0.0, "raise", ())
-    values, basis = features.values, options.basis(features.schema._replace(flags=()))
+    values, basis = features.values, options.basis(features.schema._replace(booleans=()))
     shape = (*values.shape[:-1], basis.size)
     check_result(basis, 8 * math.prod(shape), f"the matrix for {math.prod(shape[:-1]):,} rows")
 

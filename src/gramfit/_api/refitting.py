@@ -45,8 +45,8 @@ def _in_larger_basis(solution: Solution, basis: Basis, bk: Backend) -> Solution:
     lengths |= dict.fromkeys(("user_coef", "constrained_coef"), basis.n_terms)
     return solution._replace(
         scaling=scaling,
-        whitener=longer(solution.whitener, basis.size, 0, 1),
-        fold=longer(solution.fold, basis.size, 0, 1),
+        inv_cholesky=longer(solution.inv_cholesky, basis.size, 0, 1),
+        alias_map=longer(solution.alias_map, basis.size, 0, 1),
         **{name: longer(getattr(solution, name), length, 0) for name, length in lengths.items()},
     )
 
@@ -97,7 +97,7 @@ def refit(
                     exact = user_coefficients(part, basis=basis, bk=bk)[1:, :]
                     part = part._replace(constrained_coef=exact)
                 if basis.size**2 * len(rows) > _MOST_MATRIX_VALUES and problem.rows.shares_design:
-                    part = part._replace(whitener=bk.full((1, basis.size, 1), float("nan")))
+                    part = part._replace(inv_cholesky=bk.full((1, basis.size, 1), float("nan")))
                 parts[k] = part
             parts = [join_classes(parts, classes, bk)]
     shape = problem.batch

@@ -65,7 +65,7 @@ class Basis:
     intercept: bool
     centred: bool
     """Whether the model has an intercept. A factor has a constant even if its model has none."""
-    flags: tuple[int, ...] = ()
+    booleans: tuple[int, ...] = ()
     """The crossed features that are booleans. They have products, but no powers."""
     chosen: tuple[tuple[int, ...], ...] = ()
     """The features of each term above degree 1, if the polynomial is not a complete one."""
@@ -77,10 +77,10 @@ class Basis:
         """The number of terms, without the constant."""
         if self.chosen:
             return self.n_features + len(self.chosen)
-        n_flags, n_numbers = len(self.flags), len(self.crossed) - len(self.flags)
+        n_booleans, n_numbers = len(self.booleans), len(self.crossed) - len(self.booleans)
         products = sum(
-            math.comb(n_flags, k) * math.comb(n_numbers + self.degree - k, n_numbers)
-            for k in range(min(n_flags, self.degree) + 1)
+            math.comb(n_booleans, k) * math.comb(n_numbers + self.degree - k, n_numbers)
+            for k in range(min(n_booleans, self.degree) + 1)
         )
         return products - 1 + self.n_features - len(self.crossed)
 
@@ -108,9 +108,9 @@ class Basis:
     def of_crossed(self) -> Basis:
         """The basis of the crossed features alone, with a constant. The terms keep their order."""
         places = {feature: place for place, feature in enumerate(self.crossed)}
-        flags = tuple(map(places.__getitem__, self.flags))
+        booleans = tuple(map(places.__getitem__, self.booleans))
         chosen = tuple(tuple(map(places.__getitem__, term)) for term in self.chosen)
-        return Basis(len(places), self.degree, tuple(places.values()), True, True, flags, chosen)
+        return Basis(len(places), self.degree, tuple(places.values()), True, True, booleans, chosen)
 
     @functools.cached_property
     def levels(self) -> tuple[Level, ...]:
@@ -120,7 +120,7 @@ class Basis:
         below = np.array(self.crossed, dtype=np.intp)
         # A term is built from its first feature, so it takes terms that hold no earlier one.
         firsts, start, levels = np.arange(len(below)), 1 + self.n_features, []
-        cuts = firsts + np.isin(self.crossed, self.flags)
+        cuts = firsts + np.isin(self.crossed, self.booleans)
         for _ in range(1, self.degree):
             runs = [below[first:] for first in np.searchsorted(firsts, cuts)]
             firsts = np.repeat(np.arange(len(runs)), [len(run) for run in runs])
@@ -227,9 +227,9 @@ class Basis:
     def complete(self) -> tuple[Basis, slice | Indices]:
         """The basis with a constant and every power, and where these coefficients lie in it."""
         first = int(not self.intercept)
-        if not self.flags:
+        if not self.booleans:
             return self.with_constant, slice(first, 1 + self.n_terms)
-        whole = replace(self, intercept=True, flags=())
+        whole = replace(self, intercept=True, booleans=())
         return whole, whole._numbered(self.keys[first:])
 
 
@@ -239,18 +239,18 @@ def basis_for(
     degree: int,
     linear: tuple[int, ...] = (),
     intercept: bool = True,
-    flags: tuple[int, ...] = (),
+    booleans: tuple[int, ...] = (),
 ) -> Basis:
-    """Return the basis in which `linear` features enter once and `flags` have no powers."""
+    """Return the basis in which `linear` features enter once and `booleans` have no powers."""
     if degree == 0:
         return Basis(0, 0, (), intercept, intercept)
     crossed = tuple(sorted(set(range(n_features)) - set(linear)))
-    flags = tuple(sorted(set(flags) - set(linear)))
-    if crossed == flags:
-        degree = min(degree, len(flags))
+    booleans = tuple(sorted(set(booleans) - set(linear)))
+    if crossed == booleans:
+        degree = min(degree, len(booleans))
     if degree < 2:
         return Basis(n_features, 1, (), intercept, intercept)
-    return Basis(n_features, degree, crossed, intercept, intercept, flags)
+    return Basis(n_features, degree, crossed, intercept, intercept, booleans)
 
 
 def basis_of(n_features: int, products: Iterable[tuple[int, ...]], intercept: bool) -> Basis:

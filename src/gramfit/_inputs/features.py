@@ -217,8 +217,8 @@ class Features(NamedTuple):
                 return True
             return not bk.any_true((column != 0) & (column != 1) & (column == column))
 
-        flags = tuple(j for j in self.schema.flags if is_boolean(self._column(j)))
-        return self._replace(schema=self.schema._replace(flags=flags))
+        booleans = tuple(j for j in self.schema.booleans if is_boolean(self._column(j)))
+        return self._replace(schema=self.schema._replace(booleans=booleans))
 
     def near_origins(self, *, may_move: bool) -> Features:
         """Count dates that lie within a day from that day, so that floats can tell them apart."""
@@ -302,13 +302,13 @@ def _from_frame(
         schema = Schema(
             len(table.names),
             tuple(Column(n, found and ()) for n, found in kinds),
-            table.flags,
+            table.booleans,
             table.kinds,
             given=tuple(given) if picked else (),
             picked=picked,
         )
     elif schema is None:
-        schema = Schema(1, table.categories[0] and (Column("x0", ()),), table.flags, table.kinds)
+        schema = Schema(1, table.categories[0] and (Column("x0", ()),), table.booleans, table.kinds)
     if joined or (table.array.shape[0] < WORTH_KEEPING_APART or table.array.shape[1] < 2):
         table = table._replace(array=np.asarray(table.array))
     shape = table.array.shape[:1] if is_series(frame) else table.array.shape
@@ -354,9 +354,9 @@ def read_features(
         if len(shape) == 1:
             values = values.indexed((slice(None), None))
         n_columns = values.shape[-1]
-        flags = tuple(range(n_columns)) if values.array.dtype == values.source.xp.bool else ()
+        booleans = tuple(range(n_columns)) if values.array.dtype == values.source.xp.bool else ()
         columns = tuple(map(Column, names)) if names else None
-        own = Schema(n_columns, columns, flags, feature_kinds(X) or (values.kind,) * n_columns)
+        own = Schema(n_columns, columns, booleans, feature_kinds(X) or (values.kind,) * n_columns)
         schema_used = schema or own.narrowed(columns_used(terms, own.names) if terms else ())
         if schema_used.picked and n_columns == len(schema_used.given):
             values = values.with_columns(schema_used.picked)

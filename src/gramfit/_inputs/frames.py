@@ -39,7 +39,7 @@ class Table(NamedTuple):
     categories: tuple[Categories | None, ...]
     rounding: tuple[float, ...]
     kinds: tuple[str, ...]
-    flags: tuple[int, ...] = ()
+    booleans: tuple[int, ...] = ()
     """The boolean columns."""
     dates: tuple[tuple[int, Any], ...] = ()
     """The place and the exact values of each column of dates."""
@@ -301,8 +301,8 @@ def read_table(
     table = Columns(tuple(numbers), len(frame), np.result_type(np.float16, *set(types)))
     dates = tuple((j, array) for j, array in enumerate(arrays) if array.dtype.kind == "M")
     rounding = tuple(float(np.finfo(dtype).eps) for dtype in types)
-    flags = tuple(k for k, j in enumerate(places) if _holds_booleans(all_series[j]))
-    return Table(table, tuple(names), tuple(categories), rounding, tuple(kinds), flags, dates)
+    booleans = tuple(k for k, j in enumerate(places) if _holds_booleans(all_series[j]))
+    return Table(table, tuple(names), tuple(categories), rounding, tuple(kinds), booleans, dates)
 
 
 def is_category(series: Any) -> bool:

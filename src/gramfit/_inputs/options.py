@@ -203,7 +203,7 @@ class ModelOptions(NamedTuple):
             self.degree,
             tuple(sorted(once)),
             self.intercept,
-            schema.flag_features,
+            schema.boolean_features,
         )
 
     def by_position(self, schema: Schema) -> ModelOptions:

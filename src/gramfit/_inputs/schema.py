@@ -55,7 +55,7 @@ class Schema(NamedTuple):
     n_columns: int
     columns: tuple[Column, ...] | None = None
     """None if X was an array, whose columns are known by position."""
-    flags: tuple[int, ...] = ()
+    booleans: tuple[int, ...] = ()
     """The boolean columns."""
     kinds: tuple[str, ...] | None = None
     """What each column's numbers stand for, if that is known."""
@@ -67,10 +67,10 @@ class Schema(NamedTuple):
     """The positions of those."""
 
     @property
-    def flag_features(self) -> tuple[int, ...]:
+    def boolean_features(self) -> tuple[int, ...]:
         """The features of the boolean columns."""
-        features = self.features_of() if self.flags else []
-        return tuple(features[j].start for j in self.flags)
+        features = self.features_of() if self.booleans else []
+        return tuple(features[j].start for j in self.booleans)
 
     @property
     def time_column(self) -> int | None:
@@ -114,8 +114,8 @@ class Schema(NamedTuple):
         if not picked:
             return self
         columns, kinds = (a and tuple(a[j] for j in picked) for a in (self.columns, self.kinds))
-        flags = tuple(k for k, j in enumerate(picked) if j in self.flags)
-        return Schema(len(picked), columns, flags, kinds, (), tuple(self.names), picked)  # type: ignore[arg-type]
+        booleans = tuple(k for k, j in enumerate(picked) if j in self.booleans)
+        return Schema(len(picked), columns, booleans, kinds, (), tuple(self.names), picked)  # type: ignore[arg-type]
 
     def features_of(self) -> list[range]:
         """Return the features that each column becomes."""

@@ -108,11 +108,11 @@ class ChosenTerms:
             raise ValueError(f"The model has no term that holds {min(unread)!r}.")
         self._columns = dict(zip(schema.names, schema.spelled_out(), strict=True))
         self._features = dict(zip(schema.names, schema.features_of(), strict=True))
-        flags = {schema.names[j] for j in schema.flags}
+        booleans = {schema.names[j] for j in schema.booleans}
         for name in {
             a.column for t in self._terms for a, b in itertools.pairwise(t) if a.column == b.column
         }:
-            if name in flags or self._columns[name].levels is not None:
+            if name in booleans or self._columns[name].levels is not None:
                 raise ValueError(
                     f"`terms` holds a power of {name!r}, which is a category or a boolean and has "
                     f"none."

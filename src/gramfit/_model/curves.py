@@ -36,9 +36,9 @@ class Curves(NamedTuple):
 
     scaling: Scaling
     coef: Array
-    whitener: Array = None
+    inv_cholesky: Array = None
     sandwich: Array = None
-    """What stands for the whitener in standard errors, if anything does."""
+    """What stands for the inverse Cholesky factor in standard errors, if anything does."""
     unestimable: Array = None
     error_scale: Array = None
     noise: Array = None
@@ -49,12 +49,12 @@ class Curves(NamedTuple):
     """(B,): the half-width of an interval, in standard errors."""
     freedom: Array = None
     rank: Array = None
-    """(B,), or NaN where the whitener is that of another problem."""
+    """(B,), or NaN where the inverse Cholesky factor is that of another problem."""
     undetermined: Array = None
     dropped: Array = None
     null_vector: Array = None
     bounds: Array = None
-    tags: Array = None
+    problem_ids: Array = None
     empty_counter: Array = None
     """(1 + features, B): a line that is 0 only at rows whose levels the problem has."""
 
@@ -80,9 +80,9 @@ def _values(design: TileDesign | NestedDesign | HornerDesign, curves: Curves, bk
     return _in_y_units(scaled, curves.scaling) + curves.scaling.y_center[:, None]
 
 
-def _variance(whitener: Array, vectors: Array, bk: Backend) -> Array:
+def _variance(inv_cholesky: Array, vectors: Array, bk: Backend) -> Array:
     """Return |W v|^2 for each point: (r, k, B), (k, B, m) -> (B, m)."""
-    return sum_squares(apply_to_rows(whitener, vectors, bk.xp), bk.xp)
+    return sum_squares(apply_to_rows(inv_cholesky, vectors, bk.xp), bk.xp)
 
 
 @compiled
@@ -92,7 +92,7 @@ def _predict(tile: Tile, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
 
 
 def _errors(curves: Curves) -> Array:
-    return curves.whitener if curves.sandwich is None else curves.sandwich
+    return curves.inv_cholesky if curves.sandwich is None else curves.sandwich
 
 
 @compiled
@@ -104,7 +104,7 @@ def _interval(tile: Tile, curves: Curves, *, observation: bool, basis: Basis, bk
     if curves.sandwich is not None and not (
         curves.null_vector is None and curves.unestimable is None
     ):
-        reach = xp.sqrt(_variance(curves.whitener, terms, bk))
+        reach = xp.sqrt(_variance(curves.inv_cholesky, terms, bk))
     if curves.unestimable is not None:
         # An observation interval assumes one variance for all rows, which the classic error needs.
         instead = reach * curves.noise[:, None] if observation else float("nan")
@@ -126,7 +126,7 @@ def _interval(tile: Tile, curves: Curves, *, observation: bool, basis: Basis, bk
 def _influence(tile: Tile, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
     """Return the leverage, the residual over the deviation without its row, and Cook's distance."""
     xp, design = bk.xp, design_of(with_weights(tile, curves.scaling, bk), curves.scaling, basis, bk)
-    leverage = _variance(curves.whitener, design.columns, bk)
+    leverage = _variance(curves.inv_cholesky, design.columns, bk)
     rest, freedom = unexplained_share(leverage, xp), curves.freedom[:, None]
     ratio = (design.y - design.times(curves.coef, xp)) / curves.noise[:, None] / xp.sqrt(rest)
     # Known errors are not estimated, so leaving a row out does not change them.
@@ -164,7 +164,7 @@ def _variance_of(curves: Curves, basis: Basis, bk: Backend) -> Callable[..., Arr
     """
     roots = [transposed(_errors(curves), bk.xp)]
     if curves.unestimable is not None:
-        roots += [curves.unestimable[:, None, :], transposed(curves.whitener, bk.xp)]
+        roots += [curves.unestimable[:, None, :], transposed(curves.inv_cholesky, bk.xp)]
     roots = [with_constant(root, basis, bk) for root in roots]
 
     def variances(under: Callable[[Array], Array]) -> Array:
@@ -176,10 +176,10 @@ def _variance_of(curves: Curves, basis: Basis, bk: Backend) -> Callable[..., Arr
 
 @compiled
 def _slopes(tile: Tile, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
-    """Return the slopes, then their standard errors if there is a whitener: (outputs, B, m)."""
+    """Return the slopes, then their standard errors if `curves` has any: (outputs, B, m)."""
     xp, x, shape = bk.xp, tile.x, curves.scaling.shape
     scaling, nan, tile = curves.scaling, float("nan"), Tile(tile.x, None, None)
-    coef, has_errors = with_constant(curves.coef, basis, bk), curves.whitener is not None
+    coef, has_errors = with_constant(curves.coef, basis, bk), curves.inv_cholesky is not None
     mixed = basis.crossed and mixed_features(scaled_features(tile, scaling, bk), shape, basis, bk)
     terms = design_of(tile, scaling, basis.with_constant, bk).columns
     # A feature that enters once has one slope everywhere.
@@ -212,10 +212,10 @@ def _slopes(tile: Tile, curves: Curves, *, basis: Basis, bk: Backend) -> Array:
     units = scaling.units(bk)
     per_unit = xp.where(xp.any(xp.isnan(x), axis=0), nan, (units.y / units.x)[..., None])
 
-    def unless(flags: Array | None, values: Array) -> Array:
-        if flags is None:
+    def unless(marked: Array | None, values: Array) -> Array:
+        if marked is None:
             return values
-        return xp.where(with_constant(flags, basis, bk)[features, :, None], nan, values)
+        return xp.where(with_constant(marked, basis, bk)[features, :, None], nan, values)
 
     value = unless(curves.dropped, value * per_unit)
     if not has_errors:
@@ -281,11 +281,11 @@ def _over_points(
             values = xp.reshape(values, (n_outputs, *shape))
         return finish(values if tile.w is None else xp.where(tile.w != 0, values, float("nan")))
 
-    matrices = (curves.scaling.center, curves.whitener, curves.sandwich, curves.unestimable)
+    matrices = (curves.scaling.center, curves.inv_cholesky, curves.sandwich, curves.unestimable)
     shared = rows.shares_design and points.groups is None and n_outputs <= 2
     shared = shared and all(part is None or part.shape[-1] == 1 for part in matrices)
-    if points.groups is not None and curves.whitener is not None:
-        width += curves.whitener.shape[0] * curves.whitener.shape[1]
+    if points.groups is not None and curves.inv_cholesky is not None:
+        width += curves.inv_cholesky.shape[0] * curves.inv_cholesky.shape[1]
     return write_tiles(rows, tile_grid(rows, width, shared=shared), block, n_outputs, points.dtype)
 
 
@@ -336,14 +336,14 @@ def intervals_at(points: Points, curves: Curves, basis: Basis, *, observation: b
 def _set_aside(
     tile: Tile, curves: Curves, clipped_row_hashes: Any, basis: Basis, bk: Backend
 ) -> Array:
-    """Tell which rows (B, m) lie beyond a robust fit's bounds, or are its strays."""
+    """Tell which rows (B, m) lie beyond a robust fit's bounds, or were clipped early."""
     design = design_of(tile._replace(w=None), curves.scaling, basis, bk)
     missed = _in_y_units(design.y - design.times(curves.coef, bk.xp), curves.scaling)
     missed = missed if tile.w is None else missed * bk.xp.sqrt(tile.w)
     found = (missed < curves.bounds[0, :, None]) | (missed > curves.bounds[1, :, None])
     if clipped_row_hashes is None:
         return found
-    keys = row_keys(tile, curves.tags, bk)
+    keys = row_keys(tile, curves.problem_ids, bk)
     return found | bk.from_numpy(
         clipped_row_hashes.take(np.searchsorted(clipped_row_hashes, keys), mode="clip") == keys
     )
@@ -355,8 +355,8 @@ def influence_at(points: Points, curves: Curves, basis: Basis, clipped_row_hashe
 
     def of_kept(tile: Tile, own: Curves) -> Array:
         values = _influence(tile, own, basis=basis, bk=bk)
-        # Only clipping tags its problems, and leaves rows out.
-        if own.tags is None:
+        # Only clipping numbers its problems, and leaves rows out.
+        if own.problem_ids is None:
             return values
         return bk.xp.where(
             _set_aside(tile, own, clipped_row_hashes, basis, bk), float("nan"), values
@@ -379,8 +379,8 @@ def outliers_at(points: Points, curves: Curves, basis: Basis, clipped_row_hashes
 
 def slopes_at(points: Points, curves: Curves, basis: Basis) -> Array:
     """Return each feature's slope, then each one's error if asked: (outputs, problems, rows)."""
-    bk, n_outputs = points.rows.bk, basis.n_features * (1 if curves.whitener is None else 2)
-    width = (1 if curves.whitener is None else 3) * basis.size + 2 * n_outputs
+    bk, n_outputs = points.rows.bk, basis.n_features * (1 if curves.inv_cholesky is None else 2)
+    width = (1 if curves.inv_cholesky is None else 3) * basis.size + 2 * n_outputs
     # Each row of a group has its own copy of every derivative's coefficients.
     width += 0 if points.groups is None else len(basis.crossed) * basis.size
     return _over_points(points, curves, partial(_slopes, basis=basis, bk=bk), n_outputs, width, bk)

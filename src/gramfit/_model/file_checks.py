@@ -96,7 +96,7 @@ def check_arrays(fitted: Fitted, arrays: dict[str, Any]) -> None:
     leads["empty_levels"] = (sum(len(column.levels or ()) for column in schema.columns or ()),)
     leads["whitener"] = (max((*arrays["whitener"].shape[:1], 1)), *size)
     leads["sandwich"] = leads["whitener"]
-    if (places := fitted.places) is not None:
+    if (places := fitted.term_indices) is not None:
         require(places.ndim == 1 and places.dtype.kind == "i", "places")
         require(len(set(places) & set(range(1, 1 + basis.n_terms))) == len(places), "places")
     leads["user_coef"] = leads["constrained_coef"] = (basis.n_terms,)

@@ -16,7 +16,7 @@ from gramfit._inputs.schema import Schema
 from gramfit._inputs.shapes import Layout
 from gramfit._passes.records import moved, pick, pick_repeating
 from gramfit._solvers.design import empty_features, terms_holding
-from gramfit._solvers.solution import LevelWhitener, Solution
+from gramfit._solvers.solution import LevelInverse, Solution
 from gramfit._types import Array, Indices, Selection
 
 
@@ -37,7 +37,7 @@ class Fitted(NamedTuple):
     costs: Array = None
     response: Response = Response()
     dims: Dims | None = None
-    places: Indices | None = None
+    term_indices: Indices | None = None
     """The numbers in `basis` of the model's terms, in the user's order, if the user chose them."""
     errors: str = "classic"
     naming: Naming = Naming()
@@ -71,22 +71,26 @@ class Fitted(NamedTuple):
         return self.select(range(count))._replace(batch=self.batch)
 
     def dense(self) -> Fitted:
-        """Return the state with the whitener as one matrix, even if it has fixed effects."""
-        if not isinstance(whitener := self.solution.whitener, LevelWhitener):
+        """Return the state with `inv_cholesky` as one matrix, even if it has fixed effects."""
+        if not isinstance(inv_cholesky := self.solution.inv_cholesky, LevelInverse):
             return self
         with self.bk.scope():
-            whitener = whitener.spelled_out(self.bk)
-        return self._replace(solution=self.solution._replace(whitener=whitener))
+            inv_cholesky = inv_cholesky.spelled_out(self.bk)
+        return self._replace(solution=self.solution._replace(inv_cholesky=inv_cholesky))
 
     @property
     def terms(self) -> list[str]:
         """The names of the model's terms."""
         names = self.schema.term_names(self.basis)
-        return names if self.places is None else [names[k - 1] for k in self.places]
+        return names if self.term_indices is None else [names[k - 1] for k in self.term_indices]
 
     def reported(self, values: Array) -> Array:
         """Cut values (1 + terms, ...) for the basis down to the constant and the model's terms."""
-        return values if self.places is None else self.bk.take(values, np.r_[0, self.places])
+        return (
+            values
+            if self.term_indices is None
+            else self.bk.take(values, np.r_[0, self.term_indices])
+        )
 
     def select(self, ids: Selection) -> Fitted:
         """Return the state of some problems, as a flat batch."""

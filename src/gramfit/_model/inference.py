@@ -13,7 +13,7 @@ from gramfit._basis.origin import shift_coefficients
 from gramfit._basis.polynomials import with_constant
 from gramfit._devices import Backend
 from gramfit._model.fitted import Fitted, dropped_terms
-from gramfit._solvers.solution import LevelWhitener, user_coefficients
+from gramfit._solvers.solution import LevelInverse, user_coefficients
 from gramfit._status import Method
 from gramfit._sums.scaling import about_user_origin, unscale
 from gramfit._types import Array
@@ -89,7 +89,7 @@ def covariance_root(fitted: Fitted) -> tuple[Array, Array]:
     """Return S (r, p, B) and s (B,), such that the scaled coefficients' covariance is s² S'S."""
     solution = fitted.solution
     if solution.sandwich is None:
-        return solution.whitener, scaled_noise(fitted)
+        return solution.inv_cholesky, scaled_noise(fitted)
     return solution.sandwich, _unless_biased(
         fitted.bk.xp.where(fitted.bk.xp.isnan(solution.rss), _NAN, fitted.bk.constant(1.0)), fitted
     )
@@ -151,7 +151,7 @@ def slopes_as_solved(fitted: Fitted) -> Array | None:
     """Return the coefficients (terms, B) if they need no work. Centring leaves a plane's slopes."""
     solution = fitted.solution
     changes = [solution.scaling.scale, solution.dropped, solution.user_coef]
-    changes += [solution.constrained_coef, solution.empty_levels, fitted.places]
+    changes += [solution.constrained_coef, solution.empty_levels, fitted.term_indices]
     if fitted.basis.crossed or not fitted.bk.mutable or any(part is not None for part in changes):
         return None
     return solution.coef[int(fitted.basis.intercept) :, :]
@@ -178,8 +178,11 @@ def unestimable_terms(fitted: Fitted) -> Array:
     if solution.unestimable is None:
         return fitted.reported(bk.full((1 + fitted.basis.n_terms, 1), False, bk.xp.bool))
     unseen, classic = (
-        sizes_in_user_terms(solution.folded(polynomials, bk.xp), fitted)
-        for polynomials in (solution.unestimable[:, None, :], transposed(solution.whitener, bk.xp))
+        sizes_in_user_terms(solution.without_aliases(polynomials, bk.xp), fitted)
+        for polynomials in (
+            solution.unestimable[:, None, :],
+            transposed(solution.inv_cholesky, bk.xp),
+        )
     )
     return _unless_dropped(fitted.reported(unseen), fitted) > fitted.reported(classic)
 
@@ -188,7 +191,7 @@ def _errors_and_directions(fitted: Fitted) -> tuple[Array, Array]:
     """Return standard errors, and vectors (1 + terms, r, B) whose cosines are the correlations."""
     bk, xp, basis, solution = fitted.bk, fitted.bk.xp, fitted.basis, fitted.solution
     root, noise = covariance_root(fitted)
-    rows = solution.folded(transposed(root, xp), xp)
+    rows = solution.without_aliases(transposed(root, xp), xp)
     if solution.empty_levels is None and not fitted.schema.origins:
         rows = about_user_origin(rows, solution.scaling, basis, bk)
         norms = safe_norm(transposed(rows, xp), xp)
@@ -210,11 +213,11 @@ def _errors_and_directions(fitted: Fitted) -> tuple[Array, Array]:
 def standard_errors(fitted: Fitted) -> Array:
     """Return the standard errors of the intercept and the coefficients: (1 + terms, B)."""
     bk, solution = fitted.bk, fitted.solution
-    if not isinstance(whitener := solution.whitener, LevelWhitener):
+    if not isinstance(inv_cholesky := solution.inv_cholesky, LevelInverse):
         return _errors_and_directions(fitted)[0]
     # An indicator that is not centred has the same coefficient in the user's terms.
-    of_levels = unscale(whitener.diagonal, solution.scaling, fitted.basis, bk)
-    of_others = sizes_in_user_terms(transposed(whitener.rows, bk.xp), fitted)
+    of_levels = unscale(inv_cholesky.diagonal, solution.scaling, fitted.basis, bk)
+    of_others = sizes_in_user_terms(transposed(inv_cholesky.rows, bk.xp), fitted)
     return fitted.reported(bk.xp.hypot(of_levels, of_others)) * scaled_noise(fitted)
 
 

@@ -13,7 +13,7 @@ from gramfit._status import Method
 
 def add_version_2_entries(header: dict[str, Any], arrays: dict[str, Any]) -> None:
     """Version 1 recorded neither its columns' kinds, nor the method, nor the weights."""
-    header.update(flags=[], kinds=None, origins=[], y_kind=UNKNOWN, y_bits=32, dims=None)
+    header.update(booleans=[], kinds=None, origins=[], y_kind=UNKNOWN, y_bits=32, dims=None)
     header["columns"] = header["columns"] and [
         c | {"has_baseline": True} for c in header["columns"]
     ]
@@ -37,7 +37,10 @@ def with_own_baselines(fitted: Fitted) -> Fitted:
     solution, basis, empty = fitted.solution, fitted.basis, fitted.solution.empty_levels
     if empty is None or solution.dropped is None:
         return fitted
-    design, first = Design(basis, fitted.places, fitted.schema.categories), int(not basis.intercept)
+    design, first = (
+        Design(basis, fitted.term_indices, fitted.schema.categories),
+        int(not basis.intercept),
+    )
     shape = (1 + basis.n_terms, max(empty.shape[-1], solution.dropped.shape[-1]))
     as_solved = np.broadcast_to(np.pad(solution.dropped, [(first, 0), (0, 0)]), shape)
     empty, dropped = np.broadcast_to(empty, (len(empty), shape[1])), as_solved.copy()

@@ -65,9 +65,9 @@ def _dependent_columns(fitted: Fitted) -> str:
     ids = np.flatnonzero(bk.to_numpy(xp.any(fitted.solution.dropped, axis=0)))
     solution = fitted.select(ids).solution
     assert solution.null_vector is not None
-    # A few random sums of the whitener's rows give each standard error closely enough.
-    random = np.random.default_rng(0).normal(size=(solution.whitener.shape[0], 4, 1))
-    sketch = product(transposed(solution.whitener, xp), bk.constant(random), xp)
+    # A few random sums of the rows of `inv_cholesky` give each standard error closely enough.
+    random = np.random.default_rng(0).normal(size=(solution.inv_cholesky.shape[0], 4, 1))
+    sketch = product(transposed(solution.inv_cholesky, xp), bk.constant(random), xp)
     null, errors = (
         sizes_in_user_terms(polynomials, fitted._replace(solution=solution))
         for polynomials in (solution.null_vector[:, None, :], sketch)

@@ -184,7 +184,9 @@ def evaluate(
 def plain_curves(fitted: Fitted, bk: Backend) -> Curves:
     """Return what predictions need, on `bk`."""
     solution = fitted.solution
-    curves = Curves(solution.scaling, solution.coef, bounds=solution.bounds, tags=solution.tags)
+    curves = Curves(
+        solution.scaling, solution.coef, bounds=solution.bounds, problem_ids=solution.problem_ids
+    )
     if fitted.previous is not None:
         with fitted.bk.scope():
             curves = pick_repeating(curves, range(math.prod(fitted.batch)), fitted.bk)
@@ -213,7 +215,7 @@ def curves_with_errors(fitted: Fitted, bk: Backend, level: float | None = None) 
     solution, own = fitted.solution, fitted.bk
     with own.scope():
         curves = curves_with_dropped(fitted, own)._replace(
-            whitener=solution.whitener,
+            inv_cholesky=solution.inv_cholesky,
             sandwich=solution.sandwich,
             unestimable=solution.unestimable,
             weight=common_weight(fitted),

@@ -13,7 +13,7 @@ from gramfit._model.fitted import Fitted, dropped_terms
 from gramfit._model.outcomes import count_statuses, printable, why_deficient, why_unestimable
 from gramfit._model.rendering import Report, Section, rendered
 from gramfit._model.wald import needs_hotelling, wald_test
-from gramfit._solvers.solution import LevelWhitener
+from gramfit._solvers.solution import LevelInverse
 from gramfit._status import Method, Status
 
 _MOST_PROBLEMS = 4
@@ -225,8 +225,8 @@ def _notes(n: _Numbers) -> list[str]:
     has_rows = n.n_obs > 0
     ridged = np.zeros(1, dtype=bool) if fitted.ridge is None else fitted.ridge > 0
     is_constrained = solution.method == Method.ACTIVE_SET
-    has_no_whitener = not isinstance(solution.whitener, LevelWhitener) and np.isnan(
-        solution.whitener[0, -1]
+    has_no_inv_cholesky = not isinstance(solution.inv_cholesky, LevelInverse) and np.isnan(
+        solution.inv_cholesky[0, -1]
     )
     aliased = solution.aliased is not None and (solution.aliased & has_rows & ~ridged).any()
     reasons = {
@@ -237,7 +237,7 @@ def _notes(n: _Numbers) -> list[str]:
         and (np.isnan(n.freedom) & has_rows).any(),
         "there are no rows": not has_rows.all(),
         "there are more terms than rows, or too many for descent to form a Gram matrix": (
-            has_no_whitener & has_rows & ~ridged & ~is_constrained
+            has_no_inv_cholesky & has_rows & ~ridged & ~is_constrained
         ).any(),
     }
     assumption = next(text for kind, text in _ASSUMPTIONS.items() if fitted.errors.startswith(kind))

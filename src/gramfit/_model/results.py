@@ -31,7 +31,7 @@ class Results:
     def _result(self, compute: Callable[[Fitted], Array], *trailing: str) -> Array:
         """Compute what needs no covariance, and so may carry a gradient."""
         fitted = self._fitted._replace(
-            solution=self._fitted.solution._replace(whitener=None, sandwich=None)
+            solution=self._fitted.solution._replace(inv_cholesky=None, sandwich=None)
         )
         return labelled(in_slabs(compute, fitted), fitted, fitted.dims, *trailing)
 
@@ -62,7 +62,9 @@ class Results:
         basis = self._fitted.basis
         check_memory(basis, 8 * basis.n_terms * basis.n_features)
         powers = basis.powers.reshape(basis.n_terms, self._fitted.schema.n_features)
-        return powers if self._fitted.places is None else powers[self._fitted.places - 1]
+        return (
+            powers if self._fitted.term_indices is None else powers[self._fitted.term_indices - 1]
+        )
 
     @property
     def groups(self) -> NDArray[Any] | None:

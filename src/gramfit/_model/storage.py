@@ -43,7 +43,14 @@ _SOLUTION += ("dropped", "fold", "aliased", "blind", "centred", "user_coef", "em
 _SOLUTION += ("log_weights", "sandwich", "n_clusters", "robust_scale", "bounds", "tags")
 _SOLUTION += ("unestimable", "constrained_coef")
 _EXTRAS = ("ridge", "lasso", "groups", "costs", "places", "previous", "strays")
-_FIELDS = {"blind": "null_vector", "strays": "clipped_row_hashes"}
+_FIELDS = {
+    "whitener": "inv_cholesky",
+    "fold": "alias_map",
+    "blind": "null_vector",
+    "tags": "problem_ids",
+    "places": "term_indices",
+    "strays": "clipped_row_hashes",
+}
 """The fields whose names differ from those of their entries."""
 # A file that was compressed afterwards may hold this many times its size.
 _MOST_COMPRESSION = 1100
@@ -98,7 +105,7 @@ def write_model(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         "degree": basis.degree,
         "intercept": basis.intercept,
         "linear": basis.uncrossed.tolist(),
-        "flags": schema.flags,
+        "flags": schema.booleans,
         "products": basis.chosen,
         "given": schema.given,
         "picked": schema.picked,
@@ -167,7 +174,7 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Fitted:
         header["degree"],
         tuple(header["linear"]),
         header["intercept"],
-        schema.flag_features,
+        schema.boolean_features,
     )
     if header["products"]:
         check_products(products := [*map(tuple, header["products"])], schema.n_features)

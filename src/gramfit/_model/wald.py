@@ -8,7 +8,7 @@ from gramfit._devices import HOST
 from gramfit._inputs.terms import ChosenTerms, as_terms, parsed
 from gramfit._model import inference
 from gramfit._model.fitted import Fitted, dropped_terms
-from gramfit._solvers.solution import LevelWhitener
+from gramfit._solvers.solution import LevelInverse
 from gramfit._sums.qr import upper_factor
 from gramfit._types import Array, Indices
 from gramfit.kernels._algebra import (
@@ -22,7 +22,7 @@ from gramfit.kernels._algebra import (
     sum_squares,
     transposed,
 )
-from gramfit.kernels._cholesky import whitener_of
+from gramfit.kernels._cholesky import inv_cholesky_of
 
 # A combination whose robust error is this far below its classic one has none: it is rounding.
 _SINGULAR = 1e5
@@ -35,7 +35,9 @@ _LEVEL, _MOST_REJECTIONS = 0.05, 0.09
 def terms_named(fitted: Fitted, names: Any) -> Indices:
     """Return places among the intercept and the terms. A column stands for all that hold it."""
     schema, terms, found = fitted.schema, fitted.terms, set()
-    factors = fitted.basis.factors[slice(1, None) if fitted.places is None else fitted.places]
+    factors = fitted.basis.factors[
+        slice(1, None) if fitted.term_indices is None else fitted.term_indices
+    ]
     columns = dict(zip(schema.names, schema.features_of(), strict=True))
     places = {name: 1 + k for k, name in enumerate(terms)}
     for item in as_terms(names):
@@ -99,7 +101,9 @@ def _constraints(fitted: Fitted, tested: Indices, live: Array) -> Array:
 
     user = batch_first(inference.in_user_units(np.eye(basis.size)[..., None], fitted)[numbers], xp)
     user = np.concatenate([user, np.zeros_like(user[..., :1]) + (numbers == 0)[:, None]], axis=-1)
-    scales = safe_norm(transposed(solution.folded(transposed(solution.whitener, xp), xp), xp), xp)
+    scales = safe_norm(
+        transposed(solution.without_aliases(transposed(solution.inv_cholesky, xp), xp), xp), xp
+    )
     count = max(len(user), len(live), scales.shape[-1], is_out.shape[-1])
     counts = np.hstack([np.broadcast_to(a, (count, a.shape[1])) for a in (is_out[out].T, live)])
     rows = _pulled_apart(
@@ -138,7 +142,7 @@ def _test_of_levels(fitted: Fitted, numbers: Indices) -> tuple[Any, Any, Any, An
 
     Wald's b' inverse(D² + U'U) b is the least |t|² + |(b - U't) / D|² over all t.
     """
-    rows, diagonal = fitted.solution.whitener
+    rows, diagonal = fitted.solution.inv_cholesky
     design = np.vstack([rows[:, numbers, 0].T / diagonal[numbers], np.eye(len(rows))])
     target = np.pad(fitted.solution.coef[numbers] / diagonal[numbers], ((0, len(rows)), (0, 0)))
     span = np.linalg.qr(design)[0]
@@ -151,7 +155,7 @@ def _test_of_levels(fitted: Fitted, numbers: Indices) -> tuple[Any, Any, Any, An
 def wald_test(fitted: Fitted, tested: Indices) -> tuple[Any, Any, Any, Any]:
     """Return F, its p-value and its two degrees of freedom, each (B,)."""
     numbers = fitted.reported(np.arange(1 + fitted.basis.n_terms))[tested]
-    if isinstance(compact := fitted.solution.whitener, LevelWhitener):
+    if isinstance(compact := fitted.solution.inv_cholesky, LevelInverse):
         if compact.diagonal[numbers].all():
             return _test_of_levels(fitted, numbers)
         fitted = fitted.dense()
@@ -161,21 +165,25 @@ def wald_test(fitted: Fitted, tested: Indices) -> tuple[Any, Any, Any, Any]:
     live = ~np.isnan(inference.standard_errors(fitted)[tested].T)
     n_live, identity = live.sum(axis=-1), np.eye(len(tested))[~live.all(axis=0)]
     constraints = _constraints(fitted, tested, live)
-    coef = stack_rows([solution.folded(solution.coef, xp), solution.scaling.y_center[None, :]], xp)
+    coef = stack_rows(
+        [solution.without_aliases(solution.coef, xp), solution.scaling.y_center[None, :]], xp
+    )
 
     def spread_by(root: Array) -> Array:
-        return product(constraints[:, :-1], solution.folded(transposed(root, xp), xp), xp)
+        return product(constraints[:, :-1], solution.without_aliases(transposed(root, xp), xp), xp)
 
-    def whitener_for(spread: Array) -> Array:
+    def inv_cholesky_for(spread: Array) -> Array:
         columns = np.concatenate([transposed(spread, xp), identity[..., None] * ~live.T])
-        return whitener_of(upper_factor(batch_last(columns, xp), HOST), xp)
+        return inv_cholesky_of(upper_factor(batch_last(columns, xp), HOST), xp)
 
-    whitener = whitener_for(spread_by(root))
-    statistic = sum_squares(apply(whitener, apply(constraints, coef, xp), xp) / noise, xp) / n_live
+    inv_cholesky = inv_cholesky_for(spread_by(root))
+    statistic = (
+        sum_squares(apply(inv_cholesky, apply(constraints, coef, xp), xp) / noise, xp) / n_live
+    )
     if solution.sandwich is not None:
-        classic = product(whitener, spread_by(solution.whitener), xp) * inference.scaled_noise(
-            fitted
-        )
+        classic = product(
+            inv_cholesky, spread_by(solution.inv_cholesky), xp
+        ) * inference.scaled_noise(fitted)
         statistic = np.where(np.abs(classic).max(axis=(0, 1)) < _SINGULAR, statistic, np.nan)
     is_unestimable = inference.unestimable_terms(fitted)[tested].any(axis=0)
     freedom = inference.reference_freedom(fitted)

@@ -81,17 +81,17 @@ def _masked(gram: Array, rows: Array, columns: Array, shift: float | None, bk: B
     return bk.xp.where(rows[:, None, :] & columns, gram + shift * identity, identity)
 
 
-def _whitener(system: Array, xp: Namespace) -> Array:
+def _inv_cholesky(system: Array, xp: Namespace) -> Array:
     return batch_last(invert_cholesky(batch_first(system, xp), xp), xp)
 
 
-def _trace(whitener: Array, xp: Namespace) -> Array:
-    return xp.sum(sum_squares(whitener, xp), axis=0)
+def _trace(inv_cholesky: Array, xp: Namespace) -> Array:
+    return xp.sum(sum_squares(inv_cholesky, xp), axis=0)
 
 
 def _newton_on_all(gram: Array, bk: Backend, moves: Array, slope: Array) -> tuple[Array, Array]:
-    whitener = _whitener(_masked(gram, moves, moves, damping(gram.shape[0], bk), bk), bk.xp)
-    return -solve_with(whitener, slope, bk.xp)[0], _trace(whitener, bk.xp)
+    inv_cholesky = _inv_cholesky(_masked(gram, moves, moves, damping(gram.shape[0], bk), bk), bk.xp)
+    return -solve_with(inv_cholesky, slope, bk.xp)[0], _trace(inv_cholesky, bk.xp)
 
 
 class NewtonOnSome:
@@ -104,20 +104,20 @@ class NewtonOnSome:
         self._gram, self._bk = gram, bk
         self._order: Indices = np.empty(0, np.intp)
         self._moves: Any = False
-        self._whitener: Array = None
+        self._inv_cholesky: Array = None
         self._trace: Array = None
 
     def _extended(self, kept: Indices, new: Indices, moves: Array) -> Array:
-        """Return the whitener of the leading variables that are kept, followed by new ones."""
+        """Return the inverse Cholesky factor of the variables that are kept, and then of new ones."""
         bk, xp, rows = self._bk, self._bk.xp, self._bk.take(self._gram, new)
         own, shift = bk.take(moves, new), damping(moves.shape[0], bk)
         corner = _masked(bk.take(rows, new, 1), own, own, shift, bk)
         if not len(kept):
-            return _whitener(corner, xp)
-        head = self._whitener[: len(kept), : len(kept), :]
+            return _inv_cholesky(corner, xp)
+        head = self._inv_cholesky[: len(kept), : len(kept), :]
         side = _masked(bk.take(rows, kept, 1), own, bk.take(moves, kept), None, bk)
         side = product(side, transposed(head, xp), xp)
-        tail = _whitener(corner - product(side, transposed(side, xp), xp), xp)
+        tail = _inv_cholesky(corner - product(side, transposed(side, xp), xp), xp)
         below = xp.concat([-product(tail, product(side, head, xp), xp), tail], axis=1)
         return xp.concat([padded(head, below.shape[1], 1, bk), below])
 
@@ -130,17 +130,17 @@ class NewtonOnSome:
                 order[len(kept) :], np.flatnonzero(np.bincount(order, minlength=len(marked)) == 0)
             ]
             if len(new := listed[is_wanted[listed]]):
-                whitener = self._extended(kept, new, moves)
+                inv_cholesky = self._extended(kept, new, moves)
             else:
-                whitener = self._whitener[: len(kept), : len(kept), :]
-            trace = _trace(whitener, bk.xp)
+                inv_cholesky = self._inv_cholesky[: len(kept), : len(kept), :]
+            trace = _trace(inv_cholesky, bk.xp)
             # Extending an ill-conditioned factor loses digits that a new one has.
             if not (len(kept) and bk.any_true(~(trace < bk.eps**-0.5))):
                 break
-        self._order, self._moves, self._whitener, self._trace = (
+        self._order, self._moves, self._inv_cholesky, self._trace = (
             np.r_[kept, new],
             marked,
-            whitener,
+            inv_cholesky,
             trace,
         )
 
@@ -149,7 +149,7 @@ class NewtonOnSome:
         bk = self._bk
         if not np.array_equal(marked := bk.to_numpy(moves), self._moves):
             self._update(moves, marked)
-        step = -solve_with(self._whitener, bk.take(slope, self._order), bk.xp)[0]
+        step = -solve_with(self._inv_cholesky, bk.take(slope, self._order), bk.xp)[0]
         return bk.put_along(bk.full(tuple(slope.shape), 0.0), self._order, step, 0), self._trace
 
 

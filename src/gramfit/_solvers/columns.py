@@ -124,9 +124,9 @@ def _solve_columns(
     scaling = whole.scaling._replace(scale=whole.scaling.units(bk).x)
     back = columns if basis.intercept else picked[kept, kept, :]
     center = scaling.center if basis.intercept else xp.zeros_like(scaling.center)
-    whitener = product(found.whitener, transposed(back, xp), xp)
-    if whitener.shape[0] > basis.size:
-        whitener = upper_factor(batch_last(whitener, xp), bk)
+    inv_cholesky = product(found.inv_cholesky, transposed(back, xp), xp)
+    if inv_cholesky.shape[0] > basis.size:
+        inv_cholesky = upper_factor(batch_last(inv_cholesky, xp), bk)
     dropped = found.dropped
     user_coef, constrained_coef = (
         None if coef is None else apply(in_user_units[1:, 1:, :], coef, xp)
@@ -138,7 +138,7 @@ def _solve_columns(
     return found._replace(
         scaling=found.scaling._replace(center=center, scale=scaling.scale),
         coef=apply(back, found.coef, xp),
-        whitener=padded(whitener, basis.size, 0, bk),
+        inv_cholesky=padded(inv_cholesky, basis.size, 0, bk),
         dropped=dropped,
         null_vector=None if found.null_vector is None else apply(back, found.null_vector, xp),
         user_coef=user_coef,
@@ -236,11 +236,13 @@ def _unless_unbounded_is_better(
     is_better = xp.all((low <= coef) & (coef <= high), axis=0) & (free.status == int(Status.OK))
     if not len(better := np.flatnonzero(np.broadcast_to(bk.to_numpy(is_better), len(ids)))):
         return solution
-    free = free._replace(whitener=None, method=code(Method.ACTIVE_SET, bk), constrained_coef=coef)
-    patched = patch(
-        solution._replace(whitener=None), ids[better], pick(free, better, bk), count, bk
+    free = free._replace(
+        inv_cholesky=None, method=code(Method.ACTIVE_SET, bk), constrained_coef=coef
     )
-    return patched._replace(whitener=solution.whitener)
+    patched = patch(
+        solution._replace(inv_cholesky=None), ids[better], pick(free, better, bk), count, bk
+    )
+    return patched._replace(inv_cholesky=solution.inv_cholesky)
 
 
 def solve_factor(task: Task, whole: Factor, design: Design, empty: Any) -> Solution:
@@ -253,7 +255,7 @@ def solve_factor(task: Task, whole: Factor, design: Design, empty: Any) -> Solut
     origin, unit = xp.where(has_fixed_origin, 0.0, scaling.center), bk.full((1, 1), 1.0)
     if design.standardized:
         origin, unit = standard_units(task, whole)
-    given = noise_of(whole, task.rounding, bk.full((1,), 0.0), full, bk).given
+    given = noise_of(whole, task.rounding, bk.full((1,), 0.0), full, bk).input_error
     columns = bounds = None
     if not design.is_direct:
         first_levels = _first_levels(design, bk.to_numpy(origin), bk.to_numpy(unit), movable)

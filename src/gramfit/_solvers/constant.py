@@ -73,7 +73,7 @@ def _factor_spans_constant(task: Task, whole: Factor) -> Array:
         scaling=whole.scaling._replace(
             y_center=one, y_scale=None if whole.scaling.y_scale is None else one
         ),
-        projected=xp.zeros_like(whole.projected),
+        qty=xp.zeros_like(whole.qty),
         rss=xp.zeros_like(whole.rss),
     )
     return _fits_ones(task.on_factor(restrict(ones, _features_of(task.basis), bk)))

@@ -60,7 +60,7 @@ def _in_unit_columns(
     # A column of zeros takes the allowed value that is nearest to 0.
     nearest = xp.minimum(xp.maximum(zero, lower), upper)
     lower, upper = (xp.where(is_zero, nearest, end) for end in (lower, upper))
-    target = finite_or_zero(factor.projected[first:, :], xp)
+    target = finite_or_zero(factor.qty[first:, :], xp)
     return Quadratic(columns, gram, target, ridge, lasso, lower, upper), lengths, noise / lengths
 
 
@@ -78,7 +78,7 @@ def _along_the_path(task: Task, problem: Quadratic) -> Iterate:
 
 def _is_a_path(task: Task) -> bool:
     assert task.factor is not None
-    has_one_target = task.factor.projected.shape[-1] == task.factor.upper.shape[-1] == 1
+    has_one_target = task.factor.qty.shape[-1] == task.factor.upper.shape[-1] == 1
     has_several = task.lasso is not None and task.lasso.shape[0] > 1
     return has_one_target and has_several and task.basis.n_terms > SMALL_MATRIX
 
@@ -90,12 +90,12 @@ def solve_constrained(task: Task, total_weight: Array, bounds: Array) -> Solutio
 
     def slab(ids: Selection) -> Solution:
         solution = _solved(task.select(ids), *pick((total_weight, bounds), ids, bk))
-        return solution._replace(scaling=None, whitener=None)  # type: ignore[arg-type]
+        return solution._replace(scaling=None, inv_cholesky=None)  # type: ignore[arg-type]
 
     each = 0 if _is_a_path(task) else size**2 if size > SMALL_MATRIX else 2 * size
     solution = map_slabs(slab, [range(task.n_problems)], each, bk)
     return solution._replace(
-        scaling=task.factor.scaling, whitener=bk.full((1, size, 1), float("nan"))
+        scaling=task.factor.scaling, inv_cholesky=bk.full((1, size, 1), float("nan"))
     )
 
 
@@ -123,7 +123,7 @@ def _solved(task: Task, total_weight: Array, bounds: Array) -> Solution:
 
     coef = slopes = x / lengths
     if basis.intercept:
-        rest = factor.projected[0, :] - dot_over_terms(factor.upper[0, 1:, :], slopes, xp)
+        rest = factor.qty[0, :] - dot_over_terms(factor.upper[0, 1:, :], slopes, xp)
         coef = stack_rows([(rest / factor.upper[0, 0, :])[None, :], slopes], xp)
     rank = xp.sum(bk.floats(~at_breakpoint(x, problem)), axis=0) - n_weak + int(basis.intercept)
     units = factor.scaling.units(bk)

@@ -254,12 +254,12 @@ def _substituted(
         return rewritten(with_constant(values, basis, bk), solution.scaling)[first:, ...]
 
     changed = {"coef": scaled(solution.coef[:, None, :])[:, 0, :]}
-    for name in ("whitener", "sandwich"):
+    for name in ("inv_cholesky", "sandwich"):
         if (root := getattr(solution, name)) is not None:
             changed[name] = transposed(scaled(transposed(root, xp)), xp)
-    if solution.fold is not None:
+    if solution.alias_map is not None:
         identity = bk.eye(basis.size)[..., None]
-        changed["fold"] = scaled(identity + solution.fold) - identity
+        changed["alias_map"] = scaled(identity + solution.alias_map) - identity
     plain = Scaling(bk.full((basis.n_features, 1), 0.0), None)
     for name in ("user_coef", "constrained_coef"):
         if (coef := getattr(solution, name)) is not None:

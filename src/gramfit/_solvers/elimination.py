@@ -27,7 +27,7 @@ from gramfit.kernels._algebra import (
     sum_squares,
     transposed,
 )
-from gramfit.kernels._cholesky import whitener_of
+from gramfit.kernels._cholesky import inv_cholesky_of
 
 
 class Elimination(NamedTuple):
@@ -35,7 +35,7 @@ class Elimination(NamedTuple):
 
     polynomials: Array
     """(p, p, B): row k has the coefficients of term k less what earlier terms explain."""
-    projected: Array
+    qty: Array
     """(p, B): y along each polynomial, or 0 for one that vanishes."""
     dropped: Array
     """(p, B)"""
@@ -49,13 +49,13 @@ def eliminate(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> Elimin
     height, size, count = factor.upper.shape
     count = max(
         count,
-        noise.given.shape[-1],
-        noise.expected.shape[-1],
+        noise.input_error.shape[-1],
+        noise.min_pivot.shape[-1],
         1 if known is None else known.shape[-1],
     )
     units, polynomials = bk.full((size, height, count), 0.0), bk.full((size, size, count), 0.0)
     identity, no = bk.eye(size)[..., None], bk.full((count,), False, xp.bool)
-    centred = safe_norm(factor.upper[1 - first :, ...], xp) if height > 1 else noise.own
+    centred = safe_norm(factor.upper[1 - first :, ...], xp) if height > 1 else noise.roundoff
     # These terms have multiples that the basis may lack.
     loose = np.arange(basis.n_terms) if basis.chosen else basis.uncrossed
     enters_once = bk.constant(np.isin(np.arange(size) + first - 1, loose))[:, None]
@@ -74,10 +74,12 @@ def eliminate(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> Elimin
             rest = rest - apply_transposed(units[:k, ...], overlaps, xp)
             q = q - apply_transposed(polynomials[:k, ...], overlaps, xp)
         pivot = safe_norm(rest, xp)
-        own, given = (xp.sqrt(sum_squares(q * part, xp)) for part in (noise.own, noise.given))
+        own, given = (
+            xp.sqrt(sum_squares(q * part, xp)) for part in (noise.roundoff, noise.input_error)
+        )
 
         # A multiple of a dependent term is dependent, and that of a nearly dependent one is small.
-        inherited, expected = no, noise.expected[k, :]
+        inherited, expected = no, noise.min_pivot[k, :]
         for feature, divisor in basis.divisors(k + first):
             inherited = inherited | spreads[divisor]
             share = pivots[1 + feature] / centred[1 + feature - first, :]
@@ -107,7 +109,7 @@ def eliminate(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> Elimin
     if factor.scaling.shape.mixing is None:
         # Later monomials still hold a dropped one, and its rounding then hides their own part.
         lost = lost | (by_noise & fits_rounding)
-    return Elimination(polynomials, apply(units, factor.projected, xp), xp.stack(dropped), lost)
+    return Elimination(polynomials, apply(units, factor.qty, xp), xp.stack(dropped), lost)
 
 
 def _likely_dependent(columns: Array, blur: Array, bk: Backend) -> np.ndarray:
@@ -138,7 +140,11 @@ def eliminate_at_once(
     """
     xp, (rank, size, _) = bk.xp, factor.upper.shape
     columns, unit = factor.upper[..., 0].T, bk.eye(size)
-    own, given, norms = noise.own[:, 0], noise.given[:, 0], nonzero(noise.norms[:, 0], xp)
+    own, given, norms = (
+        noise.roundoff[:, 0],
+        noise.input_error[:, 0],
+        nonzero(noise.norms[:, 0], xp),
+    )
     blur = own + span.error_bound(bk) * norms
     is_dropped = _likely_dependent(columns, blur, bk)
     if len(kept := np.flatnonzero(~is_dropped)) != rank:
@@ -146,12 +152,14 @@ def eliminate_at_once(
 
     units, upper = xp.linalg.qr(bk.take(columns, kept).T)
     places = bk.take(unit, kept)
-    whitener = whitener_of(upper[..., None], xp)[..., 0] @ places
+    inv_cholesky = inv_cholesky_of(upper[..., None], xp)[..., 0] @ places
     relations, is_earlier = unit, bk.from_numpy(kept < np.arange(size)[:, None])
     for _ in range(2):
-        relations = relations - xp.where(is_earlier, (relations @ columns) @ units, 0.0) @ whitener
+        relations = (
+            relations - xp.where(is_earlier, (relations @ columns) @ units, 0.0) @ inv_cholesky
+        )
     dropped = bk.from_numpy(is_dropped)
-    polynomials = xp.where(dropped[:, None], relations, places.T @ whitener)
+    polynomials = xp.where(dropped[:, None], relations, places.T @ inv_cholesky)
 
     pivots = xp.sqrt(sum_squares((polynomials @ columns).T, xp))
     own, given, blur = (xp.sqrt(xp.matvec(polynomials**2, part**2)) for part in (own, given, blur))
@@ -159,16 +167,18 @@ def eliminate_at_once(
     margin = CLEAR_OF_LOSS ** (1 if basis.intercept else 2)
     is_noise = (
         own * margin + given * (0 if span.is_exact else CLEAR_OF_NOISE)
-    ) ** 2 < noise.expected[:, 0] ** 2
+    ) ** 2 < noise.min_pivot[:, 0] ** 2
     is_noise = is_noise | bk.from_numpy(_has_marked_divisor(is_dropped, basis))
     is_real = pivots > CLEAR_OF_LOSS * blur + given
     if bk.any_true(~xp.where(dropped, is_noise & (pivots <= blur), is_real)):
         return None
-    projected, lost = places.T @ (units.T @ factor.projected), bk.full((1,), False, xp.bool)
-    return Elimination(polynomials[..., None], projected, dropped[:, None], lost)
+    qty, lost = places.T @ (units.T @ factor.qty), bk.full((1,), False, xp.bool)
+    return Elimination(polynomials[..., None], qty, dropped[:, None], lost)
 
 
-def folding(relations: Array, dropped: Array, scaling: Scaling, basis: Basis, bk: Backend) -> Array:
+def alias_map_of(
+    relations: Array, dropped: Array, scaling: Scaling, basis: Basis, bk: Backend
+) -> Array:
     """Return F (p, p, B) such that coef + F coef has none of the user's dropped terms.
 
     A kept term of a fitted basis can hold a dropped monomial. Adding the relations, which vanish
@@ -178,6 +188,6 @@ def folding(relations: Array, dropped: Array, scaling: Scaling, basis: Basis, bk
     to_user = about_user_origin(identity, scaling, basis, bk)[int(not basis.intercept) :, ...]
     columns = xp.where(dropped, transposed(relations, xp), 0.0)
     among_dropped = xp.where(dropped[:, None, :] & dropped, product(to_user, columns, xp), identity)
-    inverse = transposed(whitener_of(among_dropped, xp), xp)
+    inverse = transposed(inv_cholesky_of(among_dropped, xp), xp)
     amounts = product(inverse, xp.where(dropped[:, None, :], to_user, 0.0), xp)
     return finite_or_zero(-product(columns, amounts, xp), xp)

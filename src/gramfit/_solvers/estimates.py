@@ -19,12 +19,12 @@ _WORTH_REFINING = 16
 _ZERO = 1e-3
 
 
-def inflation(whitener: Array, squared_norms: Array, xp: Namespace) -> Array:
+def inflation(inv_cholesky: Array, squared_norms: Array, xp: Namespace) -> Array:
     """Return the diagonal (p, B) of the inverse Gram matrix of unit columns.
 
     Its sum bounds the reciprocal of the smallest eigenvalue, and is close to it when that is small.
     """
-    return sum_squares(whitener, xp) * squared_norms
+    return sum_squares(inv_cholesky, xp) * squared_norms
 
 
 def feature_noise(
@@ -105,20 +105,20 @@ def gains_by_refining(
     # On few values the last digits are often exact, and so worth a pass. Elsewhere the contract is.
     ease = summation.may_repeat + (1 - summation.may_repeat) * (DIGITS / COEFFICIENTS)
 
-    def lacking(ids: Selection) -> Array:
+    def misses_digits(ids: Selection) -> Array:
         own, factors, units = pick((coef, entry_error * bk.eps * ease * inflated, scaling), ids, bk)
         return lacks_digits(own, factors * xp.abs(own), units, tolerance, basis, bk)
 
     if not (bk.on_host and bk.mutable):
-        return costly & lacking(range(coef.shape[-1]))
+        return costly & misses_digits(range(coef.shape[-1]))
     # On the host it costs nothing to look, and to work on those few problems alone.
     if not xp.any(costly):
         return costly
     if coef.shape[-1] == 1:
-        return lacking(range(1))
+        return misses_digits(range(1))
     costly = copied(xp.broadcast_to(costly, coef.shape[-1:]), bk)
     ids = np.flatnonzero(bk.to_numpy(costly))
-    return bk.put_along(costly, ids, lacking(ids), -1)
+    return bk.put_along(costly, ids, misses_digits(ids), -1)
 
 
 def ridge_coefficients_cancel(coef: Array, scaling: Scaling, basis: Basis, bk: Backend) -> Array:

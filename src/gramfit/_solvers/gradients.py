@@ -1,7 +1,8 @@
 """The gradient of a fit, for autograd.
 
-With the solution and its whitener W held constant, coef + W'W A'(y - A coef) equals the solution
-and has its first derivative in A and y. So autograd follows one refinement step, and no solver.
+With the solution and its inverse Cholesky factor W held constant, coef + W'W A'(y - A coef)
+equals the solution and has its first derivative in A and y. So autograd follows one refinement
+step, and no solver.
 """
 
 import numpy as np
@@ -45,12 +46,12 @@ def with_gradient(solution: Solution, rows: Rows, basis: Basis) -> Solution:
 
     def step(ids: Selection) -> Array:
         own, part = pick(solution, ids, bk), rows.select(ids)
-        projected = reduce_tiles(
+        xtr = reduce_tiles(
             part,
             tile_grid(part, basis.size + 2),
             lambda tile, run: _projected(tile, *pick((own.scaling, own.coef), run, bk), basis, bk),
         )
-        return solve_with(finite_or_zero(own.whitener, xp), projected, xp)[0]
+        return solve_with(finite_or_zero(own.inv_cholesky, xp), xtr, xp)[0]
 
     steps = map_slabs(step, rows.classes(), 0, bk)
     return solution._replace(coef=solution.coef + bk.only_derivative(steps))

@@ -1,4 +1,12 @@
-"""How well a factor's columns are known, and what that leaves of an answer."""
+"""Estimates of the error in each column of a triangular factor, and of its effect on a fit.
+
+A term is collinear if its pivot is no larger than the error in its column. The pivot is the norm of
+what the earlier terms leave unexplained. This file estimates that error, and the pivot that a real
+term would have. Norms are Euclidean norms over the weighted rows, in scaled units.
+
+The formulas are first-order estimates, not bounds. Each constant that is called empirical was
+chosen on the ill-conditioned problems of `tests/test_harsh.py`.
+"""
 
 import math
 from typing import NamedTuple
@@ -22,42 +30,53 @@ from gramfit.kernels._algebra import (
 )
 
 TYPICAL = 1 / 8
-"""The share of its bound that rounding usually reaches."""
-# The bound on a light row has all the noise fall on it, though that stays mostly with heavy rows.
-_REACHED = 1e-2
+"""The share of its worst case that rounding usually reaches. This is empirical."""
+# The pointwise bound puts all the error on one light row. Empirically, this share of it is reached.
+_POINTWISE_SHARE = 1e-2
+# The spread of y counts as at least this share of its size, so that a constant y can pass.
 _LEAST_SPREAD = 1e-7
-_EVEN = 16
-_COARSE = 1e4
+# Data is even if its range is at most this many times its bulk, and so is the range of its weights.
+_EVEN_RATIO = 16
+# Input that is this many times less precise than our arithmetic decides the error of any fit.
+_COARSE_RATIO = 1e4
 
 
 class Noise(NamedTuple):
-    """Norms for each column, (p, B), in the factor's units."""
+    """Estimates for each column of a factor, each of shape (p, B)."""
 
     norms: Array
-    own: Array
-    """The error from our arithmetic."""
-    given: Array
-    """The error from the input's rounding."""
-    expected: Array
-    """The least that a real term would add to the earlier ones, if features were unrelated."""
+    roundoff: Array
+    """The norm of the error from our arithmetic."""
+    input_error: Array
+    """The norm of the error from the rounding of the input."""
+    min_pivot: Array
+    """The smallest pivot that a real term would have, if the features were independent."""
     detail: Array
-    """(features, B): what each power of a feature multiplies that by."""
+    """(features, B): the ratio by which each power of a feature shrinks that pivot."""
     inherent: Array
-    """(B,): whether the input's rounding surely moves a fit as far as our own does."""
+    """(B,): whether rounding the input would move the fit at least as far as our roundoff does."""
 
 
 def rounding_floor(n_obs: Array, n_merges: int, basis: Basis, bk: Backend) -> Array:
-    """Return the relative error that our own arithmetic leaves in a factor's columns: (B,)."""
+    """Return the relative roundoff (B,) of a factor's columns: eps (8 + 2 sqrt(merges) + m / 4).
+
+    QR sums runs of at most `qr_run` rows, and each reflection adds one more rounding. Together
+    those make m roundings. Each is at most eps / 2 of a partial sum, which is on average half of
+    the total. So the error is m eps / 4 if all have one sign, as they do on repeated values.
+    Merges round independently, so their errors add in squares. The 8 is an empirical allowance for
+    centring the features and multiplying them.
+    """
     longest_sum = bk.xp.minimum(bk.floats(n_obs), bk.constant(qr_run(basis.size))) + basis.size
     return bk.eps * (8 + 2 * math.sqrt(n_merges) + longest_sum / 4)
 
 
-def _on_other_factors(
+def _absolute_error_in_terms(
     relative: Array, norms: Array, n_obs: Array, basis: Basis, bk: Backend
 ) -> Array:
-    """Return the noise (1 + terms, B) of each factor, times the rest of its term.
+    """Return the sum over a term's features j of e_j |term / x_j|: (1 + terms, B).
 
-    A mixed feature may cancel on just the rows where the rest is large. Its rounding does not.
+    e_j is the root mean square error of feature j. A whitened feature may be small on just the rows
+    where the rest of its term is large. Its error is not small there, so a relative error fails.
     """
     xp = bk.xp
     if not basis.intercept:
@@ -65,77 +84,115 @@ def _on_other_factors(
     in_a_row = relative * norms[1 : 1 + basis.n_features, :] / norms[0, :]
     noise = bk.full((norms.shape[0], max(norms.shape[-1], in_a_row.shape[-1])), 0.0)
     for feature, terms, _, lowered in basis.occurrences:
-        own = in_a_row[feature, :] * bk.take(norms, lowered)
-        noise = bk.put_along(noise, terms, bk.take(noise, terms) + own, 0)
+        of_feature = in_a_row[feature, :] * bk.take(norms, lowered)
+        noise = bk.put_along(noise, terms, bk.take(noise, terms) + of_feature, 0)
     return finite_or_zero(noise, xp)
 
 
-def noise_of(factor: Factor, rounding: Array, floor: Array, basis: Basis, bk: Backend) -> Noise:
-    """Estimate the noise of a factor, given its input's precision and its `rounding_floor`."""
-    xp, scaling, kept = bk.xp, factor.scaling, slice(int(not basis.intercept), None)
+def _propagated(
+    factor: Factor, norms: Array, precision: Array, least_spread: Array, basis: Basis, bk: Backend
+) -> Array:
+    """Return the error (p, B) in each term, if the raw features have a relative `precision`.
+
+    `feature_noise` gives the relative error d_j of each centred feature. Relative errors add in a
+    product, so a term with the powers a_j has the error |term| sum(a_j d_j).
+    """
+    kept = (slice(int(not basis.intercept), None), ...)
+    relative = feature_noise(factor.scaling, norms**2, precision, basis, bk, least_spread)
+    error = norms * per_term(relative, basis, bk, "add")[kept]
+    if factor.scaling.shape.mixing is None:
+        return error
+    absolute = _absolute_error_in_terms(relative, norms, factor.n_obs, basis, bk)
+    return bk.xp.maximum(error, absolute[kept])
+
+
+def _min_pivot(factor: Factor, norms: Array, detail: Array, basis: Basis, bk: Backend) -> Array:
+    """Return sqrt(least weight) times the product of detail_j ** a_j, for the powers a_j: (p, B).
+
+    On an interval of width w, every monic polynomial of degree a reaches (w / 4) ** a somewhere.
+    The Chebyshev polynomial comes closest to that. So lower powers leave that much of x ** a
+    unexplained, in at least one row. That row may be the lightest.
+    """
     assert factor.resolution is not None
-    norms, units = safe_norm(factor.upper, xp), scaling.units(bk)
-    # Each power of a uniform feature is a quarter of its range beyond the lower ones.
-    detail = factor.resolution.detail[: basis.n_features, :] / units.x / 4
-
-    def carried(precision: Array, floor: Array) -> Array:
-        relative = feature_noise(scaling, norms**2, precision, basis, bk, floor)
-        noise = norms * per_term(relative, basis, bk, "add")[kept, :]
-        if scaling.shape.mixing is None:
-            return noise
-        return xp.maximum(
-            noise, _on_other_factors(relative, norms, factor.n_obs, basis, bk)[kept, :]
-        )
-
-    own = floor * factor.lengths(xp)
-    if scaling.shape.mixing is not None:
-        # Mixing rounds relative to the features, which it mostly cancels.
-        own = own + carried(xp.full_like(rounding, 2 * bk.eps), xp.inf)
-    expected = factor.resolution.lightest / units.w * per_term(detail, basis, bk)[kept, :]
-    if scaling.shape.stretch is not None and len(basis.uncrossed) and not basis.intercept:
-        # Other features may bring the constant that a Newton basis lacks, and leave little of it.
+    xp, stretch, kept = bk.xp, factor.scaling.shape.stretch, slice(int(not basis.intercept), None)
+    lightest = factor.resolution.lightest / factor.scaling.units(bk).w
+    pivots = lightest * per_term(detail, basis, bk)[kept, :]
+    if stretch is None:
+        return pivots
+    if len(basis.uncrossed) and not basis.intercept:
+        # Other features may supply the constant that this Newton basis lacks, and so explain most
+        # of a term. The estimate for monomials holds then, in the units of the stretched terms.
         powers = np.isin(basis.factors[kept, :], basis.crossed).sum(axis=1)
         for k in range(basis.degree):
-            holds = bk.from_numpy(powers > k)[:, None]
-            expected = xp.where(holds, expected * scaling.shape.stretch[k, 0, :], expected)
-    elif scaling.shape.stretch is not None:
-        # A Newton basis has no small terms. Counting values has found those that are zero.
-        is_newton = xp.any(scaling.shape.stretch != 1, axis=(0, 1))
-        is_power = bk.from_numpy(np.isin(basis.factors[kept, 0], basis.crossed))[:, None]
-        expected = xp.where(is_newton & is_power, norms / 4, expected)
+            has_power = bk.from_numpy(powers > k)[:, None]
+            pivots = xp.where(has_power, pivots * stretch[k, 0, :], pivots)
+        return pivots
+    # A Newton basis is nearly orthogonal, so each pivot is a large share of its column's norm.
+    is_newton = xp.any(stretch != 1, axis=(0, 1))
+    is_power = bk.from_numpy(np.isin(basis.factors[kept, 0], basis.crossed))[:, None]
+    return xp.where(is_newton & is_power, norms / 4, pivots)
+
+
+def _is_even(factor: Factor, basis: Basis, bk: Backend) -> Array:
+    """Tell which problems (B,) have no extreme values, tight clusters or far heavier rows.
+
+    Only in those is every row's rounding about as large as the norm of its column suggests.
+    """
+    assert factor.resolution is not None
     low, high = pick_features(factor.resolution.x, basis)
-    # Column norms are a fair guide with no wild values, tight clusters or far heavier rows.
-    even = xp.all(_EVEN * 4 * detail * units.x >= high - low, axis=0)
-    even = even & (_EVEN * (factor.resolution.lightest / units.w) ** 2 >= 1)
-    given = carried(rounding, finite_or_zero(detail, xp))
-    is_coarse = xp.all((given >= _COARSE * own)[int(basis.intercept) :, :], axis=0)
-    return Noise(norms, own, given, expected, detail, even | is_coarse)
+    bulk = factor.resolution.detail[: basis.n_features, :]
+    least_weight = (factor.resolution.lightest / factor.scaling.units(bk).w) ** 2
+    return bk.xp.all(_EVEN_RATIO * bulk >= high - low, axis=0) & (_EVEN_RATIO * least_weight >= 1)
 
 
-def fitted_error(factor: Factor, whitener: Array, shift: Array, basis: Basis, bk: Backend) -> Array:
+def noise_of(factor: Factor, rounding: Array, floor: Array, basis: Basis, bk: Backend) -> Noise:
+    """Estimate the errors of a factor's columns.
+
+    `rounding` (features, B) is the input's relative precision. `floor` is the `rounding_floor`.
+    """
+    assert factor.resolution is not None
+    xp, norms = bk.xp, safe_norm(factor.upper, bk.xp)
+    detail = factor.resolution.detail[: basis.n_features, :] / factor.scaling.units(bk).x / 4
+    roundoff = floor * factor.lengths(xp)
+    if factor.scaling.shape.mixing is not None:
+        # Whitening rounds relative to the centred features, which it then mostly cancels.
+        two_roundings = xp.full_like(rounding, 2 * bk.eps)
+        roundoff = roundoff + _propagated(factor, norms, two_roundings, xp.inf, basis, bk)
+    input_error = _propagated(factor, norms, rounding, finite_or_zero(detail, xp), basis, bk)
+    is_coarse = (input_error >= _COARSE_RATIO * roundoff)[int(basis.intercept) :, :]
+    inherent = _is_even(factor, basis, bk) | xp.all(is_coarse, axis=0)
+    min_pivot = _min_pivot(factor, norms, detail, basis, bk)
+    return Noise(norms, roundoff, input_error, min_pivot, detail, inherent)
+
+
+def fitted_error(
+    factor: Factor, inv_cholesky: Array, shift: Array, basis: Basis, bk: Backend
+) -> Array:
     """Return the relative error (B,) of fitted values that move by `shift` in the weighted norm.
 
-    That norm hides light rows. One of them moves by at most shift / sqrt(w), and by at most shift
-    times its leverage, which is largest at the edge of the data.
+    It is the larger of two measures. The first is shift / |y - mean|, which hides light rows.
+    The second is the move of one row, over the range of y. A row of weight w moves by at most
+    shift / sqrt(w). By the Cauchy-Schwarz inequality, it also moves by at most shift |W a|, where
+    a holds its terms. That norm is estimated at the edge of the data, where it is largest.
     """
     xp, scaling, units = bk.xp, factor.scaling, factor.scaling.units(bk)
     assert factor.resolution is not None
     (low, high), y = pick_features(factor.resolution.x, basis), factor.resolution.y
     reach = xp.maximum(high - scaling.center, scaling.center - low) / units.x
     edge = per_term(finite_or_zero(reach, xp), basis, bk)[int(not basis.intercept) :, :]
-    leverage = xp.sqrt(dot_over_terms(sum_squares(whitener, xp), edge * edge, xp))
+    leverage = xp.sqrt(dot_over_terms(sum_squares(inv_cholesky, xp), edge * edge, xp))
     gain = units.w / factor.resolution.lightest
     gain = xp.where(leverage < gain, leverage, gain)
     spread, weighted = (y.high - y.low) / units.y, shift / xp.sqrt(factor.total(basis, xp))
     if not basis.intercept:
         size = xp.maximum(y.high, -y.low) / units.y
         # Other features may supply the constant, and then a large mean must not hide the error.
-        may_supply = xp.any(low == high, axis=0) | bool(len(basis.uncrossed) or basis.flags)
+        may_supply = xp.any(low == high, axis=0) | bool(len(basis.uncrossed) or basis.booleans)
         least = xp.where(may_supply, _LEAST_SPREAD * size, size)
         spread = xp.minimum(size, xp.maximum(spread, least))
         weighted = xp.where(spread > 0, weighted * size / spread, weighted)
     pointwise = xp.where(spread > 0, shift * gain / spread, 0.0)
-    return xp.where(shift == 0, 0.0, xp.maximum(weighted, pointwise * _REACHED))
+    return xp.where(shift == 0, 0.0, xp.maximum(weighted, pointwise * _POINTWISE_SHARE))
 
 
 def pick_features(extent: Range, basis: Basis) -> Range:

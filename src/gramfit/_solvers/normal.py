@@ -176,34 +176,34 @@ def solve_normal(
 ) -> Solution:
     """Solve the normal equations, and say in `pending` what each problem still needs."""
     xp, scaling, dropped = bk.xp, choice.scaling, choice.dependent
-    gram, cross, yy = moments.gram, moments.cross, moments.yy
+    gram, xty, yy = moments.gram, moments.xty, moments.yy
     system = gram if ridge is None else gram + _penalty(scaling, ridge, basis, bk)
     if dropped is not None:
         dropped = dropped if ridge is None else dropped & (ridge == 0)
         system = xp.where(dropped[:, None, :] | dropped, bk.eye(basis.size)[..., None], system)
-        cross = xp.where(dropped, 0.0, cross)
-    coef, explained, whitener = solve_moments(batch_first(system, xp), cross.T, xp)
-    coef, whitener = coef.T, batch_last(whitener, xp)
+        xty = xp.where(dropped, 0.0, xty)
+    coef, explained, inv_cholesky = solve_moments(batch_first(system, xp), xty.T, xp)
+    coef, inv_cholesky = coef.T, batch_last(inv_cholesky, xp)
     if dropped is not None:
-        whitener = xp.where(dropped, 0.0, whitener)
+        inv_cholesky = xp.where(dropped, 0.0, inv_cholesky)
     if ridge is not None:
-        explained = dot_over_terms(coef, 2 * cross - apply(gram, coef, xp), xp)
-    rss, tss = yy - explained, yy - cross[0, :] ** 2 / gram[0, 0, :] if basis.intercept else yy
+        explained = dot_over_terms(coef, 2 * xty - apply(gram, coef, xp), xp)
+    rss, tss = yy - explained, yy - xty[0, :] ** 2 / gram[0, 0, :] if basis.intercept else yy
 
     own = diagonal(gram, xp)
     squares = own if system is gram else diagonal(system, xp)
-    inflated = inflation(whitener, squares, xp)
+    inflated = inflation(inv_cholesky, squares, xp)
     solved = SolvedSystem(coef, inflated, own, squares, gram[0, ...], yy, tss, rss)
     given = solved, Preconditioner(scaling, dropped), ridge, rounding, summation
     pending = next_stage(*given, guessed=guessed, basis=basis, goal=goal, bk=bk)
     rank, method = bk.full((1,), basis.size, bk.int_dtype), code(Method.NORMAL, bk)
     solution = Solution(
-        scaling, coef, whitener, rss, tss, moments.n_obs, rank, all_ok(bk), method, pending
+        scaling, coef, inv_cholesky, rss, tss, moments.n_obs, rank, all_ok(bk), method, pending
     )
     if dropped is not None:
         solution = with_dropped(solution, dropped, own, lambda v: apply(gram, v, xp), bk)
     if goal.for_factor:
-        upper = finite_or_zero(xp.triu(batch_first(product(whitener, gram, xp), xp)), xp)
+        upper = finite_or_zero(xp.triu(batch_first(product(inv_cholesky, gram, xp), xp)), xp)
         # How a dropped column depends on the others is known only as well as the inverse is.
         sizes = None
         if dropped is not None:
@@ -227,14 +227,20 @@ def least_rss_share(trace: Array, entry_error: float, goal: Goal, bk: Backend) -
 
 
 def solve_more_targets(
-    whitener: Array, least_share: Array, whitened: Array, yy: Array, *, basis: Basis, bk: Backend
+    inv_cholesky: Array,
+    least_share: Array,
+    whitened: Array,
+    yy: Array,
+    *,
+    basis: Basis,
+    bk: Backend,
 ) -> tuple[Array, Array, Array, Array]:
     """Solve for T targets on each of B designs. Returns coef, rss, tss, and which to trust.
 
-    whitener (p, p, B), least_share (B,), whitened W A'y (p, T, B), yy (T, B)
+    inv_cholesky (p, p, B), least_share (B,), whitened W A'y (p, T, B), yy (T, B)
     """
     xp, large = bk.xp, float(bk.limits.max) ** IN_RANGE
-    coef = dot_over_terms(whitener[:, :, None, :], whitened[:, None, ...], xp)
+    coef = dot_over_terms(inv_cholesky[:, :, None, :], whitened[:, None, ...], xp)
     rss, tss = yy - sum_squares(whitened, xp), yy - whitened[0, ...] ** 2 if basis.intercept else yy
     trusted = (rss >= least_share * yy) & y_is_centred(yy, tss) & (yy < large) & (yy > 1 / large)
     return coef, rss, tss, trusted

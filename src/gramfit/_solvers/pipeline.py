@@ -89,13 +89,13 @@ def solve_rows(
 
     classes = [ids for kind in (False, True) if len(ids := np.flatnonzero(must_mask == kind))]
     parts = [
-        _with_square_whitener(solved(ids), bk) if len(classes) > 1 else solved(ids)
+        _with_square_inv_cholesky(solved(ids), bk) if len(classes) > 1 else solved(ids)
         for ids in classes
     ]
     return design.finished(join_classes(parts, classes, bk), empty, task.penalty, bk)
 
 
-def _with_square_whitener(solution: Solution, bk: Backend) -> Solution:
+def _with_square_inv_cholesky(solution: Solution, bk: Backend) -> Solution:
     """Spell out the one row of NaN that a wide problem has, so that others can be joined to it."""
-    shape = (solution.coef.shape[0], *solution.whitener.shape[1:])
-    return solution._replace(whitener=bk.xp.broadcast_to(solution.whitener, shape))
+    shape = (solution.coef.shape[0], *solution.inv_cholesky.shape[1:])
+    return solution._replace(inv_cholesky=bk.xp.broadcast_to(solution.inv_cholesky, shape))

@@ -30,15 +30,15 @@ def _corrected(
     """Return the coefficients after one Newton step, their RSS, and the step's squared length."""
     xp = bk.xp
     if ridge is None:
-        step, moved = solve_with(solution.whitener, sums.projected, xp)
+        step, moved = solve_with(solution.inv_cholesky, sums.xtr, xp)
         return solution.coef + step, sums.rss - moved, moved
     root = penalty_root(solution.scaling, ridge, basis, bk)
     pull = apply_transposed(root, apply(root, solution.coef, xp), xp)
-    step, moved = solve_with(solution.whitener, sums.projected - pull, xp)
+    step, moved = solve_with(solution.inv_cholesky, sums.xtr - pull, xp)
     curvature = moved - sum_squares(apply(root, step, xp), xp)
     return (
         solution.coef + step,
-        sums.rss - 2 * dot_over_terms(step, sums.projected, xp) + curvature,
+        sums.rss - 2 * dot_over_terms(step, sums.xtr, xp) + curvature,
         moved,
     )
 

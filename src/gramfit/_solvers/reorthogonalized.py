@@ -13,7 +13,7 @@ from gramfit._solvers.normal import sums_are_in_range, y_is_centred
 from gramfit._solvers.refinement import recount, refine
 from gramfit._solvers.solution import Solution, Stage, code
 from gramfit._solvers.task import Task
-from gramfit._solvers.tolerances import HARMLESS_FOLD
+from gramfit._solvers.tolerances import HARMLESS_ALIAS_MAP
 from gramfit._solvers.triangular import solution_for, solve_eliminated
 from gramfit._solvers.weak_directions import Span, span_of, with_accurate_inverse
 from gramfit._status import Status
@@ -27,8 +27,8 @@ from gramfit.kernels._algebra import apply, apply_transposed, diagonal, nonzero,
 
 def _is_usable(task: Task, scaling: Scaling, moments: Moments, *, guessed: bool) -> bool:
     """Tell whether a better centre or scale would not mend the sums."""
-    bk, xp, (gram, cross, yy, _) = task.bk, task.bk.xp, moments
-    tss = yy - cross[0, :] ** 2 / gram[0, 0, :] if task.basis.intercept else yy
+    bk, xp, (gram, xty, yy, _) = task.bk, task.bk.xp, moments
+    tss = yy - xty[0, :] ** 2 / gram[0, 0, :] if task.basis.intercept else yy
     usable = y_is_centred(yy, tss) & xp.all(xp.isfinite(gram))
     if guessed:
         usable = usable & sums_are_in_range(yy, nonzero(diagonal(gram, xp), xp), scaling, bk)
@@ -55,28 +55,34 @@ def _in_order(task: Task, factor: Factor, span: Span, noise: Noise) -> Solution 
     """Fit the terms that elimination keeps, or return None if its ruling is not clear."""
     bk, xp, basis = task.bk, task.bk.xp, task.basis
     found = eliminate_at_once(factor, noise, span, basis, bk)
-    if found is None or bk.any_true(~found.dropped & (noise.own > HARMLESS_FOLD * noise.norms)):
+    if found is None or bk.any_true(
+        ~found.dropped & (noise.roundoff > HARMLESS_ALIAS_MAP * noise.norms)
+    ):
         # Features that nearly cancel would magnify the relations' errors in the user's terms.
         return None
     solution = solve_eliminated(factor, found, noise, basis=basis, bk=bk)
     is_wide = solution.pending == int(Stage.LEAST_NORM)
     if bk.any_true(is_wide | (solution.status == int(Status.INACCURATE))):
         return None
-    whitener = bk.take(solution.whitener[..., 0], np.flatnonzero(~bk.to_numpy(found.dropped)))
-    whitener = with_accurate_inverse(task, factor.scaling, whitener, span, factor.lengths(xp)[:, 0])
-    if whitener is None:
+    inv_cholesky = bk.take(
+        solution.inv_cholesky[..., 0], np.flatnonzero(~bk.to_numpy(found.dropped))
+    )
+    inv_cholesky = with_accurate_inverse(
+        task, factor.scaling, inv_cholesky, span, factor.lengths(xp)[:, 0]
+    )
+    if inv_cholesky is None:
         return None
     return _refined(
-        task, solution._replace(whitener=padded(whitener, basis.size, 0, bk)[..., None])
+        task, solution._replace(inv_cholesky=padded(inv_cholesky, basis.size, 0, bk)[..., None])
     )
 
 
 def _with_factor(
-    task: Task, factor: Factor, whitener: Array, span: Span, noise: Noise, floor: Array
+    task: Task, factor: Factor, inv_cholesky: Array, span: Span, noise: Noise, floor: Array
 ) -> Solution | None:
     """Return a fit with no ridge, together with the square factor that it stands for."""
     bk, xp, basis, dropped = task.bk, task.bk.xp, task.basis, None
-    if whitener.shape[0] < basis.size:
+    if inv_cholesky.shape[0] < basis.size:
         if not (found := eliminate_at_once(factor, noise, span, basis, bk)):
             return None
         # How a dropped column depends on the others is known only as well as the span is.
@@ -84,13 +90,13 @@ def _with_factor(
         factor = factor._replace(
             sizes=xp.where(dropped, lengths, 0.0) * span.error_bound(bk) / floor
         )
-    coef = apply_transposed(whitener, factor.projected, xp)
+    coef = apply_transposed(inv_cholesky, factor.qty, xp)
     solution = _refined(
-        task, solution_for(factor, coef, padded(whitener, basis.size, 0, bk), basis, bk)
+        task, solution_for(factor, coef, padded(inv_cholesky, basis.size, 0, bk), basis, bk)
     )
     factor = factor._replace(
         upper=padded(factor.upper, basis.size, 0, bk),
-        projected=padded(factor.projected, basis.size, 0, bk),
+        qty=padded(factor.qty, basis.size, 0, bk),
     )
     return solution and solution._replace(factor=factor, dropped=dropped)
 
@@ -102,29 +108,29 @@ def solve_by_span(
 
     A fit that holds a `factor` has no ridge. The factor is then the answer, or is yet to be solved.
     """
-    bk, xp, basis, (gram, cross, yy, n_obs) = task.bk, task.bk.xp, task.basis, moments
+    bk, xp, basis, (gram, xty, yy, n_obs) = task.bk, task.bk.xp, task.basis, moments
     if not _is_usable(task, scaling, moments, guessed=guessed):
         return None
     floor, lengths = rounding_floor(n_obs[:1], 0, basis, bk), xp.sqrt(diagonal(gram, xp))
     resolution = resolution_of(task.rows, task.rounding)
     # The noise depends on the norms of the columns alone.
-    factor = Factor(scaling, lengths[None, ...], cross, yy, n_obs, resolution=resolution)
+    factor = Factor(scaling, lengths[None, ...], xty, yy, n_obs, resolution=resolution)
     noise = noise_of(factor, task.rounding, floor, basis, bk)
     # A ridge, now or later, has one answer on the input as it is.
     as_given = task.ridge is not None or task.goal.for_factor
-    noise = noise._replace(given=xp.zeros_like(noise.given)) if as_given else noise
+    noise = noise._replace(input_error=xp.zeros_like(noise.input_error)) if as_given else noise
     # One feature has a Newton basis to turn to, which also keeps its coefficients' digits.
     lazily = guessed and len(basis.crossed) == 1
     entry = float(np.max(bk.to_numpy(bk.constant(0.0) + entry_error)))
     span = span_of(task, scaling, gram[..., 0], entry, noise, lazily=lazily)
-    if span is None or (lazily and span.whitener.shape[0] == basis.size):
+    if span is None or (lazily and span.inv_cholesky.shape[0] == basis.size):
         return None
 
     rotation, upper = xp.linalg.qr(span.coordinates)
-    whitener = (rotation.T @ span.whitener)[..., None]
-    projected = apply(whitener, cross, xp)
-    rss = xp.abs(yy - sum_squares(projected, xp))
-    factor = factor._replace(upper=upper[..., None], projected=projected, rss=rss)
+    inv_cholesky = (rotation.T @ span.inv_cholesky)[..., None]
+    qty = apply(inv_cholesky, xty, xp)
+    rss = xp.abs(yy - sum_squares(qty, xp))
+    factor = factor._replace(upper=upper[..., None], qty=qty, rss=rss)
     if upper.shape[0] < basis.size and not as_given:
         return _in_order(task, factor, span, noise)
-    return _with_factor(task, factor, whitener, span, noise, floor)
+    return _with_factor(task, factor, inv_cholesky, span, noise, floor)

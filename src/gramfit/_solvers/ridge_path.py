@@ -42,7 +42,7 @@ class Spectrum(NamedTuple):
     """(p, r), in scaled units. Those of directions in which the rows do not vary are 0."""
     squares: Any
     """(r,) on the host: the squared singular values. The constant's is infinite."""
-    projected: Array
+    qty: Array
     """(r, B): each target's part along each polynomial."""
 
     def kept(self, ridge: Any) -> tuple[Any, Any]:
@@ -87,15 +87,15 @@ def spectrum_of(factor: Factor, basis: Basis, bk: Backend) -> Spectrum | None:
     is_real = values > 8 * bk.eps * len(lengths) ** 0.5 * values[0]
     directions = bk.constant(np.where(is_real, right / values, 0.0))
     polynomials = dual.coefficients(directions, bk.full((1,), 0.0))
-    squares, projected = (
+    squares, qty = (
         np.where(is_real, values * values, 0.0),
         xp.matmul(bk.constant(left), dual.target),
     )
     if first:
         constant = bk.constant(np.eye(basis.size, 1)) / factor.upper[0, 0, :]
         polynomials, squares = xp.concat([constant, polynomials], axis=1), np.r_[np.inf, squares]
-        projected = stack_rows([factor.projected[:1, :], projected], xp)
-    return Spectrum(factor, polynomials, squares, projected)
+        qty = stack_rows([factor.qty[:1, :], qty], xp)
+    return Spectrum(factor, polynomials, squares, qty)
 
 
 def _by_spectrum(spectrum: Spectrum, ridge: Any, basis: Basis, bk: Backend) -> Solution:
@@ -103,9 +103,9 @@ def _by_spectrum(spectrum: Spectrum, ridge: Any, basis: Basis, bk: Backend) -> S
     kept, lost = (bk.take(bk.constant(shares), places, -1) for shares in spectrum.kept(values))
     solution = Solution(
         factor.scaling,
-        xp.matmul(spectrum.polynomials, kept * spectrum.projected),
+        xp.matmul(spectrum.polynomials, kept * spectrum.qty),
         None,
-        factor.rss + sum_squares(lost * spectrum.projected, xp),
+        factor.rss + sum_squares(lost * spectrum.qty, xp),
         factor.total(basis, xp),
         factor.n_obs,
         bk.full((1,), basis.size, bk.int_dtype),
@@ -130,7 +130,7 @@ def _ridge_by_ridge(task: Task, ridge: Any) -> Solution:
         own = (
             own._replace(ridge=bk.constant(ridge[as_array(ids)[:1]])) if is_one_ridge(ids) else own
         )
-        return solve(own)._replace(whitener=None, fold=None)
+        return solve(own)._replace(inv_cholesky=None, alias_map=None)
 
     return map_slabs(slab, classes, lambda ids: task.basis.size ** (2 - is_one_ridge(ids)), bk)
 
@@ -168,17 +168,17 @@ def solve_sharing(task: Task) -> Solution:
 
 
 def _with_plain_fits(task: Task, solution: Solution, ids: Indices) -> Solution:
-    """Solve the problems whose ridge is 0. Their one whitener gives their standard errors."""
-    bk, whitener = task.bk, task.bk.full((1, task.basis.size, 1), float("nan"))
+    """Solve the problems whose ridge is 0. They share one matrix for their standard errors."""
+    bk, inv_cholesky = task.bk, task.bk.full((1, task.basis.size, 1), float("nan"))
     solution = solution._replace(method=code(Method.SHARED, bk))
     if len(ids):
         plain = solve(task.select(ids)._replace(ridge=None))
-        if plain.fold is None and plain.whitener.shape[-1] == 1:
-            whitener = plain.whitener
-        elif plain.fold is not None:
-            plain = plain._replace(coef=plain.folded(plain.coef, bk.xp))
+        if plain.alias_map is None and plain.inv_cholesky.shape[-1] == 1:
+            inv_cholesky = plain.inv_cholesky
+        elif plain.alias_map is not None:
+            plain = plain._replace(coef=plain.without_aliases(plain.coef, bk.xp))
         solution = patch(
-            solution, ids, plain._replace(whitener=None, fold=None), task.n_problems, bk
+            solution, ids, plain._replace(inv_cholesky=None, alias_map=None), task.n_problems, bk
         )
     pending = None if task.factor is None else solution.pending
-    return solution._replace(whitener=whitener, pending=pending)
+    return solution._replace(inv_cholesky=inv_cholesky, pending=pending)

@@ -129,9 +129,13 @@ class _Slab:
         standard = None if self._sets_aside or factors is None else task.rows
         solution = self._solver(task._replace(given_rows=rows, standard_rows=standard))
         size = task.basis.size
-        whitener = bk.xp.broadcast_to(solution.whitener, (size, size, solution.whitener.shape[-1]))
+        inv_cholesky = bk.xp.broadcast_to(
+            solution.inv_cholesky, (size, size, solution.inv_cholesky.shape[-1])
+        )
         # Each problem's part is about to be replaced on its own.
-        return map_fields(lambda array: copied(array, bk), solution._replace(whitener=whitener))
+        return map_fields(
+            lambda array: copied(array, bk), solution._replace(inv_cholesky=inv_cholesky)
+        )
 
 
 def _still_open(is_open: Array, solution: Solution, bk: Backend) -> Indices:
@@ -201,7 +205,7 @@ def _with_huber_errors(
         tss=plain.tss * (theirs.y * theirs.w / unit) ** 2,
         status=recode(solution.status, wrong, Status.INACCURATE, bk),
         centred=plain.centred,
-        sandwich=solution.whitener * noise,
+        sandwich=solution.inv_cholesky * noise,
         log_weights=None if task.rows.w is None else sum_log_weights(task.rows),
         robust_scale=scale[:, 0],
         bounds=xp.stack([-limit[:, 0], limit[:, 0]]),
@@ -213,7 +217,9 @@ def _unconverged(solution: Solution, ids: Indices, slab: _Slab) -> Solution:
     return solution._replace(status=recode(solution.status, failed, Status.NOT_CONVERGED, slab.bk))
 
 
-def _clipped(slab: _Slab, loss: Clip, tags: Array, clipped_row_hashes: list[Any]) -> Solution:
+def _clipped(
+    slab: _Slab, loss: Clip, problem_ids: Array, clipped_row_hashes: list[Any]
+) -> Solution:
     bk, xp, count = slab.bk, slab.bk.xp, slab.task.n_problems
     everyone = ids = np.arange(count)
     whole = solution = slab.fit(ids)
@@ -237,7 +243,7 @@ def _clipped(slab: _Slab, loss: Clip, tags: Array, clipped_row_hashes: list[Any]
     if len(problems):
         one_each = Subsets(places, np.arange(len(places)), np.ones_like(places))
         tile = rows.select(problems).in_subsets(one_each).read(range(len(places)), range(1))
-        clipped_row_hashes.append(row_keys(tile, bk.take(tags, problems), bk).ravel())
+        clipped_row_hashes.append(row_keys(tile, bk.take(problem_ids, problems), bk).ravel())
     # Clipping has found no curve if it leaves few rows, or nothing of y to explain.
     n_given, n_kept = (xp.sum(bk.floats(marked), axis=-1) for marked in (present, kept))
     y = slab.for_each_row(lambda tile, _: bk.floats(tile.y))
@@ -251,7 +257,7 @@ def _clipped(slab: _Slab, loss: Clip, tags: Array, clipped_row_hashes: list[Any]
         if rows.w is None
         else sum_log_weights(_with_weights(rows, bk.keep_where(kept, slab.w)))
     )
-    whole = whole._replace(bounds=bounds, tags=tags, log_weights=logs)
+    whole = whole._replace(bounds=bounds, problem_ids=problem_ids, log_weights=logs)
     return _unconverged(whole, np.union1d(ids, np.flatnonzero(bk.to_numpy(eroded))), slab)
 
 
@@ -260,7 +266,7 @@ def solve_robustly(
 ) -> tuple[Solution, Any]:
     """Fit every problem until it has converged. `numbers` are their places in a larger batch.
 
-    Also returns the sorted keys of the strays: rows that an early fit set aside, though they lie
+    Also returns the sorted keys of the rows that an early fit set aside, though they lie
     within the last one's bounds.
     """
     clipped_row_hashes: list[Any] = []

@@ -143,17 +143,17 @@ class _Targets:
         self, task: Task, blocks: Blocks, designs: Solution, share: Array, min_obs: int
     ) -> None:
         bk, xp = task.bk, task.bk.xp
-        self.blocks, self._task, self._whitener = blocks, task, designs.whitener
+        self.blocks, self._task, self._inv_cholesky = blocks, task, designs.inv_cholesky
         is_sound = (designs.pending == int(Stage.DONE)) & (designs.n_obs >= min_obs)
         self._least_share = xp.where(is_sound, share, xp.inf)
         self._empty = np.flatnonzero(bk.to_numpy(designs.n_obs < min_obs))
-        finite = xp.where(is_sound, designs.whitener, 0.0)
+        finite = xp.where(is_sound, designs.inv_cholesky, 0.0)
         self._windows = SharedWindows(task.rows, blocks, task.basis, finite)
 
     def solved(self, problems: range) -> tuple[Array, ...]:
         """Return y's centre, coef, rss, tss, and which windows must be fitted again."""
         bk, (y_center, yy, whitened) = self._task.bk, self._windows.sums(problems)
-        given = self._whitener, self._least_share, whitened, yy
+        given = self._inv_cholesky, self._least_share, whitened, yy
         coef, rss, tss, trusted = solve_more_targets(*given, basis=self._task.basis, bk=bk)
         if len(self._empty):
             at = as_slice(self._empty)
@@ -174,7 +174,7 @@ def _on_one_design(task: Task, windows: Windows, min_obs: int) -> Solution:
         unexplained = bk.constant(np.r_[np.zeros(basis.size), 1.0][:, None])
         sums = sums._replace(totals=stack_rows([unexplained, sums.totals[basis.size + 1 :, :]], xp))
         solution, squares = solved(sums), diagonal(as_moments(sums, basis, bk)[0].gram, xp)
-        return solution, xp.sum(inflation(solution.whitener, squares, xp), axis=0)
+        return solution, xp.sum(inflation(solution.inv_cholesky, squares, xp), axis=0)
 
     shared, traces = over_windows(task.rows.select(range(1)), windows, _room(basis), factored)
     latest: _Targets | None = None

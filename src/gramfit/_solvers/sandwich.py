@@ -21,11 +21,11 @@ def score_products(
     rows: Rows, solution: Solution, basis: Basis, kind: str | int | Cells
 ) -> ScoreSums:
     """Read the rows again, for a kind such as "HC1", for some lags, or for clusters."""
-    probe = np.random.default_rng(0).normal(size=(solution.whitener.shape[0], 1))
+    probe = np.random.default_rng(0).normal(size=(solution.inv_cholesky.shape[0], 1))
     bk, variance = rows.bk, solution.rss / rows.bk.floats(solution.n_obs)
     variance = bk.xp.where(solution.rss <= bk.eps**0.5 * solution.tss, 0.0, variance)
     fit = ScoredFit(
-        solution.scaling, solution.coef, solution.whitener, variance, bk.constant(probe)
+        solution.scaling, solution.coef, solution.inv_cholesky, variance, bk.constant(probe)
     )
 
     def slab(ids: Selection) -> ScoreSums:
@@ -43,12 +43,12 @@ def _unestimable(solution: Solution, direction: Array, bk: Backend) -> Array | N
     """Turn a whitened direction (r, B) into `Solution.unestimable`."""
     xp = bk.xp
     has_residuals = (solution.n_obs > solution.rank) & (solution.rss >= 0)
-    is_live = xp.any(solution.whitener != 0, axis=1) & has_residuals
+    is_live = xp.any(solution.inv_cholesky != 0, axis=1) & has_residuals
     # A contrast may lean this far towards the direction through rounding alone.
     direction = xp.where(is_live, direction, 0.0) / bk.eps ** (3 / 8)
     if not bk.any_true(xp.abs(direction) > 1):
         return None
-    return apply_transposed(solution.whitener, direction, xp)
+    return apply_transposed(solution.inv_cholesky, direction, xp)
 
 
 def with_sandwich(solution: Solution, sums: ScoreSums, errors: str, bk: Backend) -> Solution:
@@ -64,7 +64,7 @@ def with_sandwich(solution: Solution, sums: ScoreSums, errors: str, bk: Backend)
     squares = diagonal(middle, xp)
     lift = xp.where(squares == 0, 1.0, 8 * size * bk.eps * squares) * bk.eye(size)[..., None]
     root = product(batch_last(invert_cholesky(batch_first(middle + lift, xp), xp), xp), middle, xp)
-    sandwich = product(root, solution.whitener, xp) * xp.where(
+    sandwich = product(root, solution.inv_cholesky, xp) * xp.where(
         freedom > 0, xp.sqrt(factor), float("nan")
     )
     unestimable = _unestimable(solution, sums.unestimable, bk)

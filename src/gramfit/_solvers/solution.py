@@ -56,8 +56,8 @@ class Stage(enum.IntEnum):
     """The same problem, if its rows may be dependent."""
 
 
-class LevelWhitener(NamedTuple):
-    """The whitener of a design with fixed effects, in which each level's row has one entry."""
+class LevelInverse(NamedTuple):
+    """The inverse Cholesky factor of a design with fixed effects. A level's row has one entry."""
 
     rows: Array
     """(k, p, 1): a row for each of the other terms."""
@@ -77,10 +77,10 @@ class Solution(NamedTuple):
     scaling: Scaling
     coef: Array
     """(p, B)"""
-    whitener: Array
+    inv_cholesky: Array
     """(r, p, B): W such that W'W is the covariance of `coef` for unit noise.
 
-    It is a `LevelWhitener` only if the task has `may_absorb` set.
+    It is a `LevelInverse` only if the task has `may_absorb` set.
     """
     rss: Array
     tss: Array
@@ -93,7 +93,7 @@ class Solution(NamedTuple):
     """The `Stage` that each problem waits for, or `DONE`. A finished fit has None."""
     dropped: Array | None = None
     """(p, B): the dependent terms."""
-    fold: Array | None = None
+    alias_map: Array | None = None
     """(p, p, B): what `coef` must gain to hold none of the user's dropped terms."""
     null_vector: Array | None = None
     """(p, B): a polynomial that is below 1 on rows like the fitted ones, and huge on others."""
@@ -113,7 +113,7 @@ class Solution(NamedTuple):
     """The deviation of the noise in the user's units, where `rss` does not give it."""
     bounds: Array | None = None
     """(2, B): the least and greatest weighted residuals that are no outliers."""
-    tags: Array | None = None
+    problem_ids: Array | None = None
     """Each problem's place in the fit, by which the rows that it clipped are known."""
     empty_levels: Array | None = None
     """(levels of all categories, B): those that a problem has no rows of."""
@@ -127,11 +127,11 @@ class Solution(NamedTuple):
         """(p, B): the coefficients that have no standard error."""
         return self.dropped if self.aliased is None else self.aliased
 
-    def folded(self, coef: Array, xp: Namespace) -> Array:
-        """Apply the fold to coefficients (p, [k,] B)."""
-        if self.fold is None:
+    def without_aliases(self, coef: Array, xp: Namespace) -> Array:
+        """Apply the alias map to coefficients (p, [k,] B)."""
+        if self.alias_map is None:
             return coef
-        return coef + (apply if coef.ndim == 2 else product)(self.fold, coef, xp)
+        return coef + (apply if coef.ndim == 2 else product)(self.alias_map, coef, xp)
 
 
 def recode(status: Array, condition: Array, value: int, bk: Backend) -> Array:
@@ -177,7 +177,9 @@ def with_dropped(
     random = bk.constant(np.random.default_rng(0).uniform(0.5, 1.5, (dropped.shape[0], 1)))
     null_vector = xp.where(dropped, random / lengths, 0.0)
     for _ in range(2):
-        null_vector = null_vector - solve_with(solution.whitener, gram_times(null_vector), xp)[0]
+        null_vector = (
+            null_vector - solve_with(solution.inv_cholesky, gram_times(null_vector), xp)[0]
+        )
     left = xp.abs(dot_over_terms(null_vector, gram_times(null_vector), xp))
     noise = xp.sqrt(left + 16 * bk.eps * sum_squares(null_vector * lengths, xp))
     return solution._replace(
@@ -194,7 +196,7 @@ def user_coefficients(solution: Solution, *, basis: Basis, bk: Backend) -> Array
     Those of dropped terms are 0.
     """
     # Without the matrices, what is left of a few problems is small enough for the host.
-    bare = solution._replace(whitener=None, factor=None, sandwich=None, rss=None, tss=None)
+    bare = solution._replace(inv_cholesky=None, factor=None, sandwich=None, rss=None, tss=None)
     return _user_coefficients(bare, basis=basis, bk=bk)
 
 
@@ -203,7 +205,7 @@ def user_coefficients(solution: Solution, *, basis: Basis, bk: Backend) -> Array
 @compiled
 def _user_coefficients(solution: Solution, *, basis: Basis, bk: Backend) -> Array:
     scaling = solution.scaling
-    shifted = about_user_origin(solution.folded(solution.coef, bk.xp), scaling, basis, bk)
+    shifted = about_user_origin(solution.without_aliases(solution.coef, bk.xp), scaling, basis, bk)
     coef = unscale(shifted, scaling, basis, bk)
     if solution.dropped is not None:
         coef = bk.xp.where(with_constant(solution.dropped, basis, bk), 0.0, coef)
@@ -259,13 +261,13 @@ def mark_unrepresentable(
     return solution._replace(status=recode(solution.status, lost, Status.INACCURATE, bk))
 
 
-def solve_with(whitener: Array, gradient: Array, xp: Namespace) -> tuple[Array, Array]:
+def solve_with(inv_cholesky: Array, gradient: Array, xp: Namespace) -> tuple[Array, Array]:
     """Return W'W g (p, B) and |W g|^2 (B,)."""
-    if isinstance(whitener, LevelWhitener):
-        step, explained = solve_with(whitener.rows, gradient, xp)
-        by_level = whitener.diagonal * gradient
-        return step + whitener.diagonal * by_level, explained + sum_squares(by_level, xp)
-    step, explained = solve_whitened(batch_first(whitener, xp), gradient.T, xp)
+    if isinstance(inv_cholesky, LevelInverse):
+        step, explained = solve_with(inv_cholesky.rows, gradient, xp)
+        by_level = inv_cholesky.diagonal * gradient
+        return step + inv_cholesky.diagonal * by_level, explained + sum_squares(by_level, xp)
+    step, explained = solve_whitened(batch_first(inv_cholesky, xp), gradient.T, xp)
     return step.T, explained
 
 
@@ -275,7 +277,7 @@ def factor_of(solution: Solution, *, bk: Backend) -> Factor:
     assert solution.factor is not None
     xp, factor = bk.xp, solution.factor
     return factor._replace(
-        projected=apply(factor.upper, finite_or_zero(solution.coef, xp), xp),
+        qty=apply(factor.upper, finite_or_zero(solution.coef, xp), xp),
         rss=finite_or_zero(solution.rss, xp),
         dependent=solution.dropped,
     )

@@ -19,8 +19,8 @@ LARGEST_STEP = 1e-4
 """A correction that moves the fit by more than this share of y shows that an estimate failed."""
 WORTH_EXTENDING = 1e-12
 """Extended precision pays if rounding the scaled coefficients leaves this much in the user's."""
-HARMLESS_FOLD = 1e-11
-"""Where a fold's own rounding is this small, predictions use the user's terms off the rows too."""
+HARMLESS_ALIAS_MAP = 1e-11
+"""If an alias map rounds this little, predictions at new rows use only the user's kept terms."""
 WORTH_A_TRIAL = 1e-8
 """An estimate from bounds is this much above one from a trial, so the trial settles it."""
 

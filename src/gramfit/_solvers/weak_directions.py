@@ -7,8 +7,8 @@ Only the few weak ones need their products with the design to be taken from the 
 Below E, an eigenvalue says nothing. Its direction may vanish on the rows, as it does when terms
 are dependent, or it may be real. One random sum of all such directions tells which.
 
-The design is A. A whitener W (r, p) holds r polynomials, so that the columns of A W' are
-orthonormal. The arrays here have no batch axis.
+The design is A. An inverse Cholesky factor W (r, p) holds r polynomials, so that the columns
+of A W' are orthonormal. The arrays here have no batch axis.
 """
 
 import math
@@ -39,7 +39,7 @@ _TAIL = 30
 class Span(NamedTuple):
     """The r directions in which a design does not vanish."""
 
-    whitener: Array
+    inv_cholesky: Array
     """(r, p)"""
     coordinates: Array
     """(r, p): W A'A, which is each column of the design in the orthonormal basis."""
@@ -50,7 +50,7 @@ class Span(NamedTuple):
 
     def error_bound(self, bk: Backend) -> float:
         """Return a relative error that exceeds those of all the dependent columns together."""
-        rank, size = self.whitener.shape
+        rank, size = self.inv_cholesky.shape
         return _TAIL * math.sqrt(size - rank) * (self.error + bk.eps)
 
 
@@ -76,7 +76,7 @@ def _on_rows(task: Task, scaling: Scaling, directions: Array) -> tuple[Array, Ar
         )
         for part in parts
     ]
-    return bk.xp.concat([s.projected.T for s in sums]), bk.xp.concat([s.rss for s in sums])
+    return bk.xp.concat([s.xtr.T for s in sums]), bk.xp.concat([s.rss for s in sums])
 
 
 def _remeasured(task: Task, scaling: Scaling, span: Span, n_weak: int, least: float) -> Span | None:
@@ -85,15 +85,15 @@ def _remeasured(task: Task, scaling: Scaling, span: Span, n_weak: int, least: fl
     A direction whose square shrinks below `least` is left out. Returns None if some direction is
     too weak to measure.
     """
-    bk, xp, (whitener, coordinates, *_) = task.bk, task.bk.xp, span
+    bk, xp, (inv_cholesky, coordinates, *_) = task.bk, task.bk.xp, span
     for _ in range(_MOST_ROUNDS):
         if not n_weak:
             break
-        n_strong = whitener.shape[0] - n_weak
-        measured = _on_rows(task, scaling, whitener[n_strong:, :])[0]
+        n_strong = inv_cholesky.shape[0] - n_weak
+        measured = _on_rows(task, scaling, inv_cholesky[n_strong:, :])[0]
         # The strong directions are orthonormal already, so they need only leave the weak ones.
-        overlaps = measured @ whitener[:n_strong, :].T
-        weak = whitener[n_strong:, :] - overlaps @ whitener[:n_strong, :]
+        overlaps = measured @ inv_cholesky[:n_strong, :].T
+        weak = inv_cholesky[n_strong:, :] - overlaps @ inv_cholesky[:n_strong, :]
         measured = measured - overlaps @ coordinates[:n_strong, :]
         gram = measured @ weak.T
         if not bk.to_numpy(xp.all(xp.isfinite(gram))):
@@ -101,27 +101,29 @@ def _remeasured(task: Task, scaling: Scaling, span: Span, n_weak: int, least: fl
         values, vectors = _eigenvectors((gram + gram.T) / 2, bk)
         values = values[values > least]
         rotation = vectors[: len(values), :] / bk.constant(np.sqrt(values))[:, None]
-        whitener = xp.concat([whitener[:n_strong, :], rotation @ weak])
+        inv_cholesky = xp.concat([inv_cholesky[:n_strong, :], rotation @ weak])
         coordinates = xp.concat([coordinates[:n_strong, :], rotation @ measured])
         n_weak = int(np.count_nonzero(values < _SHRUNK))
     # The rows' own rounding blurs a direction by eps times the size of its polynomial.
-    squares = xp.sum(whitener * whitener * xp.sum(coordinates * coordinates, axis=0))
+    squares = xp.sum(inv_cholesky * inv_cholesky * xp.sum(coordinates * coordinates, axis=0))
     is_sharp = bk.to_numpy(squares) * bk.eps**2 <= task.goal.inverse**2
-    return Span(whitener, coordinates) if is_sharp and not n_weak else None
+    return Span(inv_cholesky, coordinates) if is_sharp and not n_weak else None
 
 
 def _probed(task: Task, scaling: Scaling, span: Span, lengths: Array, noise: Noise) -> Span | None:
     """Measure the error of a span, or return None if the design does not vanish outside it."""
-    bk, xp, (whitener, coordinates, *_) = task.bk, task.bk.xp, span
-    if whitener.shape[0] == whitener.shape[1]:
+    bk, xp, (inv_cholesky, coordinates, *_) = task.bk, task.bk.xp, span
+    if inv_cholesky.shape[0] == inv_cholesky.shape[1]:
         return span
     probe = bk.constant(np.random.default_rng(0).normal(size=(1, lengths.shape[0]))) / lengths
     for _ in range(2):
-        probe = probe - (probe @ coordinates.T) @ whitener
+        probe = probe - (probe @ coordinates.T) @ inv_cholesky
     products, square = _on_rows(task, scaling, probe)
-    inside = products @ whitener.T
+    inside = products @ inv_cholesky.T
     outside = xp.abs(square[0] - xp.sum(inside * inside))
-    own, given = (xp.sum((probe * part.T) ** 2) for part in (TYPICAL * noise.own, noise.given))
+    own, given = (
+        xp.sum((probe * part.T) ** 2) for part in (TYPICAL * noise.roundoff, noise.input_error)
+    )
     if not bk.to_numpy(outside <= own + given):
         return None
     missed = xp.sum((inside - probe @ coordinates.T) ** 2) / xp.sum((probe * lengths) ** 2)
@@ -146,18 +148,18 @@ def span_of(
     if not n_strong or (lazily and n_strong < n_real):
         return None
     roots = bk.constant(np.sqrt(np.maximum(values, _SURELY_REAL * error)))[:, None]
-    whitener, coordinates = vectors / roots / lengths, vectors * roots * lengths
+    inv_cholesky, coordinates = vectors / roots / lengths, vectors * roots * lengths
 
     # A weak direction's square starts near 1, and the errors of the strong ones blur this much.
     least = task.goal.inverse
-    span = Span(whitener[:n_real, :], coordinates[:n_real, :])
+    span = Span(inv_cholesky[:n_real, :], coordinates[:n_real, :])
     if not (found := _remeasured(task, scaling, span, n_real - n_strong, least)):
         return None
     if (probed := _probed(task, scaling, found, lengths, noise)) or lazily:
         return probed
     # Some real direction hides among the rounding, so all of those are measured.
     span = Span(
-        xp.concat([found.whitener, whitener[n_real:, :]]),
+        xp.concat([found.inv_cholesky, inv_cholesky[n_real:, :]]),
         xp.concat([found.coordinates, coordinates[n_real:, :]]),
     )
     found = _remeasured(task, scaling, span, len(values) - n_real, least)
@@ -165,18 +167,18 @@ def span_of(
 
 
 def with_accurate_inverse(
-    task: Task, scaling: Scaling, whitener: Array, span: Span, lengths: Array
+    task: Task, scaling: Scaling, inv_cholesky: Array, span: Span, lengths: Array
 ) -> Array | None:
-    """Correct the whitener (r, p) of the terms that were kept, where the span's error spoils it.
+    """Correct the kept terms' inverse Cholesky factor (r, p), where the span's error spoils it.
 
     Terms that are kept in their order can be far closer to dependent than the design as a whole.
     """
-    bk, scaled = task.bk, whitener * lengths
+    bk, scaled = task.bk, inv_cholesky * lengths
     most = (task.goal.inverse / (_SURELY_REAL * max(span.error, bk.eps))) ** 2
     if bk.to_numpy(bk.xp.sum(scaled * scaled)) <= most:
-        return whitener
+        return inv_cholesky
     gains, vectors = _eigenvectors(scaled @ scaled.T, bk)
-    whitener = bk.xp.flip(vectors, axis=0) @ whitener
-    kept = Span(whitener, (whitener @ span.coordinates.T) @ span.coordinates)
+    inv_cholesky = bk.xp.flip(vectors, axis=0) @ inv_cholesky
+    kept = Span(inv_cholesky, (inv_cholesky @ span.coordinates.T) @ span.coordinates)
     found = _remeasured(task, scaling, kept, int(np.count_nonzero(gains > most)), 0.0)
-    return found.whitener if found and found.whitener.shape == whitener.shape else None
+    return found.inv_cholesky if found and found.inv_cholesky.shape == inv_cholesky.shape else None

@@ -120,8 +120,8 @@ def _as_factor(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) -> Fa
         terms = bk.put(terms, (0, ..., slice(1, None)), 0.0)
         y = y - xp.vecdot(y, mirror)[:, None] * along
     height = max(2, terms.shape[-1])
-    upper, projected = batch_first(padded(terms, height, -1, bk), xp), padded(y, height, -1, bk).T
-    return Factor(scaling, upper, projected, xp.zeros_like(projected[0, :]), count_rows(tile, bk))
+    upper, qty = batch_first(padded(terms, height, -1, bk), xp), padded(y, height, -1, bk).T
+    return Factor(scaling, upper, qty, xp.zeros_like(qty[0, :]), count_rows(tile, bk))
 
 
 def rows_as_factor(task: Task, *, with_resolution: bool = True) -> Factor:
@@ -144,7 +144,7 @@ class Dual:
     ) -> None:
         xp, first, scaling = bk.xp, int(basis.intercept), factor.scaling
         self._factor, self._basis, self._bk = factor, basis, bk
-        self.target, terms = factor.projected[first:, :], transposed(factor.upper[first:, ...], xp)
+        self.target, terms = factor.qty[first:, :], transposed(factor.upper[first:, ...], xp)
         self._offset = None
         if basis.intercept and basis.crossed:
             # A ridge is on the user's terms. Otherwise the centre must be the mean itself.
@@ -158,7 +158,9 @@ class Dual:
         # Only problems with no ridge need the noise.
         if noise is not None:
             norms = safe_norm(transposed(terms, xp), xp)
-            unit = xp.where(norms > 4 * (noise.own + noise.given)[first:, :], 1 / norms, 0.0)
+            unit = xp.where(
+                norms > 4 * (noise.roundoff + noise.input_error)[first:, :], 1 / norms, 0.0
+            )
             self.weights = xp.where(ridge > 0, self.weights, unit)
         self._ridge = ridge
         self.design = self._penalized(terms * self.weights[:, None, :])
@@ -186,7 +188,7 @@ class Dual:
     def solution(self, amounts: Array, rank: Array, ridge: Array) -> Solution:
         """Return the solution for amounts (terms, B). It has no standard errors."""
         factor, basis, bk = self._factor, self._basis, self._bk
-        coef = self.coefficients(amounts, factor.projected[0, :])
+        coef = self.coefficients(amounts, factor.qty[0, :])
         unknown = bk.full((1, basis.size, 1), float("nan"))
         return solution_for(factor, coef, unknown, basis, bk)._replace(
             rank=recode(rank + int(basis.intercept), ridge > 0, basis.size, bk),
@@ -205,17 +207,17 @@ def solve_dual(
     dual = Dual(factor, ridge, noise, basis, bk)
     rows, height = batch_last(dual.design, xp), dual.design.shape[1]
     products = outer_over_rows(rows, rows, xp) + bk.eye(height)[..., None] * ridge
-    whitener = batch_last(invert_cholesky(batch_first(products, xp), xp), xp)
+    inv_cholesky = batch_last(invert_cholesky(batch_first(products, xp), xp), xp)
     amounts, gap = 0.0, dual.target
     for _ in range(_CORRECTIONS):
-        multipliers, _ = solve_with(whitener, gap, xp)
+        multipliers, _ = solve_with(inv_cholesky, gap, xp)
         step = apply(dual.design, multipliers, xp)
         amounts = amounts + step
         gap = gap - apply_transposed(dual.design, step, xp) - ridge * multipliers
 
     largest = xp.max(diagonal(products, xp), axis=0)
-    trace = xp.sum(inflation(whitener, largest, xp), axis=0)
-    given = xp.max(noise.given[int(basis.intercept) :, :] * dual.weights, axis=0)
+    trace = xp.sum(inflation(inv_cholesky, largest, xp), axis=0)
+    given = xp.max(noise.input_error[int(basis.intercept) :, :] * dual.weights, axis=0)
     # With nearly dependent rows, the gap cannot show an error along their difference.
     sound = (bk.eps * trace < 10 * COEFFICIENTS) & ((ridge > 0) | (16 * given**2 * trace < 1))
     solved = sum_squares(gap, xp) <= Goal.usual(bk).coef ** 2 * sum_squares(dual.target, xp)
@@ -241,9 +243,9 @@ def solve_least_norm(
     ridge = bk.full((1,), 0.0) if ridge is None else ridge
     dual = Dual(factor, ridge, noise, basis, bk)
     sizes = safe_norm(transposed(dual.design, xp), xp)
-    own = safe_norm(xp.maximum(noise.own[first:, :] * dual.weights, floor * sizes), xp)
-    given = xp.where(ridge > 0, 0.0, safe_norm(noise.given[first:, :] * dual.weights, xp))
-    least = finite_or_zero(noise.expected[first:, :] * dual.weights, xp)
+    own = safe_norm(xp.maximum(noise.roundoff[first:, :] * dual.weights, floor * sizes), xp)
+    given = xp.where(ridge > 0, 0.0, safe_norm(noise.input_error[first:, :] * dual.weights, xp))
+    least = finite_or_zero(noise.min_pivot[first:, :] * dual.weights, xp)
     shares = xp.where(least > 0, least, xp.inf)
     least = xp.min(shares, axis=0)
     given = xp.where(given * CLEAR_OF_NOISE < least, given, least / CLEAR_OF_NOISE)
@@ -253,12 +255,14 @@ def solve_least_norm(
     # Directions that were not needed get a row of their own, which keeps them at zero.
     penalty = xp.where(lengths > 0, xp.sqrt(ridge), 1.0) * bk.eye(n_steps)[..., None]
     columns = transposed(product(span, dual.design, xp), xp)
-    reduced = factor._replace(upper=columns, projected=dual.target, sizes=None)
-    amounts, whitener = back_substituted(stacked_under(penalty, reduced, bk), xp)
+    reduced = factor._replace(upper=columns, qty=dual.target, sizes=None)
+    amounts, inv_cholesky = back_substituted(stacked_under(penalty, reduced, bk), xp)
     rank = xp.sum(xp.astype(lengths > 0, bk.int_dtype), axis=0, dtype=bk.int_dtype)
     solution = dual.solution(apply_transposed(span, amounts, xp), rank, ridge)
 
-    condition = own * xp.sqrt(xp.sum(xp.where(lengths > 0, sum_squares(whitener, xp), 0.0), axis=0))
+    condition = own * xp.sqrt(
+        xp.sum(xp.where(lengths > 0, sum_squares(inv_cholesky, xp), 0.0), axis=0)
+    )
     # Rows that were set aside as noise may have been real.
     margin = CLEAR_OF_NOISE
     if not basis.intercept:

@@ -122,8 +122,8 @@ class FoldFitter:
         columns = xp.permute_dims(pieces.upper, (1, 2, 0))
         own = Moments(
             outer_over_rows(columns, columns, xp),
-            apply_transposed(pieces.upper, pieces.projected, xp),
-            pieces.rss + sum_squares(pieces.projected, xp),
+            apply_transposed(pieces.upper, pieces.qty, xp),
+            pieces.rss + sum_squares(pieces.qty, xp),
             pieces.n_obs,
         )
         if sets is None:
@@ -145,7 +145,7 @@ class FoldFitter:
         """Solve by the normal equations. If any fit needs more, all take the factors."""
         bk, basis, moments = self._bk, task.basis, self._train_moments
         kept = slice(int(not basis.intercept), 1 + basis.n_terms)
-        moments = moments._replace(gram=moments.gram[kept, kept, :], cross=moments.cross[kept, :])
+        moments = moments._replace(gram=moments.gram[kept, kept, :], xty=moments.xty[kept, :])
         scaling = self._scaling._replace(center=self._scaling.center[: basis.n_features, :])
 
         def slab(ids: Selection) -> Solution:
@@ -160,7 +160,7 @@ class FoldFitter:
                 basis=basis,
                 goal=task.goal,
                 bk=bk,
-            )._replace(whitener=None)
+            )._replace(inv_cholesky=None)
 
         solution = map_slabs(slab, [range(len(folds))], basis.size**2, bk)
         pending = recode(code(Stage.DONE, bk), bk.xp.any(solution.pending != 0), Stage.QR, bk)

@@ -209,7 +209,7 @@ class SufficientStats(NamedTuple):
                     k or o for k, o in zip(part.schema.kinds or (), kinds, strict=False)
                 ],
                 "kind of `y`": part.response.kind or self.response.kind or other.response.kind,
-                "boolean columns": part.schema.flags
+                "boolean columns": part.schema.booleans
                 if part.options.degree > 1 and not part.options.terms
                 else (),
                 "targets": part.targets if self.targets and other.targets else None,

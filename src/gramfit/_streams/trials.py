@@ -67,7 +67,7 @@ def _of_solution(
         missed = design.y - apply_to_rows(transposed(coef, xp), design.columns, xp)
     if loo:
         leverage = sum_squares(
-            apply_to_rows(pick(solution.whitener, ids, bk), design.columns, xp), xp
+            apply_to_rows(pick(solution.inv_cholesky, ids, bk), design.columns, xp), xp
         )
         missed = _left_out(missed, 1 - leverage, _LEAST_UNEXPLAINED, bk)
     yield from xp.unstack(missed)
@@ -77,13 +77,13 @@ def _of_spectrum(
     spectrum: Spectrum, ridges: Any, basis: Basis, bk: Backend, tile: Tile, ids: range, *, loo: bool
 ) -> Iterator[Array]:
     """Yield the residuals for each ridge. Each takes one matrix product."""
-    xp, (scaling, projected) = bk.xp, pick((spectrum.factor.scaling, spectrum.projected), ids, bk)
+    xp, (scaling, qty) = bk.xp, pick((spectrum.factor.scaling, spectrum.qty), ids, bk)
     design = design_of(with_weights(tile, scaling, bk), scaling, basis, bk)
     values, y = spectrum.polynomials.T @ design.columns[:, 0, :], design.y
     kept, lost = map(bk.constant, spectrum.kept(ridges))
     if not loo:
         for shares in xp.unstack(kept, axis=1):
-            yield y - sum_over_terms(projected, (values * shares[:, None])[:, None, :], xp)
+            yield y - sum_over_terms(qty, (values * shares[:, None])[:, None, :], xp)
         return
     # A row that the plain fit passes through has only the part that the ridge loses. Taking that
     # directly keeps its digits, however small the ridge is.
@@ -93,13 +93,11 @@ def _of_spectrum(
     y, least = xp.where(is_exact, 0.0, y), _LEAST_UNEXPLAINED * bk.floats(~is_exact)
     for k in range(len(ridges)):
         keeps, loses = kept[:, k, None], lost[:, k, None]
-        if projected.shape[1] < projected.shape[0] // 4:
+        if qty.shape[1] < qty.shape[0] // 4:
             # With few targets, two products cost less than scaling every row.
-            fitted = xp.where(
-                is_exact, -(projected * loses).T @ values, (projected * keeps).T @ values
-            )
+            fitted = xp.where(is_exact, -(qty * loses).T @ values, (qty * keeps).T @ values)
         else:
-            fitted = projected.T @ (values * xp.where(is_exact, -loses, keeps))
+            fitted = qty.T @ (values * xp.where(is_exact, -loses, keeps))
         yield _left_out(y - fitted, rest[k, :], least, bk)
 
 

@@ -53,7 +53,7 @@ class Absorbed:
             basis.with_constant,
             n_features=len(self._others),
             crossed=moved(basis.crossed),
-            flags=moved(basis.flags),
+            booleans=moved(basis.booleans),
             chosen=tuple(map(moved, basis.chosen)),
         )
         self._own = slice(1 + features.start, 1 + features.stop)
@@ -139,7 +139,7 @@ class Absorbed:
     def moments(self, scaling: Scaling, sum_moments: Callable[..., Any]) -> tuple[Array, ...]:
         """Return the Gram matrix, the terms times y, y times y, and the count of rows."""
         bk, xp, (on, off) = self.bk, self.bk.xp, self._indicators(scaling)
-        gram, cross, yy, n_obs = self.moments_by_level(scaling, sum_moments)
+        gram, xty, yy, n_obs = self.moments_by_level(scaling, sum_moments)
         if self._rows.shares_design and off.shape[-1] == 1:
             gram, n_obs = gram[..., :1, :], n_obs[:1, :]
         rest = self._for_all_terms(gram, scaling)
@@ -162,7 +162,7 @@ class Absorbed:
         )
         return (
             whole,
-            self._for_all_terms(cross, scaling),
+            self._for_all_terms(xty, scaling),
             xp.sum(yy, axis=-1),
             xp.sum(n_obs, axis=-1, dtype=bk.int_dtype),
         )
@@ -190,8 +190,8 @@ class Absorbed:
             constant = coef[:1, :] + bk.take(effects, as_index(ids))
             return sum_residuals(rows, own, stack_rows([constant, coef[1:, :]], bk.xp), self.basis)
 
-        projected, rss = self._by_level(of_levels, self.scaling_of(scaling), rest)
-        return self._for_all_terms(projected, scaling), bk.xp.sum(rss, axis=-1)
+        xtr, rss = self._by_level(of_levels, self.scaling_of(scaling), rest)
+        return self._for_all_terms(xtr, scaling), bk.xp.sum(rss, axis=-1)
 
     def at_rows(self, effects: Array) -> Array:
         """Return each row's effect (B, rows), or NaN where it has no level."""

@@ -152,7 +152,7 @@ def _whitened(
     mean, square = bk.take(means.x, index), bk.take(means.xx, index)
     pairs = means.pairs - mean[:, None, :] * mean if basis.intercept else means.pairs
     # Mixing a feature of few values would hide which of its powers are dependent.
-    is_number = bk.from_numpy(~np.isin(basis.crossed, basis.flags))[:, None]
+    is_number = bk.from_numpy(~np.isin(basis.crossed, basis.booleans))[:, None]
     mixable = is_number & (bk.take(n_distinct, index) > basis.degree)
     noise = bk.take(rounding, index) * xp.sqrt(bk.take(scaling.offset, index) ** 2 + square)
     mixing, shares = mixing_for(pairs, mixable, noise, bk=bk)

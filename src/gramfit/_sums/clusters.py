@@ -75,7 +75,7 @@ def _squared_hat_blocks(rows: Rows, fit: ScoredFit, basis: Basis) -> Array:
     def gram(tile: Tile, ids: range) -> Array:
         own = pick(fit, ids, bk)
         design = design_of(with_weights(tile, own.scaling, bk), own.scaling, basis, bk)
-        whitened = apply_to_rows(own.whitener, design.columns, bk.xp)
+        whitened = apply_to_rows(own.inv_cholesky, design.columns, bk.xp)
         return outer_over_rows(whitened, whitened, bk.xp)
 
     block = reduce_tiles(rows, tile_grid(rows, 4 * basis.size, min_rows=basis.size), gram)
@@ -134,7 +134,7 @@ def _score_products(
         return _summed_scores(part, *pick(fit[:2], owners, bk), has_target=has_target, basis=basis)
 
     def products(found: tuple[Array, Array], shape: tuple[int, ...]) -> ScoreSums:
-        scores = apply_to_rows(fit.whitener, xp.reshape(found[0], (-1, *shape)), xp)
+        scores = apply_to_rows(fit.inv_cholesky, xp.reshape(found[0], (-1, *shape)), xp)
         seen = xp.reshape(xp.broadcast_to(bk.floats(found[1] > 0), (shape[0] * shape[1],)), shape)
         middle = outer_over_rows(scores, scores, xp) if has_target else xp.vecdot(scores, scores)
         return ScoreSums(middle, None, xp.sum(seen, axis=-1))
@@ -145,7 +145,7 @@ def _score_products(
 
 def _by_the_design(rows: Rows, fit: ScoredFit, cells: Cells, basis: Basis) -> Array:
     """Do what `_unestimable` does without the residuals, which takes longer."""
-    bk, xp, size = rows.bk, rows.bk.xp, fit.whitener.shape[0]
+    bk, xp, size = rows.bk, rows.bk.xp, fit.inv_cholesky.shape[0]
     squares = _sum_over_clusters(
         rows,
         cells,
@@ -163,12 +163,12 @@ def _unestimable(rows: Rows, fit: ScoredFit, cells: Cells, middle: Array, basis:
     bk, xp = rows.bk, rows.bk.xp
     largest = nonzero(xp.maximum(xp.max(diagonal(middle, xp), axis=0), fit.variance), xp)
     found = _null_part(middle / largest, fit.probe, middle.shape[0] ** 0.5 * bk.eps**0.75, bk)
-    found = xp.where(xp.any(fit.whitener != 0, axis=1), found, 0.0)
+    found = xp.where(xp.any(fit.inv_cholesky != 0, axis=1), found, 0.0)
     length, in_doubt = sum_squares(found, xp), fit.variance == 0
     if bk.any_true(is_singular := length > bk.eps):
         # Scores also miss a direction if clusters are few, or if some residuals happen to be 0.
         # Only a direction that splits into separate clusters keeps its length in their sums.
-        along = fit._replace(coef=apply_transposed(fit.whitener, found, xp))
+        along = fit._replace(coef=apply_transposed(fit.inv_cholesky, found, xp))
         kept = xp.sum(_score_products(rows, along, cells, basis, has_target=False).middle, axis=0)
         in_doubt = in_doubt | (is_singular & (length - kept > 8 * bk.eps**0.5 * length))
     if not len(ids := np.flatnonzero(np.broadcast_to(bk.to_numpy(in_doubt), rows.n_problems))):

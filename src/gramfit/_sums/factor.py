@@ -37,12 +37,12 @@ _QR_SHRINK = 4
 
 
 class Factor(NamedTuple):
-    """For any scaled `coef`, the rows' sum of squares is |projected - upper coef|^2 + rss."""
+    """For any scaled `coef`, the rows' sum of squares is |qty - upper coef|^2 + rss."""
 
     scaling: Scaling
     upper: Array
     """(r, p, B). The constant's column, if there is one, is zero below the first row."""
-    projected: Array
+    qty: Array
     """(r, B)"""
     rss: Array
     n_obs: Array
@@ -70,11 +70,11 @@ class Factor(NamedTuple):
 
     def error_of(self, coef: Array, xp: Namespace) -> Array:
         """Return the residual sum of squares (B,) for scaled coefficients (p, B)."""
-        return self.rss + sum_squares(self.projected - apply(self.upper, coef, xp), xp)
+        return self.rss + sum_squares(self.qty - apply(self.upper, coef, xp), xp)
 
     def total(self, basis: Basis, xp: Namespace) -> Array:
         """Return the sum of squares of y (B,), about its mean if there is an intercept."""
-        return self.rss + sum_squares(self.projected[int(basis.intercept) :, :], xp)
+        return self.rss + sum_squares(self.qty[int(basis.intercept) :, :], xp)
 
 
 @compiled
@@ -87,7 +87,7 @@ def _tile_factor(tile: Tile, scaling: Scaling, *, basis: Basis, bk: Backend) -> 
 def stacked(a: Factor, b: Factor, *, bk: Backend) -> Factor:
     """Return the factor of the rows of two factors that have the same scaling."""
     both = a._replace(
-        projected=stack_rows([a.projected, b.projected], bk.xp),
+        qty=stack_rows([a.qty, b.qty], bk.xp),
         rss=a.rss + b.rss,
         n_obs=a.n_obs + b.n_obs,
     )
@@ -108,8 +108,8 @@ def factor_rows(rows: Rows, scaling: Scaling, basis: Basis) -> Factor:
 
 def with_columns(factor: Factor, columns: Array, bk: Backend) -> Factor:
     """Return the factor of other columns (r, p, B), which lie in the same r rows."""
-    upper, projected, rss = triangularize(batch_last(columns, bk.xp), factor.projected.T, bk=bk)
-    return factor._replace(upper=upper, projected=projected, rss=factor.rss + rss)
+    upper, qty, rss = triangularize(batch_last(columns, bk.xp), factor.qty.T, bk=bk)
+    return factor._replace(upper=upper, qty=qty, rss=factor.rss + rss)
 
 
 @compiled
@@ -142,8 +142,7 @@ def _through_origin(factor: Factor, *, basis: Basis, bk: Backend) -> Factor:
         scaling=scaling._replace(
             center=xp.zeros_like(offset), y_center=bk.full((1,), 0.0), shape=shape
         ),
-        projected=factor.projected
-        + factor.upper[:, 0, :] * (scaling.y_center / scaling.units(bk).y),
+        qty=factor.qty + factor.upper[:, 0, :] * (scaling.y_center / scaling.units(bk).y),
         sizes=apply_transposed(xp.abs(columns[:, 1:, :]), factor.lengths(xp), xp),
     )
     return with_columns(whole, product(factor.upper, columns[:, 1:, :], xp), bk)
@@ -158,8 +157,8 @@ def restrict(factor: Factor, wanted: Basis, bk: Backend) -> Factor:
         factor = factor._replace(
             scaling=scaling._replace(center=scaling.center[kept, :], scale=scale),
             upper=factor.upper[:size, :size, :],
-            projected=factor.projected[:size, :],
-            rss=factor.rss + sum_squares(factor.projected[size:, :], bk.xp),
+            qty=factor.qty[:size, :],
+            rss=factor.rss + sum_squares(factor.qty[size:, :], bk.xp),
         )
     factor = factor._replace(sizes=None if factor.sizes is None else factor.sizes[:size, :])
     return factor if wanted.intercept else _through_origin(factor, basis=wanted, bk=bk)

@@ -22,7 +22,7 @@ def rescaled(factor: Factor, new: Scaling, *, basis: Basis, bk: Backend) -> Fact
     # The old units of a zero column mean nothing, and their ratio to the new could overflow.
     has_rows = factor.n_obs > 0
     varies = xp.any(factor.upper[:, features, :] != 0, axis=0)
-    y_varies = xp.any(factor.projected != 0, axis=0) | (factor.rss != 0)
+    y_varies = xp.any(factor.qty != 0, axis=0) | (factor.rss != 0)
     weight = xp.where(has_rows, old.w / to.w, 0.0)
     stretch = xp.where(varies, old.x / to.x, 0.0)
     y_stretch = xp.where(y_varies, old.y / to.y, 0.0) * weight
@@ -36,12 +36,10 @@ def rescaled(factor: Factor, new: Scaling, *, basis: Basis, bk: Backend) -> Fact
     sizes = shift_terms(safe_norm(factor.upper, xp) * units, xp.abs(shift), basis=basis, bk=bk)
     if factor.sizes is not None:
         sizes = xp.maximum(sizes, factor.sizes * units)
-    projected = factor.projected * y_stretch + columns[0, ...] * y_shift
+    qty = factor.qty * y_stretch + columns[0, ...] * y_shift
     rss = factor.rss * y_stretch**2
     upper = transposed(columns, xp)
-    return factor._replace(
-        scaling=new, upper=upper, projected=projected, rss=rss, sizes=sizes, dependent=None
-    )
+    return factor._replace(scaling=new, upper=upper, qty=qty, rss=rss, sizes=sizes, dependent=None)
 
 
 class _Spread(NamedTuple):
@@ -57,7 +55,7 @@ def _spreads(factor: Factor, basis: Basis, bk: Backend) -> tuple[Array, _Spread,
     root = nonzero(factor.upper[0, 0, :], xp)
     x = factor.upper[:, 1 : 1 + basis.n_features, :] / root
     x_mean = scaling.center + x[0, ...] * units.x
-    y_mean = scaling.y_center + factor.projected[0, :] / root * units.y
+    y_mean = scaling.y_center + factor.qty[0, :] / root * units.y
     y_deviation = xp.sqrt(factor.total(basis, bk.xp)) / xp.abs(root) * units.y
     return (
         xp.abs(factor.upper[0, 0, :]) * units.w,

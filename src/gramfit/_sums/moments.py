@@ -25,7 +25,7 @@ class Moments(NamedTuple):
 
     gram: Array
     """(p, p, B)"""
-    cross: Array
+    xty: Array
     """(p, B): terms times y."""
     yy: Array
     n_obs: Array
@@ -42,11 +42,11 @@ def _tile_moments(
 ) -> Moments:
     expanded, plan = gram_plan(basis, monomials=True) if planned else (basis, None)
     terms, y = design_of(tile, scaling, expanded, bk)
-    gram, cross = (
+    gram, xty = (
         sum_products(terms, terms, bk, plan),
         sum_times(_own_terms(terms, basis, bk), y, bk),
     )
-    return Moments(gram, cross, bk.xp.vecdot(y, y), count_rows(tile, bk))
+    return Moments(gram, xty, bk.xp.vecdot(y, y), count_rows(tile, bk))
 
 
 def _moments(rows: Rows, scaling: Scaling, basis: Basis) -> Moments:

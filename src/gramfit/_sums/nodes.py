@@ -112,7 +112,7 @@ def count_few_values(rows: Rows, sample: Rows, rounding: Array, basis: Basis) ->
     bk, xp, crossed = (
         sample.bk,
         sample.bk.xp,
-        np.setdiff1d(basis.crossed, basis.flags).astype(np.intp),
+        np.setdiff1d(basis.crossed, basis.booleans).astype(np.intp),
     )
     counts = bk.full((basis.n_features, 1), xp.inf)
     if not len(crossed):

@@ -18,7 +18,7 @@ from gramfit.kernels._algebra import (
     sum_squares,
     transposed,
 )
-from gramfit.kernels._cholesky import invert_upper, whitener_of
+from gramfit.kernels._cholesky import inv_cholesky_of, invert_upper
 
 _SWEPT_COLUMNS = 8
 # On longer columns the host's library outruns whole-array steps, even though it loops.
@@ -97,10 +97,10 @@ def _reduce_runs(columns: Array, targets: Array, bk: Backend) -> tuple[Array, Ar
     if count < targets.shape[0]:
         q, r = xp.linalg.qr(xp.permute_dims(columns[:, 0, ...], (1, 2, 0)))
         targets = transposed(targets, xp)
-        projected = targets @ q
-        rest = targets - projected @ q.mT
+        qty = targets @ q
+        rest = targets - qty @ q.mT
         factor = padded(batch_first(r, xp), size, -1, bk)[:, None, ...]
-        return factor, padded(transposed(projected, xp), size, -1, bk), xp.vecdot(rest, rest).T
+        return factor, padded(transposed(qty, xp), size, -1, bk), xp.vecdot(rest, rest).T
 
     both = xp.concat([columns, xp.broadcast_to(targets, (1, *columns.shape[1:]))])
     both = xp.reshape(both, (size + 1, count * n_runs, length))
@@ -167,8 +167,8 @@ def solve_graded(system: Array, target: Array, bk: Backend) -> tuple[Array, Arra
     """Solve least squares whose rows and columns differ in size by many orders.
 
     Householder QR with row and column pivoting keeps the error of each row small beside that row
-    (Powell and Reid, 1969). system (r, c, B), target (r, B) -> the solution (c, B), its whitener
-    (c, c, B), and the residual (r, B).
+    (Powell and Reid, 1969). system (r, c, B), target (r, B) -> the solution (c, B), its inverse
+    Cholesky factor (c, c, B), and the residual (r, B).
     """
     xp, (height, size, count) = bk.xp, system.shape
     rows, columns = (bk.from_numpy(np.arange(n))[:, None] for n in (height, size))
@@ -188,14 +188,14 @@ def solve_graded(system: Array, target: Array, bk: Backend) -> tuple[Array, Arra
         pivot_rows.append(at)
         pivot_columns.append(is_pivot)
 
-    projected = []
+    qty = []
     for mirror, at in zip(mirrors, pivot_rows, strict=True):
         target = target - mirror * dot_over_terms(mirror, target, xp)
-        projected.append(xp.sum(xp.where(at, target, 0.0), axis=0))
+        qty.append(xp.sum(xp.where(at, target, 0.0), axis=0))
         target = xp.where(at, 0.0, target)
     for mirror in reversed(mirrors):
         target = target - mirror * dot_over_terms(mirror, target, xp)
     order = bk.floats(xp.stack(pivot_columns))
     upper = product(xp.stack(uppers), transposed(order, xp), xp)
-    whitener = product(whitener_of(upper, xp), order, xp)
-    return apply_transposed(whitener, xp.stack(projected), xp), whitener, target
+    inv_cholesky = product(inv_cholesky_of(upper, xp), order, xp)
+    return apply_transposed(inv_cholesky, xp.stack(qty), xp), inv_cholesky, target

@@ -27,7 +27,7 @@ _SHORTER_TILES = 16
 class Residuals(NamedTuple):
     """Weighted sums of the residuals y - terms @ coef."""
 
-    projected: Array
+    xtr: Array
     """(p, B): times each term. It is minus half the gradient of `rss`."""
     rss: Array
 
@@ -44,10 +44,10 @@ def _tile_residuals(
     if isinstance(polynomial, HornerDesign):
         lower = design.columns[: -len(basis.levels[-1].places), ...]
         multiples = xp.concat([residual[None, ...], polynomial.factors[0] * residual])
-        projected = sum_products(lower, multiples, bk, projection_plan(basis))
+        xtr = sum_products(lower, multiples, bk, projection_plan(basis))
     else:
-        projected = sum_times(design.columns, residual, bk)
-    return Residuals(projected, xp.vecdot(residual, residual))
+        xtr = sum_times(design.columns, residual, bk)
+    return Residuals(xtr, xp.vecdot(residual, residual))
 
 
 @compiled
@@ -56,7 +56,7 @@ def _extended_residuals(
 ) -> tuple[Residuals, Array]:
     """Products of the leading parts are exact, so cancellation leaves about 20 more bits.
 
-    Also returns what `projected` lacks.
+    Also returns what `xtr` lacks.
     """
     xp, design = bk.xp, design_of(tile, scaling, basis, bk)
     terms = design.columns
@@ -78,8 +78,8 @@ def _add_exactly(a: tuple[Residuals, Array], b: tuple[Residuals, Array]) -> tupl
     """Add the sums of two tiles, and keep what the addition rounds away."""
     (ours, our_rest), (theirs, their_rest) = a, b
     total = add_records(ours, theirs)
-    taken = total.projected - ours.projected
-    lost = (ours.projected - (total.projected - taken)) + (theirs.projected - taken)
+    taken = total.xtr - ours.xtr
+    lost = (ours.xtr - (total.xtr - taken)) + (theirs.xtr - taken)
     return total, our_rest + their_rest + lost
 
 
@@ -152,4 +152,4 @@ def sum_extended_residuals(rows: Rows, scaling: Scaling, coef: Array, basis: Bas
     """Read the rows once, with about 20 more bits."""
     function, width = partial(_extended_residuals, basis=basis), _SHORTER_TILES * (basis.size + 2)
     sums, rest = _summed(rows, scaling, coef, width, function, _add_exactly)
-    return Residuals(sums.projected + rest, sums.rss)
+    return Residuals(sums.xtr + rest, sums.rss)

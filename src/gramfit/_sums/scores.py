@@ -28,7 +28,7 @@ class ScoredFit(NamedTuple):
 
     scaling: Scaling
     coef: Array
-    whitener: Array
+    inv_cholesky: Array
     variance: Array
     """(B,): the mean squared residual, or 0 if that is so small that rounding may show."""
     probe: Array
@@ -60,7 +60,7 @@ def _scores(
     """
     xp, design = bk.xp, design_of(with_weights(tile, fit.scaling, bk), fit.scaling, basis, bk)
     residuals = design.y - design.times(fit.coef, xp)
-    whitened = apply_to_rows(fit.whitener, design.columns, xp)
+    whitened = apply_to_rows(fit.inv_cholesky, design.columns, xp)
     leverage = sum_squares(whitened, xp)
     if power:
         rest = unexplained_share(leverage, xp)

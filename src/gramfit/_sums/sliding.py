@@ -36,7 +36,7 @@ class Sums(NamedTuple):
 
 
 def _plan(basis: Basis) -> ProductPlan:
-    return gram_plan(basis, monomials=basis.intercept and not basis.flags)[1]
+    return gram_plan(basis, monomials=basis.intercept and not basis.booleans)[1]
 
 
 def running_error(length: int) -> SummationError:

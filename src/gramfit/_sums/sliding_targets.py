@@ -44,8 +44,8 @@ def _between(ours: Array, before: Array, bk: Backend) -> Array:
 class SharedWindows:
     """What all the targets share, for the windows that end in some blocks."""
 
-    def __init__(self, rows: Rows, blocks: Blocks, basis: Basis, whitener: Array) -> None:
-        """Take the windows' whiteners (p, p, windows), which must be finite."""
+    def __init__(self, rows: Rows, blocks: Blocks, basis: Basis, inv_cholesky: Array) -> None:
+        """Take the windows' inverse Cholesky factors (p, p, windows), which must be finite."""
         self._rows, self._blocks, self._basis = rows, blocks, basis
         self._run = run = next((n for n in _RUNS if not blocks.length % n), RUN)
         self._length = blocks.length + -blocks.length % run
@@ -63,7 +63,7 @@ class SharedWindows:
 
         every = bk.full((size, size, len(blocks.starts) * blocks.length), 0.0)
         every = xp.reshape(
-            bk.put_along(every, blocks.real, whitener, -1), (size, size, -1, blocks.length)
+            bk.put_along(every, blocks.real, inv_cholesky, -1), (size, size, -1, blocks.length)
         )
         every = xp.reshape(padded(every, self._length, -1, bk), (size, size, -1, run))
         passed = xp.reshape(xp.permute_dims(every, (2, 1, 0, 3)), (-1, size, size * run))

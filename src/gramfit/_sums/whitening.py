@@ -7,7 +7,7 @@ from gramfit._basis.terms import Basis
 from gramfit._devices import Backend, compiled
 from gramfit._types import Array
 from gramfit.kernels._algebra import diagonal, transposed
-from gramfit.kernels._cholesky import whitener_of
+from gramfit.kernels._cholesky import inv_cholesky_of
 
 # A feature with less than this share of its variance left is too uncertain to take out of others.
 _LEAST_SHARE = 1e-10
@@ -39,4 +39,4 @@ def mixing_for(
 
 def unmixing(shape: BasisTransform, basis: Basis, bk: Backend) -> Array:
     """Return the matrices (c, c, B) that take mixed features back to the features."""
-    return whitener_of(transposed(shape.whitening(len(basis.crossed), bk), bk.xp), bk.xp)
+    return inv_cholesky_of(transposed(shape.whitening(len(basis.crossed), bk), bk.xp), bk.xp)

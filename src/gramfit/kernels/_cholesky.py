@@ -26,7 +26,7 @@ def invert_upper(upper: Array, xp: Namespace) -> Array:
     return xp.written(inverse, (..., head, tail), -(top @ upper[:, head, tail]) @ bottom)
 
 
-def whitener_of(upper: Array, xp: Namespace) -> Array:
+def inv_cholesky_of(upper: Array, xp: Namespace) -> Array:
     """Return the inverse transposes of upper factors (p, p, B), or NaN for a singular one."""
     usable = xp.all(diagonal(upper, xp) != 0, axis=0) & xp.all(xp.isfinite(upper), axis=(0, 1))
     identity = xp.eye(upper.shape[0], dtype=upper.dtype, device=device(upper))
@@ -51,14 +51,14 @@ def _by_whole_arrays(gram: Array, xp: Namespace) -> Array:
 
 
 def invert_cholesky(gram: Array, xp: Namespace) -> Array:
-    """Factor Gram matrices (..., p, p) as LL', and return the whiteners W = inverse(L).
+    """Factor Gram matrices (..., p, p) as LL', and return W = inverse(L).
 
     W holds NaN or infinity where a matrix is not positive definite.
     """
     size = gram.shape[-1]
     flat = xp.reshape(gram, (-1, size, size))
     if size <= SMALL_MATRIX and flat.shape[0] >= xp.many_matrices and not xp.factors_small_stacks:
-        whitener = batch_first(_by_whole_arrays(batch_last(flat, xp), xp), xp)
+        inv_cholesky = batch_first(_by_whole_arrays(batch_last(flat, xp), xp), xp)
     else:
-        whitener = invert_upper(xp.linalg.cholesky(flat).mT, xp).mT
-    return xp.reshape(whitener, gram.shape)
+        inv_cholesky = invert_upper(xp.linalg.cholesky(flat).mT, xp).mT
+    return xp.reshape(inv_cholesky, gram.shape)

@@ -48,12 +48,12 @@ def descend(A: Array, y: Array, beta: Array, rate: Array, steps: int) -> tuple[A
         residual = y - matvec(A, beta, xp)
         return A.mT @ A, matvec(A.mT, residual, xp), xp.vecdot(residual, residual) / 2
 
-    gram, cross, at_start = (total / n_rows for total in xp.sum_in_blocks(sums, A, y, beta))
-    path = iterate(gram_gradient(gram, cross, xp), lambda g: rate * g, xp.zeros_like(cross))
+    gram, xty, at_start = (total / n_rows for total in xp.sum_in_blocks(sums, A, y, beta))
+    path = iterate(gram_gradient(gram, xty, xp), lambda g: rate * g, xp.zeros_like(xty))
     changes = []
     for move, gradient in itertools.islice(path, steps):
         # A quadratic changes by the move times the mean of the gradients at its two ends.
-        changes.append(xp.vecdot(move, gradient - cross))
+        changes.append(xp.vecdot(move, gradient - xty))
     return beta + move, xp.moveaxis(xp.stack(changes) / 2 + at_start, 0, -1)
 
 
@@ -72,6 +72,6 @@ def iterate[Gradient](
         yield beta, gradient
 
 
-def gram_gradient(gram: Array, cross: Array, xp: Namespace) -> Callable[[Array], Array]:
-    """Return the function beta -> gram beta - cross, for (..., p, p) and (..., p)."""
-    return lambda beta: matvec(gram, beta, xp) - cross
+def gram_gradient(gram: Array, xty: Array, xp: Namespace) -> Callable[[Array], Array]:
+    """Return the function beta -> gram beta - xty, for (..., p, p) and (..., p)."""
+    return lambda beta: matvec(gram, beta, xp) - xty

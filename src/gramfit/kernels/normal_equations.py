@@ -1,7 +1,7 @@
 """The normal equations: the beta that minimizes |A beta - y|^2 solves A'A beta = A'y.
 
-With A'A = LL' and the whitener W = inverse(L), the answer is beta = W'W A'y. The same W gives
-the standard errors, since W'W is the covariance of beta for unit noise.
+With A'A = LL' and the inverse Cholesky factor W = inverse(L), the answer is beta = W'W A'y.
+The same W gives the standard errors, since W'W is the covariance of beta for unit noise.
 """
 
 from array_api_compat import device
@@ -41,27 +41,27 @@ def solve_normal_equations(A: Array, y: Array, ridge: float | Array = 0.0) -> Ar
     array([1., 2.])
     """
     xp = namespace_of(A)
-    gram, cross = xp.sum_in_blocks(lambda A, y: (A.mT @ A, matvec(A.mT, y, xp)), A, y)
+    gram, xty = xp.sum_in_blocks(lambda A, y: (A.mT @ A, matvec(A.mT, y, xp)), A, y)
     if not (isinstance(ridge, int | float) and ridge == 0):
         strength = ridge if isinstance(ridge, int | float) else ridge[..., None, None]
         gram = gram + strength * xp.eye(A.shape[-1], dtype=gram.dtype, device=device(A))
     if xp.solve_stack is None:
-        return solve_moments(gram, cross, xp)[0]
-    if has_shared_matrices(gram, cross):
-        return xp.solve_stack(gram[..., 0, :, :], cross.mT).mT
-    return xp.solve_stack(gram, cross[..., None])[..., 0]
+        return solve_moments(gram, xty, xp)[0]
+    if has_shared_matrices(gram, xty):
+        return xp.solve_stack(gram[..., 0, :, :], xty.mT).mT
+    return xp.solve_stack(gram, xty[..., None])[..., 0]
 
 
-def solve_moments(gram: Array, cross: Array, xp: Namespace) -> tuple[Array, Array, Array]:
-    """Solve gram beta = cross, for A'A (..., p, p) and A'y (..., p).
+def solve_moments(gram: Array, xty: Array, xp: Namespace) -> tuple[Array, Array, Array]:
+    """Solve gram beta = xty, for A'A (..., p, p) and A'y (..., p).
 
-    Returns beta, the sum of squares of y that it explains, and the whitener.
+    Returns beta, the sum of squares of y that it explains, and the inverse Cholesky factor.
     """
-    whitener = invert_cholesky(gram, xp)
-    return *solve_whitened(whitener, cross, xp), whitener
+    inv_cholesky = invert_cholesky(gram, xp)
+    return *solve_whitened(inv_cholesky, xty, xp), inv_cholesky
 
 
-def solve_whitened(whitener: Array, cross: Array, xp: Namespace) -> tuple[Array, Array]:
-    """Return W'W cross and |W cross|^2. Given A' times the residuals, that corrects a beta."""
-    whitened = matvec(whitener, cross, xp)
-    return matvec(whitener.mT, whitened, xp), xp.vecdot(whitened, whitened)
+def solve_whitened(inv_cholesky: Array, xty: Array, xp: Namespace) -> tuple[Array, Array]:
+    """Return W'W xty and |W xty|^2. Given A' times the residuals, that corrects a beta."""
+    whitened = matvec(inv_cholesky, xty, xp)
+    return matvec(inv_cholesky.mT, whitened, xp), xp.vecdot(whitened, whitened)

@@ -142,7 +142,7 @@ class Steps:
         xp = self._objective.bk.xp
         direction = self._direction_for(here.gradient)
         if not self._conjugate:
-            if self._objective.whitener is None:
+            if self._objective.inv_cholesky is None:
                 self._bend(direction)
             return direction
         for _ in range(_PASSES):

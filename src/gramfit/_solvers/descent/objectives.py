@@ -57,7 +57,7 @@ class Objective(ABC):
     tss: Array
     memory: int
     """How many earlier directions descent may keep."""
-    whitener: Array | None = None
+    inv_cholesky: Array | None = None
     """W such that W'W inverts the curvature. It judges an iterate, and never moves one."""
     attainable: Array = 0.0
     """The relative error that rounding alone leaves."""
@@ -108,7 +108,7 @@ class FactorObjective(Objective):
         self._factor = factor = reduce_to_factor(task, for_merging=monomials)
         self._direct = solve(task.on_factor(factor))._replace(pending=None)
         self.scaling, self.n_obs, self.tss = factor.scaling, factor.n_obs, self._direct.tss
-        self.whitener, self.memory = finite_or_zero(self._direct.whitener, xp), basis.size
+        self.inv_cholesky, self.memory = finite_or_zero(self._direct.inv_cholesky, xp), basis.size
         self._system = with_penalty(factor, task.ridge, basis, bk)
         upper = self._system.upper
         lengths = squares = sum_squares(upper, xp)
@@ -118,18 +118,18 @@ class FactorObjective(Objective):
             squares = xp.where(self._direct.dropped, 0.0, squares)
         self._set_standard(upper[0, 1:, :] / nonzero(upper[0, 0, :], xp), squares, lengths)
         self.attainable = (
-            16 * bk.eps * xp.sqrt(xp.sum(inflation(self.whitener, lengths, xp), axis=0))
+            16 * bk.eps * xp.sqrt(xp.sum(inflation(self.inv_cholesky, lengths, xp), axis=0))
         )
 
     def standardized(self, gradient: Array) -> Array:
         xp, direct = self.bk.xp, self._direct
-        if direct.fold is None:
+        if direct.alias_map is None:
             return super().standardized(gradient)
         # Move among the same terms as the direct fit, which judges the iterates.
         is_folded = xp.any(direct.dropped & (direct.coef != 0), axis=0)
-        pulled = gradient + apply_transposed(direct.fold, gradient, xp)
+        pulled = gradient + apply_transposed(direct.alias_map, gradient, xp)
         step = super().standardized(xp.where(is_folded, pulled, gradient))
-        return xp.where(is_folded, direct.folded(step, xp), step)
+        return xp.where(is_folded, direct.without_aliases(step, xp), step)
 
     @functools.cached_property
     def _penalty_root(self) -> Array:
@@ -142,7 +142,7 @@ class FactorObjective(Objective):
 
     def at(self, coef: Array) -> Slope:
         xp, system = self.bk.xp, self._system
-        excess = apply(system.upper, coef, xp) - system.projected
+        excess = apply(system.upper, coef, xp) - system.qty
         return Slope(
             apply_transposed(system.upper, excess, xp), system.rss + sum_squares(excess, xp)
         )
@@ -221,11 +221,11 @@ class RowsObjective(Objective):
 
     def at(self, coef: Array) -> Slope:
         sums, penalty = sum_residuals(self.rows, self.scaling, coef, self.basis), self.penalty(coef)
-        return Slope(penalty.gradient - sums.projected, penalty.value + sums.rss)
+        return Slope(penalty.gradient - sums.xtr, penalty.value + sums.rss)
 
     def curvature(self, direction: Array) -> Array:
         sums = sum_residuals(self.rows, self.scaling, direction, self.basis, with_y=False)
-        return self.penalty(direction).gradient - sums.projected
+        return self.penalty(direction).gradient - sums.xtr
 
     def solution(self, coef: Array, tol: float) -> Solution:
         bk, xp, size = self.bk, self.bk.xp, self.basis.size

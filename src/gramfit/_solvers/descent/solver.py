@@ -88,10 +88,10 @@ def _has_converged(
 ) -> Array:
     """Estimate the error of the coefficients: exactly by a factor, or by the curvature met."""
     bk, xp = objective.bk, objective.bk.xp
-    if objective.whitener is None:
+    if objective.inv_cholesky is None:
         error = objective.standardized(gradient) * (_UNSEEN_FLATNESS / flattest)
     else:
-        error, _ = solve_with(objective.whitener, gradient, xp)
+        error, _ = solve_with(objective.inv_cholesky, gradient, xp)
     bound = tol or Goal.usual(bk).coef + objective.attainable
     size = sum_squares(coef * objective.norms, xp)
     # Coefficients of zero have no relative error, so the rounding of y is allowed too.
@@ -123,7 +123,7 @@ def _probed(objective: Objective, solution: Solution, converged: Array, n_steps:
     """Look for dependent terms where no factor has ruled on the rank."""
     bk, size = objective.bk, objective.basis.size
     flat = (solution.rank == size) & converged
-    if objective.whitener is not None or not bk.any_true(flat):
+    if objective.inv_cholesky is not None or not bk.any_true(flat):
         return solution
     flat = flat & _has_flat_direction(objective, 100 + 4 * n_steps)
     unpenalized = flat if objective.ridge is None else flat & (objective.ridge == 0)

@@ -60,14 +60,14 @@ class _Path(NamedTuple):
 
 @compiled
 def _some_steps(
-    gram: Array, cross: Array, rate: Array, beta: Array, *, n_steps: int, bk: Backend
+    gram: Array, xty: Array, rate: Array, beta: Array, *, n_steps: int, bk: Backend
 ) -> Array:
     """Return the iterates (p, steps, B). The arguments have their batch in front."""
     xp, (count, size) = bk.xp, beta.shape
     if count == 1:
         # Each operation on a plain vector takes half the time.
-        gram, cross, rate, beta = gram[0, ...], cross[0, :], rate[0, 0], beta[0, :]
-    path = iterate(gram_gradient(gram, cross, xp), partial(operator.mul, rate), beta)
+        gram, xty, rate, beta = gram[0, ...], xty[0, :], rate[0, 0], beta[0, :]
+    path = iterate(gram_gradient(gram, xty, xp), partial(operator.mul, rate), beta)
     betas = [beta if count == 1 else beta.T for beta, _ in itertools.islice(path, n_steps)]
     return transposed(xp.reshape(xp.concat(betas), (n_steps, size, count)), xp)
 
@@ -76,7 +76,7 @@ class _Costs(NamedTuple):
     """A factor in the user's units. From the Gram matrix, costs would cancel near an exact fit."""
 
     upper: Array
-    projected: Array
+    qty: Array
     outside: Array
 
     @classmethod
@@ -85,7 +85,7 @@ class _Costs(NamedTuple):
         y_unit = units.y * units.w
         return cls(
             factor.upper * (units.x * units.w),
-            factor.projected * y_unit,
+            factor.qty * y_unit,
             factor.rss * y_unit * y_unit,
         )
 
@@ -97,7 +97,7 @@ def _one_step(costs: _Costs, rate: Array, beta: Array, *, bk: Backend) -> tuple[
     """
     xp, upper, terms = bk.xp, costs.upper, range(beta.shape[0])
     fitted = xp.stack([dot_over_terms(upper[k, k:, :], beta[k:, :], xp) for k in terms])
-    excess = fitted - costs.projected
+    excess = fitted - costs.qty
     gradient = xp.stack(
         [dot_over_terms(upper[: k + 1, k, :], excess[: k + 1, :], xp) for k in terms]
     )
@@ -108,22 +108,22 @@ def _on_the_gram_matrix(
     factor: Factor, beta: Array, rate: Array, n_steps: int, bk: Backend
 ) -> _Path:
     xp, costs = bk.xp, _Costs.of(factor, bk)
-    upper, projected, outside = costs
+    upper, qty, outside = costs
     if taken := fused_steps(_one_step, costs, rate, beta, n_steps=n_steps, bk=bk):
         beta, earlier = taken
-        last = sum_squares(apply(upper, beta, xp) - projected, xp) + outside
+        last = sum_squares(apply(upper, beta, xp) - qty, xp) + outside
         return _Path(beta, xp.concat([earlier, last[None, :]]))
     gram = batch_first(copied(product(transposed(upper, xp), upper, xp), bk), xp)
     start = xp.zeros_like(beta.T)
-    residual = projected - apply(upper, beta, xp)
+    residual = qty - apply(upper, beta, xp)
     rss = [(sum_squares(residual, xp) + outside)[None, :]]
     for done in range(0, n_steps, _STEPS_AT_ONCE):
         # Descent runs on the move from here, whose rounding shrinks as the steps do.
-        cross, count = apply_transposed(upper, residual, xp).T, min(_STEPS_AT_ONCE, n_steps - done)
-        moves = _some_steps(gram, cross, rate[:, None], start, n_steps=count, bk=bk)
+        xty, count = apply_transposed(upper, residual, xp).T, min(_STEPS_AT_ONCE, n_steps - done)
+        moves = _some_steps(gram, xty, rate[:, None], start, n_steps=count, bk=bk)
         rss.append(sum_squares(product(upper, moves, xp) - residual[:, None, :], xp) + outside)
         beta = beta + moves[:, -1, :]
-        residual = projected - apply(upper, beta, xp)
+        residual = qty - apply(upper, beta, xp)
     return _Path(beta, xp.concat(rss))
 
 
@@ -143,7 +143,7 @@ def _on_the_rows(
         if batch_size is None:
             sums = sum_residuals(rows, scaling, beta, basis)
             rss.append(sums.rss)
-            return beta, -sums.projected
+            return beta, -sums.xtr
         # With mini-batches, the cost at the start is only a bound. Part of it usually serves.
         part = rows if rss else rows.sample(max(batch_size, rows.n_rows // 64))
         rss.append(residual_squares(part, scaling, beta, basis))
@@ -180,8 +180,8 @@ def _beside_the_factor(
 
     jobs: list[Any] = [epochs, partial(bare_factor, task, for_merging=True)]
     path, factor = bk.map(lambda job: job(), jobs)
-    upper, projected, outside = _Costs.of(factor, bk)
-    missed = product(upper, path, xp) - projected[:, None, :]
+    upper, qty, outside = _Costs.of(factor, bk)
+    missed = product(upper, path, xp) - qty[:, None, :]
     return _Path(path[:, -1, :], sum_squares(missed, xp) + outside)
 
 
@@ -201,7 +201,7 @@ def _judged(task: Task, path: _Path, start: Array, m: Array, *, mini: bool) -> H
         diverged = diverged & ~((final <= floor) & xp.isfinite(final))
     if bk.any_true(diverged):
         steepest = largest_eigenvalue(
-            lambda v: sum_residuals(rows, scaling, v, basis, with_y=False).projected,
+            lambda v: sum_residuals(rows, scaling, v, basis, with_y=False).xtr,
             basis.size,
             _POWER_STEPS,
             bk,
