@@ -129,7 +129,7 @@ def fit_partial(
 def with_errors(fitted: Fitted, errors: Errors, products: Callable[[Backend], ScoreSums]) -> Fitted:
     """Give a fit its kind of errors. `products` makes the second pass, if they need one."""
     kind, solution = describe_errors(errors), fitted.solution
-    has_errors = solution.constrained_coef is None
+    has_errors = solution.exact.constrained_coef is None
     if kind not in PLAIN_ERRORS and has_errors and not fitted.bk.tracks_gradient:
         solution = run_within_memory(
             fitted.bk,

@@ -10,9 +10,9 @@ from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
 from gramfit._inputs.problem import Problem
 from gramfit._model.fitted import Fitted
-from gramfit._passes.records import join_classes
+from gramfit._passes.records import join_classes, map_fields
 from gramfit._passes.rows import by_label
-from gramfit._solvers.solution import Solution, user_coefficients
+from gramfit._solvers.solution import Collinearity, Solution, user_coefficients
 from gramfit._streams.candidates import Grid
 from gramfit._streams.partial import SufficientStats
 from gramfit._types import Array, Indices
@@ -41,13 +41,18 @@ def _in_larger_basis(solution: Solution, basis: Basis, bk: Backend) -> Solution:
         scale=longer(scale, basis.n_features, 0, fill=1.0),
         shape=shape,
     )
-    lengths = dict.fromkeys(("coef", "dropped", "null_vector"), basis.size)
-    lengths |= dict.fromkeys(("user_coef", "constrained_coef"), basis.n_terms)
+    dropped, alias_map, null_vector, _ = solution.collinear
+    collinear = Collinearity(
+        longer(dropped, basis.size, 0),
+        longer(alias_map, basis.size, 0, 1),
+        longer(null_vector, basis.size, 0),
+    )
     return solution._replace(
         scaling=scaling,
+        coef=longer(solution.coef, basis.size, 0),
         inv_cholesky=longer(solution.inv_cholesky, basis.size, 0, 1),
-        alias_map=longer(solution.alias_map, basis.size, 0, 1),
-        **{name: longer(getattr(solution, name), length, 0) for name, length in lengths.items()},
+        collinear=collinear,
+        exact=map_fields(lambda coef: longer(coef, basis.n_terms, 0), solution.exact),
     )
 
 
@@ -93,9 +98,9 @@ def refit(
         with bk.scope():
             parts = [_in_larger_basis(part, basis, bk) for part in parts]
             for k, part in enumerate(parts):
-                if lassos.any() and part.constrained_coef is None:
+                if lassos.any() and part.exact.constrained_coef is None:
                     exact = user_coefficients(part, basis=basis, bk=bk)[1:, :]
-                    part = part._replace(constrained_coef=exact)
+                    part = part._replace(exact=part.exact._replace(constrained_coef=exact))
                 if basis.size**2 * len(rows) > _MOST_MATRIX_VALUES and problem.rows.shares_design:
                     part = part._replace(inv_cholesky=bk.full((1, basis.size, 1), float("nan")))
                 parts[k] = part

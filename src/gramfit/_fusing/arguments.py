@@ -70,7 +70,7 @@ class RowsSignature:
     operands: tuple[OperandSignature | None, ...]
     """x, y, w and the masks."""
     gaps: tuple[str, ...]
-    evenly: bool
+    unit_weights: bool
     fits_ones: bool
     is_ordered: bool
     """Whether a table gives the rows, as with groups and shuffling."""
@@ -154,7 +154,9 @@ class Arguments:
             view and self._operand(f"{name}_operand{k}", view, taken)
             for k, view in enumerate((rows.x, rows.y, rows.w, *rows.masks))
         )
-        return RowsSignature(name, operands, rows.gaps, rows.evenly, rows.fits_ones, bool(subsets))
+        return RowsSignature(
+            name, operands, rows.gaps, rows.unit_weights, rows.fits_ones, bool(subsets)
+        )
 
     def _operand(self, name: str, view: View, taken: slice) -> OperandSignature:
         operand = view.operand

@@ -93,7 +93,11 @@ class Tracer(Backend):
         )
         assert x is not None
         self._signatures[x.operand] = form
-        options: Any = {"gaps": form.gaps, "evenly": form.evenly, "fits_ones": form.fits_ones}
+        options: Any = {
+            "gaps": form.gaps,
+            "unit_weights": form.unit_weights,
+            "fits_ones": form.fits_ones,
+        }
         return Rows(self, 1, x.operand.n_rows, x, y, w, tuple(filter(None, masks)), **options)
 
     def loaded(self, source: Source) -> list[Symbols]:

@@ -128,7 +128,7 @@ class Fitted(NamedTuple):
 
 def terms_without_value(fitted: Fitted, *, absent: bool = True) -> Array:
     """Mark the dropped terms of the basis (1 + terms, B), and those of `absent` levels if asked."""
-    bk, basis, dropped = fitted.bk, fitted.basis, fitted.solution.dropped
+    bk, basis, dropped = fitted.bk, fitted.basis, fitted.solution.collinear.dropped
     if dropped is None:
         dropped = bk.full((basis.size, 1), False, bk.xp.bool)
     dropped = with_constant(dropped, basis, bk)

@@ -35,7 +35,7 @@ def degrees_of_freedom(fitted: Fitted) -> Array:
 
 def residual_std(fitted: Fitted) -> Array:
     """Return the deviation of a row of weight 1, in the user's units."""
-    if (scale := fitted.solution.robust_scale) is not None:
+    if (scale := fitted.solution.outliers.robust_scale) is not None:
         return fitted.bk.xp.where(
             (degrees_of_freedom(fitted) > 0) & (fitted.solution.rss >= 0), scale, _NAN
         )
@@ -52,7 +52,7 @@ def residual_squares_of(fitted: Fitted) -> Array:
 
 def _unless_biased(values: Array, fitted: Fitted) -> Array:
     """Give NaN where a penalty or a bound leaves standard errors and likelihoods undefined."""
-    if fitted.solution.constrained_coef is not None:
+    if fitted.solution.exact.constrained_coef is not None:
         values = fitted.bk.xp.where(fitted.solution.method == int(Method.ACTIVE_SET), _NAN, values)
     if fitted.ridge is None:
         return values
@@ -64,7 +64,7 @@ def information_criterion(fitted: Fitted, *, bayesian: bool) -> Array:
     bk, xp, solution = fitted.bk, fitted.bk.xp, fitted.solution
     units, n_obs = solution.scaling.units(bk), bk.floats(solution.n_obs)
     log_variance = xp.log(solution.rss / n_obs) + 2 * (xp.log(units.w) + xp.log(units.y))
-    if solution.robust_scale is not None:
+    if solution.outliers.robust_scale is not None:
         return xp.full_like(solution.rss, _NAN)
     deviance = n_obs * (log_variance + 1 + math.log(2 * math.pi))
     deviance = deviance if solution.log_weights is None else deviance - solution.log_weights[0, :]
@@ -78,7 +78,7 @@ def scaled_noise(fitted: Fitted) -> Array:
     bk, solution = fitted.bk, fitted.solution
     noise = bk.xp.sqrt(solution.rss / degrees_of_freedom(fitted))
     units = solution.scaling.units(bk)
-    if solution.robust_scale is not None:
+    if solution.outliers.robust_scale is not None:
         noise = residual_std(fitted) / units.w / units.y
     if fitted.errors == "known":
         noise = bk.xp.where(bk.xp.isnan(solution.rss), _NAN, 1 / units.w / units.y)
@@ -88,16 +88,16 @@ def scaled_noise(fitted: Fitted) -> Array:
 def covariance_root(fitted: Fitted) -> tuple[Array, Array]:
     """Return S (r, p, B) and s (B,), such that the scaled coefficients' covariance is s² S'S."""
     solution = fitted.solution
-    if solution.sandwich is None:
+    if solution.robust.sandwich is None:
         return solution.inv_cholesky, scaled_noise(fitted)
-    return solution.sandwich, _unless_biased(
+    return solution.robust.sandwich, _unless_biased(
         fitted.bk.xp.where(fitted.bk.xp.isnan(solution.rss), _NAN, fitted.bk.constant(1.0)), fitted
     )
 
 
 def reference_freedom(fitted: Fitted) -> Array:
     """Return the degrees of freedom (B,) of every t and F test. Infinity gives the normal."""
-    bk, n_clusters = fitted.bk, fitted.solution.n_clusters
+    bk, n_clusters = fitted.bk, fitted.solution.robust.n_clusters
     if fitted.errors in ("known", "Huber"):
         return bk.full((1,), math.inf)
     if n_clusters is None:
@@ -136,7 +136,7 @@ def finite_coefficients(fitted: Fitted) -> Array:
 
 
 def _unless_dropped(values: Array, fitted: Fitted) -> Array:
-    if fitted.solution.dropped is None and fitted.solution.empty_levels is None:
+    if fitted.solution.collinear.dropped is None and fitted.solution.empty_levels is None:
         return values
     terms = fitted.bk.xp.where(dropped_terms(fitted), _NAN, values[1:, :])
     return stack_rows([values[:1, :], terms], fitted.bk.xp)
@@ -150,8 +150,8 @@ def reported_coefficients(fitted: Fitted) -> Array:
 def slopes_as_solved(fitted: Fitted) -> Array | None:
     """Return the coefficients (terms, B) if they need no work. Centring leaves a plane's slopes."""
     solution = fitted.solution
-    changes = [solution.scaling.scale, solution.dropped, solution.user_coef]
-    changes += [solution.constrained_coef, solution.empty_levels, fitted.term_indices]
+    changes = [solution.scaling.scale, solution.collinear.dropped, solution.exact.user_coef]
+    changes += [solution.exact.constrained_coef, solution.empty_levels, fitted.term_indices]
     if fitted.basis.crossed or not fitted.bk.mutable or any(part is not None for part in changes):
         return None
     return solution.coef[int(fitted.basis.intercept) :, :]
@@ -175,12 +175,12 @@ def sizes_in_user_terms(polynomials: Array, fitted: Fitted) -> Array:
 def unestimable_terms(fitted: Fitted) -> Array:
     """Mark the coefficients (1 + terms, B) whose variance the residuals cannot estimate."""
     bk, solution = fitted.bk, fitted.solution
-    if solution.unestimable is None:
+    if solution.robust.unestimable is None:
         return fitted.reported(bk.full((1 + fitted.basis.n_terms, 1), False, bk.xp.bool))
     unseen, classic = (
         sizes_in_user_terms(solution.without_aliases(polynomials, bk.xp), fitted)
         for polynomials in (
-            solution.unestimable[:, None, :],
+            solution.robust.unestimable[:, None, :],
             transposed(solution.inv_cholesky, bk.xp),
         )
     )
@@ -196,16 +196,16 @@ def _errors_and_directions(fitted: Fitted) -> tuple[Array, Array]:
         rows = about_user_origin(rows, solution.scaling, basis, bk)
         norms = safe_norm(transposed(rows, xp), xp)
         # A term above a problem's own degree is no part of its fit.
-        norms = xp.where(norms == 0, _NAN, norms) if solution.sandwich is None else norms
+        norms = xp.where(norms == 0, _NAN, norms) if solution.robust.sandwich is None else norms
         errors = unscale(norms * noise, solution.scaling, basis, bk)
     else:
         rows = in_user_units(rows, fitted)
         norms = safe_norm(transposed(rows, xp), xp)
         errors = xp.where(norms == 0, _NAN, norms) * noise
-    if solution.aliased is not None:
-        errors = xp.where(with_constant(solution.aliased, basis, bk), _NAN, errors)
+    if solution.collinear.aliased is not None:
+        errors = xp.where(with_constant(solution.collinear.aliased, basis, bk), _NAN, errors)
     errors = _unless_dropped(fitted.reported(errors), fitted)
-    if solution.unestimable is not None:
+    if solution.robust.unestimable is not None:
         errors = xp.where(unestimable_terms(fitted), _NAN, errors)
     return errors if basis.intercept else bk.put(errors, (0, ...), _NAN), rows
 

@@ -35,14 +35,14 @@ def with_own_baselines(fitted: Fitted) -> Fitted:
     A problem with no rows of a first level had its last level's terms dropped as dependent.
     """
     solution, basis, empty = fitted.solution, fitted.basis, fitted.solution.empty_levels
-    if empty is None or solution.dropped is None:
+    if empty is None or solution.collinear.dropped is None:
         return fitted
     design, first = (
         Design(basis, fitted.term_indices, fitted.schema.categories),
         int(not basis.intercept),
     )
-    shape = (1 + basis.n_terms, max(empty.shape[-1], solution.dropped.shape[-1]))
-    as_solved = np.broadcast_to(np.pad(solution.dropped, [(first, 0), (0, 0)]), shape)
+    shape = (1 + basis.n_terms, max(empty.shape[-1], solution.collinear.dropped.shape[-1]))
+    as_solved = np.broadcast_to(np.pad(solution.collinear.dropped, [(first, 0), (0, 0)]), shape)
     empty, dropped = np.broadcast_to(empty, (len(empty), shape[1])), as_solved.copy()
     absent = terms_holding(empty_features(empty, design.categories, basis.n_features), basis)
     for category in design.categories:
@@ -68,4 +68,8 @@ def with_own_baselines(fitted: Fitted) -> Fitted:
         for family in families if has_moved.any() else ():
             if not design.fitted[family.terms].any():
                 solution = with_baseline(solution, family, own & has_moved, present, basis, HOST)
-    return fitted._replace(solution=solution._replace(dropped=(dropped & ~absent)[first:]))
+    return fitted._replace(
+        solution=solution._replace(
+            collinear=solution.collinear._replace(dropped=(dropped & ~absent)[first:])
+        )
+    )

@@ -66,7 +66,9 @@ def predict(fitted: Fitted, X: Array, groups: Data, unseen: str = "raise") -> Ar
         check_one_label_each(arguments[-2].shape, given_shape)
 
     light = fitted._replace(
-        solution=fitted.solution._replace(inv_cholesky=None, sandwich=None),
+        solution=fitted.solution._replace(
+            inv_cholesky=None, robust=fitted.solution.robust._replace(sandwich=None)
+        ),
         costs=None,
         dims=None,
         schema=fitted.schema._replace(kinds=None),

@@ -60,17 +60,17 @@ def _listed(names: Sequence[str], marked: Array, bk: Backend) -> str:
 def _dependent_columns(fitted: Fitted) -> str:
     """List every column that takes part in a dependence among the terms."""
     bk, xp, schema = fitted.bk, fitted.bk.xp, fitted.schema
-    if fitted.solution.null_vector is None:
+    if fitted.solution.collinear.null_vector is None:
         return ""
-    ids = np.flatnonzero(bk.to_numpy(xp.any(fitted.solution.dropped, axis=0)))
+    ids = np.flatnonzero(bk.to_numpy(xp.any(fitted.solution.collinear.dropped, axis=0)))
     solution = fitted.select(ids).solution
-    assert solution.null_vector is not None
+    assert solution.collinear.null_vector is not None
     # A few random sums of the rows of `inv_cholesky` give each standard error closely enough.
     random = np.random.default_rng(0).normal(size=(solution.inv_cholesky.shape[0], 4, 1))
     sketch = product(transposed(solution.inv_cholesky, xp), bk.constant(random), xp)
     null, errors = (
         sizes_in_user_terms(polynomials, fitted._replace(solution=solution))
-        for polynomials in (solution.null_vector[:, None, :], sketch)
+        for polynomials in (solution.collinear.null_vector[:, None, :], sketch)
     )
     is_involved = bk.to_numpy(xp.any(null > _ABOVE_ROUNDING * errors, axis=-1))
     features = fitted.basis.factors[is_involved]
@@ -99,11 +99,11 @@ def why_deficient(fitted: Fitted) -> str:
 
 def why_unestimable(fitted: Fitted) -> str:
     """Name the terms whose robust standard errors are NaN, or return nothing if none is."""
-    if fitted.solution.unestimable is None:
+    if fitted.solution.robust.unestimable is None:
         return ""
     with fitted.bk.scope():
         terms = _listed(["intercept", *fitted.terms], unestimable_terms(fitted), fitted.bk)
-    unit = "row" if fitted.solution.n_clusters is None else "cluster"
+    unit = "row" if fitted.solution.robust.n_clusters is None else "cluster"
     return terms and (
         f"The residuals cannot estimate the standard errors of some terms, so those are NaN: "
         f"{terms}. Each of them depends on a {unit} that has a parameter of its own."
@@ -111,11 +111,14 @@ def why_unestimable(fitted: Fitted) -> str:
 
 
 def _why_unconverged(fitted: Fitted) -> str:
-    if fitted.solution.constrained_coef is not None and fitted.solution.bounds is None:
+    if (
+        fitted.solution.exact.constrained_coef is not None
+        and fitted.solution.outliers.bounds is None
+    ):
         return "the optimality conditions were not met. Centre and scale the features"
-    if fitted.solution.robust_scale is not None:
+    if fitted.solution.outliers.robust_scale is not None:
         return "the weights of Huber's loss kept changing. Try a larger `threshold`"
-    if fitted.solution.bounds is not None:
+    if fitted.solution.outliers.bounds is not None:
         return (
             "clipping removed most of the rows, or all the variation in `y`. Use a larger `sigma`, "
             "or no loss if `y` has few distinct values"

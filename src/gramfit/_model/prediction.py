@@ -185,7 +185,10 @@ def plain_curves(fitted: Fitted, bk: Backend) -> Curves:
     """Return what predictions need, on `bk`."""
     solution = fitted.solution
     curves = Curves(
-        solution.scaling, solution.coef, bounds=solution.bounds, problem_ids=solution.problem_ids
+        solution.scaling,
+        solution.coef,
+        bounds=solution.outliers.bounds,
+        problem_ids=solution.outliers.problem_ids,
     )
     if fitted.previous is not None:
         with fitted.bk.scope():
@@ -201,7 +204,7 @@ def plain_curves(fitted: Fitted, bk: Backend) -> Curves:
 
 def curves_with_dropped(fitted: Fitted, bk: Backend) -> Curves:
     """Return what slopes need, on `bk`."""
-    dropped, undetermined = fitted.solution.dropped, fitted.solution.undetermined
+    dropped, undetermined = fitted.solution.collinear.dropped, fitted.solution.undetermined
     if fitted.solution.empty_levels is not None:
         with fitted.bk.scope():
             dropped = undetermined = terms_without_value(fitted)[-fitted.basis.size :, :]
@@ -216,8 +219,8 @@ def curves_with_errors(fitted: Fitted, bk: Backend, level: float | None = None) 
     with own.scope():
         curves = curves_with_dropped(fitted, own)._replace(
             inv_cholesky=solution.inv_cholesky,
-            sandwich=solution.sandwich,
-            unestimable=solution.unestimable,
+            sandwich=solution.robust.sandwich,
+            unestimable=solution.robust.unestimable,
             weight=common_weight(fitted),
             error_scale=covariance_root(fitted)[1],
             noise=scaled_noise(fitted),
@@ -228,7 +231,7 @@ def curves_with_errors(fitted: Fitted, bk: Backend, level: float | None = None) 
                 solution.method == int(Method.SHARED), math.nan, own.floats(solution.rank)
             ),
             quantile=None if level is None else quantile(fitted, level),
-            null_vector=solution.null_vector,
+            null_vector=solution.collinear.null_vector,
         )
     return curves_on(bk, curves, own)
 

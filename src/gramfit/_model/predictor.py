@@ -243,7 +243,7 @@ class Predictor(Results):
         array([False, False,  True, False, False])
         """
         fitted = self._fitted
-        if fitted.solution.bounds is None:
+        if fitted.solution.outliers.bounds is None:
             raise ValueError("The fit had no loss. Pass `loss=gf.Huber()` or `gf.Clip()` to `fit`.")
         X, groups, finish, given = _points(fitted, X, groups, y=y, weights=weights)
         (found,) = prediction.evaluate(

@@ -110,7 +110,7 @@ def _problem_title(fitted: Fitted, problem: int) -> str:
 
 
 def _setting(fitted: Fitted, problem: int | None) -> list[str]:
-    clusters, errors = fitted.solution.n_clusters, fitted.errors
+    clusters, errors = fitted.solution.robust.n_clusters, fitted.errors
     if clusters is not None and problem is not None:
         errors += f", {clusters[problem % len(clusters)]:,.0f} clusters"
     if errors == "known" and problem is not None:
@@ -207,7 +207,7 @@ def _many_problems(n: _Numbers, most: int | None) -> Section:
 def _notes_on_the_f_test(n: _Numbers) -> list[str]:
     """Explain the test of all the terms, where robust errors make it unusual."""
     fitted, notes = n.fitted, []
-    if fitted.solution.sandwich is None or n.count > _MOST_PROBLEMS or not fitted.terms:
+    if fitted.solution.robust.sandwich is None or n.count > _MOST_PROBLEMS or not fitted.terms:
         return []
     terms = range(int(fitted.basis.intercept), len(n.names))
     f, _, upper, lower = np.transpose([_joint(n, i, terms) for i in range(n.count)])
@@ -215,7 +215,10 @@ def _notes_on_the_f_test(n: _Numbers) -> list[str]:
         notes.append(
             "F is NaN where the residuals cannot estimate the covariance of all its terms."
         )
-    if fitted.solution.n_clusters is not None and (needs_hotelling(upper, lower) & (f >= 0)).any():
+    if (
+        fitted.solution.robust.n_clusters is not None
+        and (needs_hotelling(upper, lower) & (f >= 0)).any()
+    ):
         notes.append("With so few clusters for its terms, F takes its p-value from Hotelling's T².")
     return notes
 
@@ -228,7 +231,10 @@ def _notes(n: _Numbers) -> list[str]:
     has_no_inv_cholesky = not isinstance(solution.inv_cholesky, LevelInverse) and np.isnan(
         solution.inv_cholesky[0, -1]
     )
-    aliased = solution.aliased is not None and (solution.aliased & has_rows & ~ridged).any()
+    aliased = (
+        solution.collinear.aliased is not None
+        and (solution.collinear.aliased & has_rows & ~ridged).any()
+    )
     reasons = {
         "the term is aliased with others, so the data do not determine it": aliased,
         "a ridge biases the coefficients": ridged.any(),
@@ -256,7 +262,7 @@ def _notes(n: _Numbers) -> list[str]:
     notes += [f"A standard error is NaN where {why}." for why, holds in reasons.items() if holds]
     if dropped_terms(fitted, absent=False).any():
         notes.append(f"Some {why_deficient(fitted)}.")
-    if solution.bounds is not None and solution.robust_scale is None:
+    if solution.outliers.bounds is not None and solution.outliers.robust_scale is None:
         notes.append("Outliers were clipped, and the statistics are those of the rows that remain.")
     notes += filter(None, [why_unestimable(fitted), *_notes_on_the_f_test(n)])
     if solution.empty_levels is not None:

@@ -31,7 +31,9 @@ class Results:
     def _result(self, compute: Callable[[Fitted], Array], *trailing: str) -> Array:
         """Compute what needs no covariance, and so may carry a gradient."""
         fitted = self._fitted._replace(
-            solution=self._fitted.solution._replace(inv_cholesky=None, sandwich=None)
+            solution=self._fitted.solution._replace(
+                inv_cholesky=None, robust=self._fitted.solution.robust._replace(sandwich=None)
+            )
         )
         return labelled(in_slabs(compute, fitted), fitted, fitted.dims, *trailing)
 

@@ -29,7 +29,13 @@ from gramfit._model.migrations import (
     with_own_baselines,
 )
 from gramfit._passes.records import as_array
-from gramfit._solvers.solution import Solution
+from gramfit._solvers.solution import (
+    Collinearity,
+    Outliers,
+    RobustErrors,
+    Solution,
+    UserCoefficients,
+)
 from gramfit._sums.scaling import Scaling
 
 FORMAT = "gramfit-model"
@@ -39,9 +45,11 @@ VERSION = 3
 _SCALING = ("center", "y_center", "scale", "y_scale", "w_scale")
 _SHAPE = ("mixing", "nodes", "stretch")
 _SOLUTION: tuple[str, ...] = ("coef", "whitener", "rss", "tss", "n_obs", "rank", "status", "method")
-_SOLUTION += ("dropped", "fold", "aliased", "blind", "centred", "user_coef", "empty_levels")
-_SOLUTION += ("log_weights", "sandwich", "n_clusters", "robust_scale", "bounds", "tags")
-_SOLUTION += ("unestimable", "constrained_coef")
+_SOLUTION += ("centred", "log_weights", "empty_levels")
+_COLLINEAR = ("dropped", "fold", "blind", "aliased")
+_ROBUST = ("sandwich", "unestimable", "n_clusters")
+_OUTLIERS = ("robust_scale", "bounds", "tags")
+_EXACT = ("user_coef", "constrained_coef")
 _EXTRAS = ("ridge", "lasso", "groups", "costs", "places", "previous", "strays")
 _FIELDS = {
     "whitener": "inv_cholesky",
@@ -88,6 +96,10 @@ def write_model(fitted: Fitted, path: str | os.PathLike[str]) -> None:
         (solution.scaling, _SCALING),
         (solution.scaling.shape, _SHAPE),
         (solution, _SOLUTION),
+        (solution.collinear, _COLLINEAR),
+        (solution.robust, _ROBUST),
+        (solution.outliers, _OUTLIERS),
+        (solution.exact, _EXACT),
         (fitted, _EXTRAS),
     ]
     arrays = {
@@ -184,9 +196,17 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, Any]) -> Fitted:
         return {_FIELDS.get(name, name): arrays[name] for name in names if name in arrays}
 
     scaling = Scaling(**fields(_SCALING), shape=BasisTransform(**fields(_SHAPE)))
+    solution = Solution(
+        scaling,
+        **fields(_SOLUTION),
+        collinear=Collinearity(**fields(_COLLINEAR)),
+        robust=RobustErrors(**fields(_ROBUST)),
+        outliers=Outliers(**fields(_OUTLIERS)),
+        exact=UserCoefficients(**fields(_EXACT)),
+    )
     fitted = Fitted(
         HOST,
-        Solution(scaling, **fields(_SOLUTION)),
+        solution,
         basis,
         schema,
         tuple(header["batch"]),

@@ -132,7 +132,7 @@ def _p_value(statistic: Any, n_tested: Any, freedom: Any, fitted: Fitted) -> Any
     if np.isinf(freedom).all():
         return chdtrc(n_tested, statistic * n_tested)
     lower = freedom
-    if fitted.solution.n_clusters is not None:
+    if fitted.solution.robust.n_clusters is not None:
         lower = np.where(needs_hotelling(n_tested, freedom), freedom - n_tested + 1, freedom)
     return fdtrc(n_tested, lower, statistic * (lower / freedom))
 
@@ -180,13 +180,13 @@ def wald_test(fitted: Fitted, tested: Indices) -> tuple[Any, Any, Any, Any]:
     statistic = (
         sum_squares(apply(inv_cholesky, apply(constraints, coef, xp), xp) / noise, xp) / n_live
     )
-    if solution.sandwich is not None:
+    if solution.robust.sandwich is not None:
         classic = product(
             inv_cholesky, spread_by(solution.inv_cholesky), xp
         ) * inference.scaled_noise(fitted)
         statistic = np.where(np.abs(classic).max(axis=(0, 1)) < _SINGULAR, statistic, np.nan)
     is_unestimable = inference.unestimable_terms(fitted)[tested].any(axis=0)
     freedom = inference.reference_freedom(fitted)
-    is_defined = ~is_unestimable & ((n_live <= freedom) | (solution.n_clusters is None))
+    is_defined = ~is_unestimable & ((n_live <= freedom) | (solution.robust.n_clusters is None))
     statistic = np.where(is_defined, statistic, np.nan)
     return statistic, _p_value(statistic, n_live, freedom, fitted), n_live, freedom

@@ -119,7 +119,7 @@ class Rows(NamedTuple):
     origin: tuple[int, ...] = (0,)
     """Where these problems and rows start, if they are a partition of larger arrays."""
     progress: Progress | None = None
-    evenly: bool = False
+    unit_weights: bool = False
     """Whether every row that counts has a weight of 1."""
     fits_ones: bool = False
     """Whether y is read as 1, once its gaps are known."""
@@ -276,4 +276,4 @@ class Rows(NamedTuple):
             for other in absent[1:]:
                 present = present & ~other
             w = bk.floats(present) if w is None else bk.keep_where(present, w)
-        return Tile(x, target, bk.floats(w != 0) if self.evenly else w)
+        return Tile(x, target, bk.floats(w != 0) if self.unit_weights else w)

@@ -108,7 +108,7 @@ class NewtonOnSome:
         self._trace: Array = None
 
     def _extended(self, kept: Indices, new: Indices, moves: Array) -> Array:
-        """Return the inverse Cholesky factor of the variables that are kept, and then of new ones."""
+        """Return the inverse Cholesky factor of the kept variables, followed by new ones."""
         bk, xp, rows = self._bk, self._bk.xp, self._bk.take(self._gram, new)
         own, shift = bk.take(moves, new), damping(moves.shape[0], bk)
         corner = _masked(bk.take(rows, new, 1), own, own, shift, bk)

@@ -12,7 +12,7 @@ from gramfit._basis.origin import shift_coefficients, shift_terms
 from gramfit._basis.polynomials import per_term
 from gramfit._basis.terms import Basis, basis_for
 from gramfit._devices import HOST, Backend
-from gramfit._passes.records import copied, padded, patch, pick
+from gramfit._passes.records import copied, map_fields, padded, patch, pick
 from gramfit._solvers.constant import centred_by_factor
 from gramfit._solvers.constrained import on_bounds, solve_constrained
 from gramfit._solvers.design import Design
@@ -20,7 +20,13 @@ from gramfit._solvers.driver import reduce_to_factor
 from gramfit._solvers.noise import noise_of
 from gramfit._solvers.one_hot import Columns, FirstLevel, one_hot_columns
 from gramfit._solvers.ridge_path import solve_sharing
-from gramfit._solvers.solution import Solution, code, mark_unrepresentable, user_coefficients
+from gramfit._solvers.solution import (
+    Solution,
+    UserCoefficients,
+    code,
+    mark_unrepresentable,
+    user_coefficients,
+)
 from gramfit._solvers.task import Task
 from gramfit._status import Method, Status
 from gramfit._sums.columns import Range
@@ -127,11 +133,8 @@ def _solve_columns(
     inv_cholesky = product(found.inv_cholesky, transposed(back, xp), xp)
     if inv_cholesky.shape[0] > basis.size:
         inv_cholesky = upper_factor(batch_last(inv_cholesky, xp), bk)
-    dropped = found.dropped
-    user_coef, constrained_coef = (
-        None if coef is None else apply(in_user_units[1:, 1:, :], coef, xp)
-        for coef in (found.user_coef, found.constrained_coef)
-    )
+    dropped = found.collinear.dropped
+    null_vector = map_fields(lambda vector: apply(back, vector, xp), found.collinear.null_vector)
     if dropped is not None:
         is_own = (terms == np.r_[0, alike]) & (np.arange(1 + len(alike)) <= design.fitted[1:].sum())
         dropped = apply(bk.constant(is_own[kept, kept, None]), bk.floats(dropped), xp) > 0
@@ -139,10 +142,8 @@ def _solve_columns(
         scaling=found.scaling._replace(center=center, scale=scaling.scale),
         coef=apply(back, found.coef, xp),
         inv_cholesky=padded(inv_cholesky, basis.size, 0, bk),
-        dropped=dropped,
-        null_vector=None if found.null_vector is None else apply(back, found.null_vector, xp),
-        user_coef=user_coef,
-        constrained_coef=constrained_coef,
+        collinear=found.collinear._replace(dropped=dropped, null_vector=null_vector),
+        exact=map_fields(lambda coef: apply(in_user_units[1:, 1:, :], coef, xp), found.exact),
     )
 
 
@@ -237,7 +238,9 @@ def _unless_unbounded_is_better(
     if not len(better := np.flatnonzero(np.broadcast_to(bk.to_numpy(is_better), len(ids)))):
         return solution
     free = free._replace(
-        inv_cholesky=None, method=code(Method.ACTIVE_SET, bk), constrained_coef=coef
+        inv_cholesky=None,
+        method=code(Method.ACTIVE_SET, bk),
+        exact=free.exact._replace(constrained_coef=coef),
     )
     patched = patch(
         solution._replace(inv_cholesky=None), ids[better], pick(free, better, bk), count, bk
@@ -269,16 +272,17 @@ def solve_factor(task: Task, whole: Factor, design: Design, empty: Any) -> Solut
             found = _solve_plain(task, moved, design)
         else:
             found = _solve_columns(task, moved, given, design, columns, bounds)
-        if (exact := found.constrained_coef) is not None:
-            found = found._replace(constrained_coef=_in_user_units(exact, origin, unit, design, bk))
+        user_coef, constrained = found.exact
+        if constrained is not None:
+            constrained = _in_user_units(constrained, origin, unit, design, bk)
         center = scaling.center if basis.intercept else found.scaling.center
         units = found.scaling._replace(center=center, scale=scaling.units(bk).x)
         # A standardized ridge's own coefficients are not the user's.
-        user_coef = None if design.standardized else found.user_coef
-        return found._replace(scaling=units, user_coef=user_coef)
+        exact = UserCoefficients(None if design.standardized else user_coef, constrained)
+        return found._replace(scaling=units, exact=exact)
 
     solution = about(origin)
-    if (dropped := solution.dropped) is not None and empty is not None:
+    if (dropped := solution.collinear.dropped) is not None and empty is not None:
         dropped = dropped & ~bk.from_numpy(design.masked_terms(empty)[-basis.size :])
     if dropped is not None and bk.any_true(lacks := xp.any(dropped, axis=0)):
         # About another origin, the terms that are kept would hold some of the dropped ones.

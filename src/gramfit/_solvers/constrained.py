@@ -17,7 +17,7 @@ from gramfit._solvers.active_set import (
     minimize,
 )
 from gramfit._solvers.noise import rounding_floor
-from gramfit._solvers.solution import Solution, all_ok, code, mark_empty, recode
+from gramfit._solvers.solution import Solution, UserCoefficients, all_ok, code, mark_empty, recode
 from gramfit._solvers.task import Task
 from gramfit._solvers.triangular import solution_for
 from gramfit._status import Method, Status
@@ -131,7 +131,7 @@ def _solved(task: Task, total_weight: Array, bounds: Array) -> Solution:
         rank=xp.astype(finite_or_zero(rank, xp), bk.int_dtype),
         status=status,
         method=code(Method.ACTIVE_SET, bk),
-        constrained_coef=slopes * units.y / units.x,
+        exact=UserCoefficients(constrained_coef=slopes * units.y / units.x),
     )
     return mark_empty(solution, bk)
 

@@ -13,7 +13,7 @@ import numpy as np
 from gramfit._basis.polynomials import with_constant
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
-from gramfit._passes.records import copied
+from gramfit._passes.records import copied, map_fields
 from gramfit._solvers.solution import Solution, recode
 from gramfit._status import Status
 from gramfit._sums.scaling import Scaling
@@ -206,9 +206,9 @@ class Design(NamedTuple):
         rank, masked = solution.rank, bk.from_numpy(masked[int(not self.basis.intercept) :])
         if penalty is not None and self.bounds is None:
             rank = bk.xp.where((penalty > 0) & (rank > 0), n_terms, rank)
-        elif solution.constrained_coef is not None:
+        elif solution.exact.constrained_coef is not None:
             # A ridge can leave the columns of all levels free, though they are dependent.
-            is_used = bk.xp.astype(solution.constrained_coef != 0, bk.int_dtype)
+            is_used = bk.xp.astype(solution.exact.constrained_coef != 0, bk.int_dtype)
             most = bk.xp.sum(is_used, axis=0, dtype=bk.int_dtype) + int(self.basis.intercept)
             rank = bk.xp.minimum(rank, most) if self.penalizes_columns else rank
         is_whole = rank == n_terms
@@ -219,11 +219,15 @@ class Design(NamedTuple):
         return solution._replace(
             rank=rank,
             status=recode(solution.status, is_whole, Status.OK, bk),
-            dropped=None if solution.dropped is None else solution.dropped & ~masked,
-            null_vector=None
-            if solution.null_vector is None
-            else bk.xp.where(masked, 0.0, solution.null_vector),
             empty_levels=None if empty is None else bk.from_numpy(empty),
+            collinear=solution.collinear._replace(
+                dropped=None
+                if solution.collinear.dropped is None
+                else solution.collinear.dropped & ~masked,
+                null_vector=None
+                if solution.collinear.null_vector is None
+                else bk.xp.where(masked, 0.0, solution.collinear.null_vector),
+            ),
         )
 
 
@@ -253,19 +257,25 @@ def _substituted(
     def scaled(values: Array) -> Array:
         return rewritten(with_constant(values, basis, bk), solution.scaling)[first:, ...]
 
-    changed = {"coef": scaled(solution.coef[:, None, :])[:, 0, :]}
-    for name in ("inv_cholesky", "sandwich"):
-        if (root := getattr(solution, name)) is not None:
-            changed[name] = transposed(scaled(transposed(root, xp)), xp)
-    if solution.alias_map is not None:
+    def of_root(root: Array) -> Array:
+        return transposed(scaled(transposed(root, xp)), xp)
+
+    def of_alias_map(alias_map: Array) -> Array:
         identity = bk.eye(basis.size)[..., None]
-        changed["alias_map"] = scaled(identity + solution.alias_map) - identity
-    plain = Scaling(bk.full((basis.n_features, 1), 0.0), None)
-    for name in ("user_coef", "constrained_coef"):
-        if (coef := getattr(solution, name)) is not None:
-            values = stack_rows([bk.full((1, 1), 0.0), coef], xp)
-            changed[name] = rewritten(values[:, None, :], plain)[1:, 0, :]
-    return solution._replace(**changed)
+        return scaled(identity + alias_map) - identity
+
+    def of_user_coef(coef: Array) -> Array:
+        values = stack_rows([bk.full((1, 1), 0.0), coef], xp)[:, None, :]
+        return rewritten(values, Scaling(bk.full((basis.n_features, 1), 0.0), None))[1:, 0, :]
+
+    collinear, robust = solution.collinear, solution.robust
+    return solution._replace(
+        coef=scaled(solution.coef[:, None, :])[:, 0, :],
+        inv_cholesky=map_fields(of_root, solution.inv_cholesky),
+        robust=robust._replace(sandwich=map_fields(of_root, robust.sandwich)),
+        collinear=collinear._replace(alias_map=map_fields(of_alias_map, collinear.alias_map)),
+        exact=map_fields(of_user_coef, solution.exact),
+    )
 
 
 def without_levels(

@@ -239,7 +239,7 @@ def _qr_factor(task: Task) -> Factor:
 
 
 def _by_factor(task: Task, factor: Factor, method: Method) -> Solution:
-    solution = escalate(task.on_factor(factor), _on_triangle(at_hand=True))
+    solution = escalate(task.on_factor(factor), _on_triangle(has_rows=True))
     # Refinement needs a well-determined factor, and a ridge's has been checked by a trial.
     mendable = (solution.status != int(Status.INACCURATE)) & (
         task.ridge is None and method == Method.QR
@@ -250,22 +250,26 @@ def _by_factor(task: Task, factor: Factor, method: Method) -> Solution:
 
 
 def _by_qr(task: Task, _: Solution) -> Solution:
+    """Reduce the rows to a triangular factor, and solve by that."""
     if task.ridge is not None:
-        # The ridge may be all that spoilt the normal equations, and then they still give a factor.
-        # A large design has tried that already, in `_by_span`.
-        reduced = _qr_factor if is_one_large_design(task.rows, task.basis) else reduce_to_factor
-        return _by_factor(task, reduced(task), Method.QR)
+        # A penalty on the user's terms can be badly conditioned in the scaled ones. The normal
+        # equations without it may still give a factor. A large design tried that in `_by_span`.
+        is_large = is_one_large_design(task.rows, task.basis)
+        return _by_factor(task, (_qr_factor if is_large else reduce_to_factor)(task), Method.QR)
     solution = _by_factor(task, _qr_factor(task), Method.QR)
+    # Extreme weights can hide the rank, so it is judged again without them.
     obscured = (solution.status == int(Status.INACCURATE)) & (task.rows.w is not None)
     return solution._replace(pending=recode(solution.pending, obscured, Stage.UNWEIGHTED, task.bk))
 
 
 def _ruled_unweighted(task: Task, _: Solution) -> Solution:
-    even, factor = task._replace(given_rows=task.rows._replace(evenly=True)), _qr_factor(task)
+    even, factor = task._replace(given_rows=task.rows._replace(unit_weights=True)), _qr_factor(task)
     ruling = _by_factor(even, _qr_factor(even), Method.QR)
-    if ruling.dropped is not None:
+    if ruling.collinear.dropped is not None:
         sure = ruling.status != int(Status.INACCURATE)
-        factor = factor._replace(dependent=task.bk.xp.where(sure, ruling.dropped, factor.dependent))
+        factor = factor._replace(
+            dependent=task.bk.xp.where(sure, ruling.collinear.dropped, factor.dependent)
+        )
     return _by_factor(task, factor, Method.QR)
 
 
@@ -285,11 +289,11 @@ def _on_factor(solver: Callable[..., Solution], task: Task, _: Solution | None) 
     return solver(factor, task.ridge, task.rounding, floor, basis=task.basis, bk=task.bk)
 
 
-def _on_triangle(*, at_hand: bool) -> dict[Stage, Step]:
+def _on_triangle(*, has_rows: bool) -> dict[Stage, Step]:
     solvers = {Stage.QR: solve_as_given, Stage.ELIMINATE: solve_by_elimination}
 
     def step(solver: Callable[..., Solution], task: Task, _: Solution | None) -> Solution:
-        solution = _on_factor(partial(solver, at_hand=at_hand), task, None)
+        solution = _on_factor(partial(solver, has_rows=has_rows), task, None)
         return wide_ones_passed_on(solution, task)
 
     return {stage: _slabbed(partial(step, solver)) for stage, solver in solvers.items()}
@@ -320,7 +324,7 @@ ON_FEW_ROWS: dict[Stage, Step] = {
     Stage.LEAST_NORM: _least_norm,
 }
 ON_FACTOR: dict[Stage, Step] = {
-    **_on_triangle(at_hand=False),
+    **_on_triangle(has_rows=False),
     Stage.LEAST_NORM: _least_norm,
 }
 

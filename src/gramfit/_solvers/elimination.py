@@ -83,7 +83,9 @@ def eliminate(factor: Factor, noise: Noise, basis: Basis, bk: Backend) -> Elimin
         for feature, divisor in basis.divisors(k + first):
             inherited = inherited | spreads[divisor]
             share = pivots[1 + feature] / centred[1 + feature - first, :]
-            least = pivots[divisor] * noise.detail[feature, :] * xp.where(share < 1, share, 1.0)
+            least = (
+                pivots[divisor] * noise.quarter_width[feature, :] * xp.where(share < 1, share, 1.0)
+            )
             expected = xp.where(least < expected, least, expected)
         # Rounding that is as large as a real term says nothing, so the input is taken as exact.
         within_rounding = ~(pivot > given)

@@ -36,15 +36,18 @@ def _is_usable(task: Task, scaling: Scaling, moments: Moments, *, guessed: bool)
 
 
 def _refined(task: Task, solution: Solution) -> Solution | None:
-    """Correct the coefficients and the sum of squares from the rows, with no ridge."""
+    """Correct the coefficients and the sum of squares from the rows, with no ridge.
+
+    Returns None if the rows need QR.
+    """
     bk, task = task.bk, task._replace(ridge=None)
     solution = refine(task, solution)
     if bk.any_true((solution.rss <= bk.eps * solution.tss) & (solution.pending != int(Stage.QR))):
-        # No noise hides the error that one step leaves in the weak directions of an exact fit.
+        # An exact fit has no residual noise to mask the error of one step, so take a second.
         solution = refine(task, solution)
-    # Only an exact fit has last digits to find, and QR finds those.
-    is_exact = (solution.pending == int(Stage.EXTEND)) & (solution.rss <= bk.eps * solution.tss)
-    if bk.any_true(is_exact | (solution.pending == int(Stage.QR))):
+    # Extended precision helps only an exact fit. Those go to QR, and other requests are ignored.
+    needs_digits = (solution.pending == int(Stage.EXTEND)) & (solution.rss <= bk.eps * solution.tss)
+    if bk.any_true(needs_digits | (solution.pending == int(Stage.QR))):
         return None
     if bk.any_true(solution.pending == int(Stage.RECOUNT)):
         solution = recount(task, solution)
@@ -98,7 +101,9 @@ def _with_factor(
         upper=padded(factor.upper, basis.size, 0, bk),
         qty=padded(factor.qty, basis.size, 0, bk),
     )
-    return solution and solution._replace(factor=factor, dropped=dropped)
+    return solution and solution._replace(
+        factor=factor, collinear=solution.collinear._replace(dropped=dropped)
+    )
 
 
 def solve_by_span(

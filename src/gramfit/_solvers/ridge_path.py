@@ -116,6 +116,11 @@ def _by_spectrum(spectrum: Spectrum, ridge: Any, basis: Basis, bk: Backend) -> S
     return mark_unrepresentable(mark_empty(solution, bk), basis, bk)
 
 
+def _without_matrices(solution: Solution) -> Solution:
+    collinear = solution.collinear._replace(alias_map=None)
+    return solution._replace(inv_cholesky=None, collinear=collinear)
+
+
 def _ridge_by_ridge(task: Task, ridge: Any) -> Solution:
     """Solve with the usual methods. Targets that have the same ridge still share a matrix."""
     bk, classes = task.bk, by_label(ridge)
@@ -130,7 +135,7 @@ def _ridge_by_ridge(task: Task, ridge: Any) -> Solution:
         own = (
             own._replace(ridge=bk.constant(ridge[as_array(ids)[:1]])) if is_one_ridge(ids) else own
         )
-        return solve(own)._replace(inv_cholesky=None, alias_map=None)
+        return _without_matrices(solve(own))
 
     return map_slabs(slab, classes, lambda ids: task.basis.size ** (2 - is_one_ridge(ids)), bk)
 
@@ -173,12 +178,10 @@ def _with_plain_fits(task: Task, solution: Solution, ids: Indices) -> Solution:
     solution = solution._replace(method=code(Method.SHARED, bk))
     if len(ids):
         plain = solve(task.select(ids)._replace(ridge=None))
-        if plain.alias_map is None and plain.inv_cholesky.shape[-1] == 1:
+        if plain.collinear.alias_map is None and plain.inv_cholesky.shape[-1] == 1:
             inv_cholesky = plain.inv_cholesky
-        elif plain.alias_map is not None:
+        elif plain.collinear.alias_map is not None:
             plain = plain._replace(coef=plain.without_aliases(plain.coef, bk.xp))
-        solution = patch(
-            solution, ids, plain._replace(inv_cholesky=None, alias_map=None), task.n_problems, bk
-        )
+        solution = patch(solution, ids, _without_matrices(plain), task.n_problems, bk)
     pending = None if task.factor is None else solution.pending
     return solution._replace(inv_cholesky=inv_cholesky, pending=pending)

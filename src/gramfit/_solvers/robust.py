@@ -205,10 +205,11 @@ def _with_huber_errors(
         tss=plain.tss * (theirs.y * theirs.w / unit) ** 2,
         status=recode(solution.status, wrong, Status.INACCURATE, bk),
         centred=plain.centred,
-        sandwich=solution.inv_cholesky * noise,
         log_weights=None if task.rows.w is None else sum_log_weights(task.rows),
-        robust_scale=scale[:, 0],
-        bounds=xp.stack([-limit[:, 0], limit[:, 0]]),
+        robust=solution.robust._replace(sandwich=solution.inv_cholesky * noise),
+        outliers=solution.outliers._replace(
+            robust_scale=scale[:, 0], bounds=xp.stack([-limit[:, 0], limit[:, 0]])
+        ),
     )
 
 
@@ -257,7 +258,9 @@ def _clipped(
         if rows.w is None
         else sum_log_weights(_with_weights(rows, bk.keep_where(kept, slab.w)))
     )
-    whole = whole._replace(bounds=bounds, problem_ids=problem_ids, log_weights=logs)
+    whole = whole._replace(
+        log_weights=logs, outliers=whole.outliers._replace(bounds=bounds, problem_ids=problem_ids)
+    )
     return _unconverged(whole, np.union1d(ids, np.flatnonzero(bk.to_numpy(eroded))), slab)
 
 

@@ -271,7 +271,7 @@ def _refitted(task: Task, windows: Windows, ids: Indices, design: Design) -> Sol
 
 def _window_counts(rows: Rows, windows: Windows) -> tuple[Array, Array]:
     """Return the features' plain sums (features, B) in each window, and its number of rows."""
-    rows = rows._replace(evenly=True)
+    rows = rows._replace(unit_weights=True)
     basis = basis_for(rows.x.operand.n_features, 1, (), False).with_constant
 
     def slab(problems: range, blocks: Blocks) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ from gramfit._devices import Backend
 from gramfit._passes.records import pick
 from gramfit._passes.rows import Rows
 from gramfit._passes.slabs import map_slabs
-from gramfit._solvers.solution import Solution
+from gramfit._solvers.solution import RobustErrors, Solution
 from gramfit._sums.clusters import Cells, clustered_products
 from gramfit._sums.scores import ScoredFit, ScoreSums, independent_products, nearby_products
 from gramfit._types import Array, Selection
@@ -68,4 +68,6 @@ def with_sandwich(solution: Solution, sums: ScoreSums, errors: str, bk: Backend)
         freedom > 0, xp.sqrt(factor), float("nan")
     )
     unestimable = _unestimable(solution, sums.unestimable, bk)
-    return solution._replace(sandwich=sandwich, n_clusters=n_clusters, unestimable=unestimable)
+    return solution._replace(
+        robust=RobustErrors(sandwich=sandwich, n_clusters=n_clusters, unestimable=unestimable)
+    )

@@ -71,6 +71,49 @@ class LevelInverse(NamedTuple):
         return bk.put_along(whole, others, self.rows, 0)
 
 
+class Collinearity(NamedTuple):
+    """The terms that depend on earlier ones. Every field is None if there are none."""
+
+    dropped: Array | None = None
+    """(p, B)"""
+    alias_map: Array | None = None
+    """(p, p, B): F such that `coef + F coef` contains none of the user's dropped terms."""
+    null_vector: Array | None = None
+    """(p, B): a polynomial that is below 1 on rows like the fitted ones, and huge on others."""
+    aliased: Array | None = None
+    """(p, B): coefficients with a value but no standard error, as in files of format version 1."""
+
+
+class RobustErrors(NamedTuple):
+    """A covariance that does not assume independent noise of constant variance."""
+
+    sandwich: Array | None = None
+    """(r, p, B): S such that S'S is the covariance of `coef`."""
+    unestimable: Array | None = None
+    """(p, B): a polynomial u. The residuals say nothing of c'coef if |c'u| exceeds |W c|."""
+    n_clusters: Array | None = None
+
+
+class Outliers(NamedTuple):
+    """What a robust loss found."""
+
+    robust_scale: Array | None = None
+    """The deviation of the noise in the user's units, where `rss` does not give it."""
+    bounds: Array | None = None
+    """(2, B): the least and greatest weighted residuals that are no outliers."""
+    problem_ids: Array | None = None
+    """Each problem's place in the fit, by which the rows that it clipped are known."""
+
+
+class UserCoefficients(NamedTuple):
+    """Coefficients (terms, B) in the user's units, where converting `coef` would lose digits."""
+
+    user_coef: Array | None = None
+    """A ridge's coefficients, or 0 where `coef` gives them well."""
+    constrained_coef: Array | None = None
+    """Those under a lasso or bounds, whose zeros and active bounds are exact."""
+
+
 class Solution(NamedTuple):
     """The fits of B problems with p coefficients each, in their scaled units."""
 
@@ -91,47 +134,28 @@ class Solution(NamedTuple):
     method: Array
     pending: Array | None = None
     """The `Stage` that each problem waits for, or `DONE`. A finished fit has None."""
-    dropped: Array | None = None
-    """(p, B): the dependent terms."""
-    alias_map: Array | None = None
-    """(p, p, B): what `coef` must gain to hold none of the user's dropped terms."""
-    null_vector: Array | None = None
-    """(p, B): a polynomial that is below 1 on rows like the fitted ones, and huge on others."""
-    aliased: Array | None = None
-    """(p, B): coefficients that have a value but no error, as in files of format version 1."""
     factor: Factor | None = None
     centred: Array | None = None
     """Where `tss` is about the mean even with no intercept."""
     log_weights: Array | None = None
     """(2, B): the sums of the logarithms of the weights, and of their squares."""
-    sandwich: Array | None = None
-    """(r, p, B): S such that S'S is the covariance of `coef`, if that was found from residuals."""
-    unestimable: Array | None = None
-    """(p, B): a polynomial u. The residuals say nothing of c'coef if |c'u| exceeds |W c|."""
-    n_clusters: Array | None = None
-    robust_scale: Array | None = None
-    """The deviation of the noise in the user's units, where `rss` does not give it."""
-    bounds: Array | None = None
-    """(2, B): the least and greatest weighted residuals that are no outliers."""
-    problem_ids: Array | None = None
-    """Each problem's place in the fit, by which the rows that it clipped are known."""
     empty_levels: Array | None = None
     """(levels of all categories, B): those that a problem has no rows of."""
-    user_coef: Array | None = None
-    """(terms, B): a ridge's coefficients in the user's units, or 0 where `coef` gives them well."""
-    constrained_coef: Array | None = None
-    """(terms, B): those under a lasso or bounds, whose zeros and active bounds are exact."""
+    collinear: Collinearity = Collinearity()
+    robust: RobustErrors = RobustErrors()
+    outliers: Outliers = Outliers()
+    exact: UserCoefficients = UserCoefficients()
 
     @property
     def undetermined(self) -> Array | None:
         """(p, B): the coefficients that have no standard error."""
-        return self.dropped if self.aliased is None else self.aliased
+        return self.collinear.dropped if self.collinear.aliased is None else self.collinear.aliased
 
     def without_aliases(self, coef: Array, xp: Namespace) -> Array:
         """Apply the alias map to coefficients (p, [k,] B)."""
-        if self.alias_map is None:
+        if self.collinear.alias_map is None:
             return coef
-        return coef + (apply if coef.ndim == 2 else product)(self.alias_map, coef, xp)
+        return coef + (apply if coef.ndim == 2 else product)(self.collinear.alias_map, coef, xp)
 
 
 def recode(status: Array, condition: Array, value: int, bk: Backend) -> Array:
@@ -158,7 +182,11 @@ def mark_empty(solution: Solution, bk: Backend, min_obs: Array = 1) -> Solution:
         rank=recode(solution.rank, empty, 0, bk),
         status=recode(solution.status, empty, Status.NO_DATA, bk),
         pending=None if pending is None else recode(pending, empty, Stage.DONE, bk),
-        dropped=None if solution.dropped is None else solution.dropped & ~empty,
+        collinear=solution.collinear._replace(
+            dropped=None
+            if solution.collinear.dropped is None
+            else solution.collinear.dropped & ~empty
+        ),
     )
 
 
@@ -185,8 +213,9 @@ def with_dropped(
     return solution._replace(
         rank=rank,
         status=recode(solution.status, xp.any(dropped, axis=0), Status.RANK_DEFICIENT, bk),
-        dropped=dropped,
-        null_vector=finite_or_zero(null_vector / noise, xp),
+        collinear=solution.collinear._replace(
+            dropped=dropped, null_vector=finite_or_zero(null_vector / noise, xp)
+        ),
     )
 
 
@@ -196,7 +225,13 @@ def user_coefficients(solution: Solution, *, basis: Basis, bk: Backend) -> Array
     Those of dropped terms are 0.
     """
     # Without the matrices, what is left of a few problems is small enough for the host.
-    bare = solution._replace(inv_cholesky=None, factor=None, sandwich=None, rss=None, tss=None)
+    bare = solution._replace(
+        inv_cholesky=None,
+        factor=None,
+        rss=None,
+        tss=None,
+        robust=solution.robust._replace(sandwich=None),
+    )
     return _user_coefficients(bare, basis=basis, bk=bk)
 
 
@@ -207,16 +242,18 @@ def _user_coefficients(solution: Solution, *, basis: Basis, bk: Backend) -> Arra
     scaling = solution.scaling
     shifted = about_user_origin(solution.without_aliases(solution.coef, bk.xp), scaling, basis, bk)
     coef = unscale(shifted, scaling, basis, bk)
-    if solution.dropped is not None:
-        coef = bk.xp.where(with_constant(solution.dropped, basis, bk), 0.0, coef)
+    if solution.collinear.dropped is not None:
+        coef = bk.xp.where(with_constant(solution.collinear.dropped, basis, bk), 0.0, coef)
     first = coef[:1, :] + scaling.y_center if basis.intercept else bk.xp.zeros_like(coef[:1, :])
     slopes = coef[1:, :]
-    if solution.user_coef is not None:
-        known = (solution.user_coef != 0) & bk.xp.isfinite(slopes)
+    if solution.exact.user_coef is not None:
+        known = (solution.exact.user_coef != 0) & bk.xp.isfinite(slopes)
         change = bk.only_derivative(slopes) if bk.tracks_gradient else 0.0
-        slopes = bk.xp.where(known, solution.user_coef + change, slopes)
-    if solution.constrained_coef is not None:
-        slopes = bk.xp.where(bk.xp.isnan(solution.coef[0, :]), slopes, solution.constrained_coef)
+        slopes = bk.xp.where(known, solution.exact.user_coef + change, slopes)
+    if solution.exact.constrained_coef is not None:
+        slopes = bk.xp.where(
+            bk.xp.isnan(solution.coef[0, :]), slopes, solution.exact.constrained_coef
+        )
     return stack_rows([first, slopes], bk.xp)
 
 
@@ -242,8 +279,8 @@ def _out_of_range(solution: Solution, *, narrow: bool, basis: Basis, bk: Backend
     size = xp.abs(user_coefficients(solution, basis=basis, bk=bk))
     scaled = xp.abs(about_user_origin(solution.coef, solution.scaling, basis, bk))
     matters = scaled > 1e3 * bk.eps * xp.max(scaled, axis=0)
-    if solution.dropped is not None:
-        matters = matters & ~with_constant(solution.dropped, basis, bk)
+    if solution.collinear.dropped is not None:
+        matters = matters & ~with_constant(solution.collinear.dropped, basis, bk)
     vanished = xp.any((matters & (size < float(limits.tiny)))[1:, :], axis=0)
     has_fit = (solution.n_obs > 0) & (solution.status != int(Status.NO_DATA))
     return (vanished | ~xp.all(size <= float(limits.max), axis=0)) & has_fit
@@ -279,5 +316,5 @@ def factor_of(solution: Solution, *, bk: Backend) -> Factor:
     return factor._replace(
         qty=apply(factor.upper, finite_or_zero(solution.coef, xp), xp),
         rss=finite_or_zero(solution.rss, xp),
-        dependent=solution.dropped,
+        dependent=solution.collinear.dropped,
     )

@@ -8,8 +8,10 @@ from gramfit._solvers.estimates import inflation, lacks_digits, ridge_coefficien
 from gramfit._solvers.noise import TYPICAL, Noise, fitted_error, noise_of
 from gramfit._solvers.ridge import solve_ridge
 from gramfit._solvers.solution import (
+    Collinearity,
     Solution,
     Stage,
+    UserCoefficients,
     all_ok,
     code,
     mark_empty,
@@ -92,11 +94,11 @@ def _judged(
     error: Array,
     noise: Noise,
     ridge: Array | None,
-    at_hand: bool,
+    has_rows: bool,
     basis: Basis,
     bk: Backend,
 ) -> Solution:
-    """Flag a large error, and note a smaller one that the rows could mend if they are `at_hand`."""
+    """Flag a large error, and note a smaller one that the rows could mend, given `has_rows`."""
     xp, scaling, coef = bk.xp, solution.scaling, solution.coef
     mendable = ~(error <= Goal.usual(bk).coef)
     if scaling.shape.mixing is None:
@@ -104,7 +106,7 @@ def _judged(
         mendable = mendable | lacks_digits(coef, errors, scaling, DIGITS, basis, bk)
     pending = recode(solution.pending, mendable, Stage.EXTEND, bk)
     wrong = ~(error <= flagged_past(bk))
-    if at_hand:
+    if has_rows:
         inherent = wrong & noise.inherent & (error <= INHERENT)
         inherent = inherent if ridge is None else inherent & (ridge == 0)
         wrong, pending = wrong & ~inherent, recode(pending, inherent, Stage.RECOUNT, bk)
@@ -119,7 +121,7 @@ def solve_as_given(
     rounding: Array,
     floor: Array,
     *,
-    at_hand: bool,
+    has_rows: bool,
     basis: Basis,
     bk: Backend,
 ) -> Solution:
@@ -146,7 +148,13 @@ def solve_as_given(
         spoilt = spoilt | ridge_coefficients_cancel(coef, factor.scaling, basis, bk)
         doubtful = doubtful | ((ridge > 0) & (spoilt | (error > WORTH_A_TRIAL)))
     solution = _judged(
-        solution_for(factor, coef, inv_cholesky, basis, bk), error, noise, ridge, at_hand, basis, bk
+        solution_for(factor, coef, inv_cholesky, basis, bk),
+        error,
+        noise,
+        ridge,
+        has_rows,
+        basis,
+        bk,
     )
     return mark_empty(
         solution._replace(pending=recode(solution.pending, doubtful, Stage.ELIMINATE, bk)), bk
@@ -202,7 +210,9 @@ def _in_order(
         )
         error = xp.where(better, other_error, error)
     error = xp.where(found.lost, xp.inf, error)
-    solution = solution_for(factor, coef, inv_cholesky, basis, bk)._replace(alias_map=alias_map)
+    solution = solution_for(factor, coef, inv_cholesky, basis, bk)._replace(
+        collinear=Collinearity(alias_map=alias_map)
+    )
 
     def gram_times(values: Array) -> Array:
         return apply_transposed(factor.upper, apply(factor.upper, values, xp), xp)
@@ -224,7 +234,7 @@ def solve_by_elimination(
     rounding: Array,
     floor: Array,
     *,
-    at_hand: bool,
+    has_rows: bool,
     basis: Basis,
     bk: Backend,
 ) -> Solution:
@@ -233,9 +243,11 @@ def solve_by_elimination(
     solution, error = _in_order(factor, eliminate(factor, noise, basis, bk), noise, basis, bk)
     if ridge is not None:
         coef, inv_cholesky, user_coef, ridge_error = solve_ridge(factor, noise, ridge, basis, bk)
-        ridged = solution_for(factor, coef, inv_cholesky, basis, bk)._replace(user_coef=user_coef)
+        ridged = solution_for(factor, coef, inv_cholesky, basis, bk)._replace(
+            exact=UserCoefficients(user_coef=user_coef)
+        )
         solution = map_fields(lambda a, b: bk.xp.where(ridge > 0, a, b), ridged, solution)._replace(
             scaling=factor.scaling
         )
         error = bk.xp.where(ridge > 0, ridge_error, error)
-    return mark_empty(_judged(solution, error, noise, ridge, at_hand, basis, bk), bk)
+    return mark_empty(_judged(solution, error, noise, ridge, has_rows, basis, bk), bk)

@@ -75,10 +75,10 @@ def wide_ones_passed_on(solution: Solution, task: Task) -> Solution:
 
 def may_repeat_few_rows(solution: Solution, basis: Basis, bk: Backend) -> Indices:
     """Return a large model's exact fits that dropped terms, as those of few distinct rows do."""
-    if basis.size <= FEWEST_WIDE_TERMS or solution.dropped is None:
+    if basis.size <= FEWEST_WIDE_TERMS or solution.collinear.dropped is None:
         return np.empty(0, np.intp)
     is_exact = solution.rss <= COEFFICIENTS * solution.tss
-    return bk.read_nonzero(bk.xp.any(solution.dropped, axis=0) & is_exact)[0]
+    return bk.read_nonzero(bk.xp.any(solution.collinear.dropped, axis=0) & is_exact)[0]
 
 
 def few_distinct_rows(task: Task) -> Rows | None:

@@ -122,7 +122,7 @@ def _blank_scores(problem: Problem) -> Scores:
     """Return a record with only the units of y."""
     bk, rows = problem.rows.bk, problem.rows._replace(progress=None)
     check_finite(rows)
-    spread = column_spread(rows._replace(evenly=True))
+    spread = column_spread(rows._replace(unit_weights=True))
     deviation = bk.xp.sqrt(spread.squares / bk.floats(spread.n_obs)) * spread.scaling.units(bk).y
     y_scale = power_of_two_above(bk.xp.maximum(deviation, bk.eps * bk.xp.abs(spread.mean)), bk)
     return Scores(bk, None, None, y_scale, (deviation / y_scale) ** 2, [])

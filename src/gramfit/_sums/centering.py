@@ -208,12 +208,14 @@ def _plain_totals(rows: Rows, n_features: int) -> _Means:
 def feature_sums(rows: Rows) -> tuple[Array, Array]:
     """Return the features' sums (features, B) over the rows that count, and their number (B,).
 
-    The weights play no part, so the sum of an indicator is an exact count.
+    Rows of weight 0 are omitted and all others count once, so an indicator sums to an exact count.
+    Problems that share a design share one result.
     """
-    rows = (rows.select(range(1)) if rows.shares_design else rows)._replace(evenly=True)
+    rows = (rows.select(range(1)) if rows.shares_design else rows)._replace(unit_weights=True)
 
     def slab(ids: Selection) -> tuple[Array, Array]:
         sums = _plain_totals(rows.select(ids), rows.x.operand.n_features)
+        # Adding zeros broadcasts the sums to every problem of the slab.
         return sums.x + 0 * sums.weight, sums.weight
 
     return map_slabs(slab, rows.classes(), 0, rows.bk)

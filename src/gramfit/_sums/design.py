@@ -104,11 +104,12 @@ def _expanded(tile: Tile, root: Array | None, scaling: Scaling, basis: Basis, bk
 
 
 def design_of(tile: Tile, scaling: Scaling, basis: Basis, bk: Backend) -> TileDesign:
-    """Return a tile's design."""
+    """Return a tile's design matrix and target, centred, scaled and weighted."""
     root = root_weights(tile, scaling, bk)
     y = None if tile.y is None else scaled_target(tile, scaling, bk)
     y = y if root is None or y is None else y * root
     if basis.is_linear and not basis.intercept and root is None and scaling.scale is None:
-        # With no intercept there is no centre either.
+        # Nothing needs centring, scaling, weighting or expanding, so the input is the matrix.
         return TileDesign(bk.floats(tile.x), y)
+    # The first column is the constant, which a model with no intercept leaves out.
     return TileDesign(_expanded(tile, root, scaling, basis, bk)[int(not basis.intercept) :, ...], y)

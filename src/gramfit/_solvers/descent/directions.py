@@ -31,7 +31,7 @@ _PASSES = 3
 _LEFT_OVER = 1e-2
 
 
-def _largest_row(objective: Objective) -> Array:
+def _largest_row_curvature(objective: Objective) -> Array:
     """Return the largest curvature (B,) that a single row adds, on standardized terms."""
     rows, basis, bk = objective.rows, objective.basis, objective.bk
 
@@ -82,7 +82,7 @@ class Epochs:
 
     def _safe_rate(self) -> Array:
         objective, bk = self._objective, self._objective.bk
-        noise = objective.rows.n_rows / self._batch_size * _largest_row(objective)
+        noise = objective.rows.n_rows / self._batch_size * _largest_row_curvature(objective)
         steepest = largest_eigenvalue(
             lambda v: objective.standardized(objective.curvature(v)),
             objective.basis.size,

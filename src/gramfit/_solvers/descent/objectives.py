@@ -114,8 +114,8 @@ class FactorObjective(Objective):
         lengths = squares = sum_squares(upper, xp)
         if basis.intercept:
             squares = xp.concat([lengths[:1, :], sum_squares(upper[1:, 1:, :], xp)])
-        if self._direct.dropped is not None:
-            squares = xp.where(self._direct.dropped, 0.0, squares)
+        if self._direct.collinear.dropped is not None:
+            squares = xp.where(self._direct.collinear.dropped, 0.0, squares)
         self._set_standard(upper[0, 1:, :] / nonzero(upper[0, 0, :], xp), squares, lengths)
         self.attainable = (
             16 * bk.eps * xp.sqrt(xp.sum(inflation(self.inv_cholesky, lengths, xp), axis=0))
@@ -123,11 +123,11 @@ class FactorObjective(Objective):
 
     def standardized(self, gradient: Array) -> Array:
         xp, direct = self.bk.xp, self._direct
-        if direct.alias_map is None:
+        if direct.collinear.alias_map is None:
             return super().standardized(gradient)
         # Move among the same terms as the direct fit, which judges the iterates.
-        is_folded = xp.any(direct.dropped & (direct.coef != 0), axis=0)
-        pulled = gradient + apply_transposed(direct.alias_map, gradient, xp)
+        is_folded = xp.any(direct.collinear.dropped & (direct.coef != 0), axis=0)
+        pulled = gradient + apply_transposed(direct.collinear.alias_map, gradient, xp)
         step = super().standardized(xp.where(is_folded, pulled, gradient))
         return xp.where(is_folded, direct.without_aliases(step, xp), step)
 
@@ -159,8 +159,12 @@ class FactorObjective(Objective):
             change = relative_change(direct.coef, coef, self.scaling, self.basis, bk)
             differs = change > max(flagged_past(bk), 100 * tol)
             status = recode(status, differs, Status.INACCURATE, bk)
-            if direct.user_coef is not None:
-                direct = direct._replace(user_coef=xp.where(differs, 0.0, direct.user_coef))
+            if direct.exact.user_coef is not None:
+                direct = direct._replace(
+                    exact=direct.exact._replace(
+                        user_coef=xp.where(differs, 0.0, direct.exact.user_coef)
+                    )
+                )
         return direct._replace(coef=coef, rss=self._factor.error_of(coef, xp), status=status)
 
 
