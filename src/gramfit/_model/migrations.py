@@ -13,7 +13,7 @@ from gramfit._status import Method
 
 def add_version_2_entries(header: dict[str, Any], arrays: dict[str, Any]) -> None:
     """Version 1 recorded neither its columns' kinds, nor the method, nor the weights."""
-    header.update(booleans=[], kinds=None, origins=[], y_kind=UNKNOWN, y_bits=32, dims=None)
+    header.update(flags=[], kinds=None, origins=[], y_kind=UNKNOWN, y_bits=32, dims=None)
     header["columns"] = header["columns"] and [
         c | {"has_baseline": True} for c in header["columns"]
     ]

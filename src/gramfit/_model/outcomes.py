@@ -9,10 +9,10 @@ import numpy as np
 
 from gramfit._devices import HOST, Backend
 from gramfit._model.fitted import Fitted, dropped_terms
-from gramfit._model.inference import sizes_in_user_terms, unestimable_terms
+from gramfit._model.inference import in_user_units, unestimable_terms
 from gramfit._status import FitWarning, Status
 from gramfit._types import Array
-from gramfit.kernels._algebra import product, transposed
+from gramfit.kernels._algebra import product, safe_norm, stack_rows, transposed
 
 _PACKAGE = str(Path(__file__).parents[1])
 _MOST_NAMES = 8
@@ -68,10 +68,9 @@ def _dependent_columns(fitted: Fitted) -> str:
     # A few random sums of the rows of `inv_cholesky` give each standard error closely enough.
     random = np.random.default_rng(0).normal(size=(solution.inv_cholesky.shape[0], 4, 1))
     sketch = product(transposed(solution.inv_cholesky, xp), bk.constant(random), xp)
-    null, errors = (
-        sizes_in_user_terms(polynomials, fitted._replace(solution=solution))
-        for polynomials in (solution.collinear.null_vector[:, None, :], sketch)
-    )
+    both = stack_rows([solution.collinear.null_vector[None, ...], transposed(sketch, xp)], xp)
+    both = transposed(in_user_units(transposed(both, xp), fitted._replace(solution=solution)), xp)
+    null, errors = xp.abs(both[0, ...]), safe_norm(both[1:, ...], xp)
     is_involved = bk.to_numpy(xp.any(null > _ABOVE_ROUNDING * errors, axis=-1))
     features = fitted.basis.factors[is_involved]
     marked = [[np.isin(features, own).any()] for own in schema.features_of()]

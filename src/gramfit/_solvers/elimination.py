@@ -11,6 +11,7 @@ import numpy as np
 
 from gramfit._basis.terms import Basis
 from gramfit._devices import Backend
+from gramfit._passes.records import padded
 from gramfit._solvers.noise import TYPICAL, Noise
 from gramfit._solvers.tolerances import CLEAR_OF_LOSS, CLEAR_OF_NOISE
 from gramfit._solvers.weak_directions import Span
@@ -141,30 +142,28 @@ def eliminate_at_once(
     is a clear case.
     """
     xp, (rank, size, _) = bk.xp, factor.upper.shape
-    columns, unit = factor.upper[..., 0].T, bk.eye(size)
-    own, given, norms = (
-        noise.roundoff[:, 0],
-        noise.input_error[:, 0],
-        nonzero(noise.norms[:, 0], xp),
-    )
-    blur = own + span.error_bound(bk) * norms
+    columns, roundoff = factor.upper[..., 0].T, noise.roundoff[:, 0]
+    blur = roundoff + span.error_bound(bk) * nonzero(noise.norms[:, 0], xp)
     is_dropped = _likely_dependent(columns, blur, bk)
     if len(kept := np.flatnonzero(~is_dropped)) != rank:
         return None
 
     units, upper = xp.linalg.qr(bk.take(columns, kept).T)
-    places = bk.take(unit, kept)
-    inv_cholesky = inv_cholesky_of(upper[..., None], xp)[..., 0] @ places
-    relations, is_earlier = unit, bk.from_numpy(kept < np.arange(size)[:, None])
+    others, dropped = np.flatnonzero(is_dropped), bk.from_numpy(is_dropped)
+    order = np.argsort(np.r_[kept, others])
+    inv_cholesky = inv_cholesky_of(upper[..., None], xp)[..., 0]
+    inv_cholesky = bk.take(padded(inv_cholesky, size, 1, bk), order, 1)
+    # Each dropped term loses what the kept terms before it explain. A second round corrects that.
+    relations, is_earlier = bk.take(bk.eye(size), others), bk.from_numpy(kept < others[:, None])
     for _ in range(2):
-        relations = (
-            relations - xp.where(is_earlier, (relations @ columns) @ units, 0.0) @ inv_cholesky
-        )
-    dropped = bk.from_numpy(is_dropped)
-    polynomials = xp.where(dropped[:, None], relations, places.T @ inv_cholesky)
+        explained = xp.where(is_earlier, xp.matmul(xp.matmul(relations, columns), units), 0.0)
+        relations = relations - xp.matmul(explained, inv_cholesky)
+    polynomials = bk.take(xp.concat([inv_cholesky, relations]), order)
 
-    pivots = xp.sqrt(sum_squares((polynomials @ columns).T, xp))
-    own, given, blur = (xp.sqrt(xp.matvec(polynomials**2, part**2)) for part in (own, given, blur))
+    pivots, squares = xp.sqrt(sum_squares(xp.matmul(polynomials, columns).T, xp)), polynomials**2
+    own, given, blur = (
+        xp.sqrt(squares @ part**2) for part in (roundoff, noise.input_error[:, 0], blur)
+    )
     # A multiple of a dependent term is dependent. Any other's noise must be well below a real term.
     margin = CLEAR_OF_LOSS ** (1 if basis.intercept else 2)
     is_noise = (
@@ -174,7 +173,8 @@ def eliminate_at_once(
     is_real = pivots > CLEAR_OF_LOSS * blur + given
     if bk.any_true(~xp.where(dropped, is_noise & (pivots <= blur), is_real)):
         return None
-    qty, lost = places.T @ (units.T @ factor.qty), bk.full((1,), False, xp.bool)
+    qty = bk.take(padded(units.T @ factor.qty, size, 0, bk), order)
+    lost = bk.full((1,), False, xp.bool)
     return Elimination(polynomials[..., None], qty, dropped[:, None], lost)
 
 

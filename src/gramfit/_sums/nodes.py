@@ -126,9 +126,12 @@ def count_few_values(rows: Rows, sample: Rows, rounding: Array, basis: Basis) ->
     nodes = bk.take(xp.where(points.roots > 0, points.nodes, points.nodes[0, ...]), places, 1)
     one, home = rows.select(range(1)), rows.bk
     nodes, rounding = moved((nodes, rounding), bk, home)
-    if home.any_true(_strangers(one, nodes, home.take(rounding, few), tuple(few.tolist())) > 0):
-        seen = moved(leja_points(rows, few, rounding, basis).n_distinct(basis, home), home, bk)
-    return bk.put_along(counts, few, seen, 0)
+    n_unseen = _strangers(one, nodes, home.take(rounding, few), tuple(few.tolist()))
+    counts = bk.put_along(counts, few, seen, 0)
+    if not len(again := few[np.flatnonzero(home.to_numpy(n_unseen))]):
+        return counts
+    found = leja_points(rows, again, rounding, basis).n_distinct(basis, home)
+    return bk.put_along(counts, again, moved(found, home, bk), 0)
 
 
 def newton_scaling(scaling: Scaling, points: Leja, basis: Basis, bk: Backend) -> Scaling:
