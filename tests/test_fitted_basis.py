@@ -58,6 +58,12 @@ def test_one_feature_to_any_degree(name, degree, heavy):
     assert_close(model.score(x, y, weights=w), model.r2, 1e-9)
 
 
+def test_a_compiled_prediction_at_an_extreme_value():
+    x = ONE_FEATURE["sentinel"]
+    y = noisy(x)
+    assert_close(gf.fit(x, y, 100).predict(np.tile(x, 100))[-150:], projected(x, y, 100), 1e-9)
+
+
 @pytest.mark.parametrize("degree", [36, 38])
 @pytest.mark.many_shapes
 def test_a_chebyshev_polynomial(xp, degree):

@@ -115,7 +115,8 @@ def design_to_multiply(
     tile: Tile, scaling: Scaling, coef: Array, basis: Basis, bk: Backend
 ) -> TileDesign | NestedDesign | HornerDesign:
     """Return a tile's design, in the cheapest form that can multiply `coef`."""
-    if bk.tracer and basis.levels:
+    # In a Newton basis, the inner sums can overflow at a node, where a factor of 0 then gives NaN.
+    if bk.tracer and basis.levels and scaling.shape.stretch is None:
         return horner_design(tile, design_of(tile, scaling, basis, bk), scaling, basis, bk)
     counts = [array.shape[-2] for array in tile if array is not None]
     nesting = _nesting(basis) if max(coef.shape[-1], *counts) == 1 else None
