@@ -86,6 +86,14 @@ def test_a_spike_leaves_no_trace_and_a_far_origin_costs_nothing(at, n_targets):
     assert_each_is_its_fit(model, x, spiked, 20, 2, ends=range(at, at + 20))
 
 
+def test_a_long_expanding_fit_with_a_repeated_column():
+    X, y = sample(40_000, 3)
+    X[:, 2] = 2 * X[:, 0]
+    model = gf.rolling(X, y, None)
+    assert (model.status[3:] == gf.Status.RANK_DEFICIENT).all()
+    assert_each_is_its_fit(model, X, y, None, ends=[183, 2500, 39_999])
+
+
 @pytest.mark.parametrize("window", [30, 700, None])
 def test_windows_in_which_a_term_is_dependent(window):
     X, y = sample(2500, 3)

@@ -236,7 +236,7 @@ def _by_pieces(task: Task, windows: Windows, ids: Indices, design: Design) -> So
     def slab(some: Selection) -> Solution:
         whole = pick(middles, run_of[as_index(some)], bk)
         for end in (head, tail):
-            if (part := own._replace(subsets=end).select(some)).n_rows:
+            if (part := own.in_subsets(end).select(some)).n_rows:
                 whole = merge(whole, _factor_of(task, part, design), basis=full, bk=bk)
         merging = task._replace(n_problems=len(some), n_merges=2 * n_pieces.bit_length())
         return solve_whole(merging, whole, design)._replace(pending=None)
