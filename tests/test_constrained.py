@@ -223,3 +223,13 @@ def test_the_rank_of_an_elastic_net_on_levels(tmp_path):
     model = gf.fit(pd.DataFrame({"t": list("pqr") * 2}), [0, 5, 9, 1, 6, 11], lasso=0.01, ridge=1)
     model.save(tmp_path / "model.npz")
     assert gf.load(tmp_path / "model.npz").rank == 3
+
+
+def test_a_level_that_ties_at_zero_is_no_inaccuracy():
+    rng, codes = np.random.default_rng(0), np.arange(120) % 4
+    frame = pd.DataFrame({"x": rng.normal(size=120), "g": pd.Categorical(codes)})
+    Y = rng.normal(size=(1000, 120)) + rng.normal(size=(1000, 4))[:, codes]
+    model, dummies = gf.fit(frame, Y, lasso=0.05), pd.get_dummies(frame, dtype=float)
+    assert (model.status == gf.Status.OK).all()
+    expected = Lasso(0.05, tol=1e-13, max_iter=10**5).fit(dummies, Y[671]).predict(dummies)
+    assert_allclose(model[671].predict(frame), expected, atol=1e-9)

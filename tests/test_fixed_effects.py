@@ -63,6 +63,18 @@ def test_each_of_several_targets_gets_its_own_statistics(xp):
         assert_allclose(xp.host(model[k].stderr), expected.bse[1:], rtol=1e-6)
 
 
+@pytest.mark.parametrize("n_levels", [40, 800])
+@pytest.mark.parametrize("lost_level", [0, None])
+def test_targets_with_weights_of_their_own(n_levels, lost_level):
+    frame, y = panel(5 * n_levels, n_levels)
+    weights = np.stack([frame["firm"] != lost_level, 1 + np.arange(len(y)) % 3])
+    model = gf.fit(frame, y, weights=weights)
+    for k, w in enumerate(weights):
+        alone = gf.fit(frame[w > 0], y[w > 0], weights=w[w > 0])
+        assert_allclose(model.stderr[k, [0, -1]], alone.stderr[[0, -1]], rtol=1e-8)
+        assert_allclose(model.cov[k, 1, -1], alone.cov[1, -1], rtol=1e-8)
+
+
 def test_a_feature_that_is_constant_within_levels_is_found_collinear():
     frame, y = panel(500, 60)
     frame["size"] = np.sqrt(frame["firm"].astype(float))

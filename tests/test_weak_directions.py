@@ -1,5 +1,7 @@
 """Large designs that are ill-conditioned or have dependent terms, solved without QR of the rows."""
 
+import itertools
+
 import numpy as np
 import pytest
 from sklearn import datasets
@@ -132,3 +134,27 @@ def test_a_ridge_and_a_stream_take_the_same_span(kind):
     whole = gf.fit(X, y, 2)
     assert np.array_equal(stream.dropped, whole.dropped)
     assert_close(stream.predict(X), whole.predict(X))
+
+
+def with_zero_products(n_rows=30_000):
+    """The product of two dummy columns is exactly 0, as no centre is subtracted from them."""
+    rng = np.random.default_rng(1)
+    X = np.c_[rng.normal(size=(n_rows, 3)), np.eye(3)[rng.integers(3, size=n_rows)]]
+    return X, X[:, 0] + rng.normal(size=n_rows)
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+def test_chosen_terms_that_are_exactly_zero_are_dropped():
+    (X, y), terms = with_zero_products(), [*itertools.combinations_with_replacement(range(6), 3)]
+    A = np.column_stack([X[:, term].prod(axis=1) for term in terms])
+    model = gf.fit(X, y, terms=terms, intercept=False)
+    assert model.dropped[~A.any(axis=0)].all()
+    assert_close(model.predict(X), A @ np.linalg.lstsq(A, y)[0], 1e-10)
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+def test_terms_that_are_exactly_zero_leave_the_intervals_defined():
+    X, y = with_zero_products()
+    # The dummy columns add up to 1, so an intercept changes nothing.
+    found, expected = (gf.fit(X, y, 3, intercept=i).predict_interval(X) for i in (False, True))
+    assert_close(np.stack(found), np.stack(expected), 1e-9)

@@ -68,7 +68,7 @@ def fit_problem(
     # A gradient and a robust fit need each problem's own matrix.
     may_share = solver is None and loss is None and not rows.bk.tracks_gradient
     direct = solve_sharing if may_share else solve
-    may_absorb = may_absorb and may_share and design.is_plain and ridge is None
+    may_absorb &= may_share and design.is_plain and ridge is None and rows.shares_design
     if solver is None or basis.size <= LARGEST_FACTOR:
         one_matrix = rows.shares_design and (may_share or ridge is None or ridge.size == 1)
         check_matrices(basis, min(basis.size, rows.n_rows), 1 if one_matrix else rows.n_problems)

@@ -58,7 +58,9 @@ class Iterate(NamedTuple):
     """(k, B): which variables may leave a breakpoint in the next step."""
     is_optimal: Array
     trace: Array
-    """(B,): that of the inverse of the free variables' Gram matrix, with the damping."""
+    """(B,): that of the inverse of the moving variables' Gram matrix, with the damping."""
+    moves: Array
+    """(k, B): the variables of the last step. One that tried to enter may not have left 0."""
 
 
 Newton = Callable[[Array, Array], tuple[Array, Array]]
@@ -187,8 +189,9 @@ def _iterated(problem: Quadratic, state: Iterate, newton: Newton, bk: Backend) -
         xp.sum(bk.floats(enters), axis=0) > _FEWEST_ENTERING
     ):
         enters = _steepest(enters, slope, is_held, bk)
-    slope = xp.where(enters | ~is_held, slope, 0.0)
-    step, trace = newton(enters | ~is_held, slope)
+    moves = enters | ~is_held
+    slope = xp.where(moves, slope, 0.0)
+    step, trace = newton(moves, slope)
     gain = -dot_over_terms(slope, step, xp)
 
     # Either stop at the first breakpoint, or project the whole step. Take the lower of the two.
@@ -212,7 +215,7 @@ def _iterated(problem: Quadratic, state: Iterate, newton: Newton, bk: Backend) -
         following = xp.where(is_optimal & (xp.abs(following - end) <= rounding), end, following)
     # New variables enter only after a whole step. So the set that moves shrinks until there is one.
     may_enter = (share >= 1) | (enters & (room > 0) & (following == x))
-    return Iterate(following, may_enter, is_optimal, trace)
+    return Iterate(following, may_enter, is_optimal, trace, moves)
 
 
 @fusable
@@ -227,7 +230,8 @@ def minimize(
     xp, (size, count) = bk.xp, start.shape
     x, ids = _clipped(start, problem.lower, problem.upper, xp), np.arange(count)
     blank = bk.full((count,), False, xp.bool), bk.full((count,), 0.0)
-    whole = state = Iterate(x, bk.full((size, count), True, xp.bool), *blank)
+    may_enter, moves = (bk.full((size, count), True, xp.bool) for _ in range(2))
+    whole = state = Iterate(x, may_enter, *blank, moves)
     newton = newton or NewtonOnSome(problem.gram, bk)
     for _ in range(_MOST_ITERATIONS[0] + _MOST_ITERATIONS[1] * size):
         if size > SMALL_MATRIX:
@@ -245,10 +249,10 @@ def minimize(
     return patch(whole, ids, state, count, bk)
 
 
-def is_dependence(problem: Quadratic, x: Array, noise: Array, bk: Backend) -> Array:
+def is_dependence(problem: Quadratic, is_free: Array, noise: Array, bk: Backend) -> Array:
     """Tell where (B,) the free variables' weakest directions vanish on the rows, up to `noise`."""
-    xp, is_free, newton = bk.xp, ~at_breakpoint(x, problem), NewtonOnSome(problem.gram, bk)
-    random = bk.constant(np.random.default_rng(0).normal(size=(x.shape[0], 1)))
+    xp, newton = bk.xp, NewtonOnSome(problem.gram, bk)
+    random = bk.constant(np.random.default_rng(0).normal(size=(is_free.shape[0], 1)))
     weak = xp.where(is_free, random, 0.0)
     for _ in range(4):
         slope = apply_transposed(problem.columns, apply(problem.columns, weak, xp), xp)

@@ -104,15 +104,15 @@ def _solved(task: Task, total_weight: Array, bounds: Array) -> Solution:
     bk, xp, basis, factor, count = task.bk, task.bk.xp, task.basis, task.factor, task.n_problems
     problem, lengths, noise = _in_unit_columns(task, factor, total_weight, bounds)
     if _is_a_path(task):
-        x, _, is_optimal, trace = _along_the_path(task, problem)
+        x, _, is_optimal, trace, moves = _along_the_path(task, problem)
     else:
-        x, _, is_optimal, trace = minimize(problem, bk.full((basis.n_terms, count), 0.0), bk)
+        x, _, is_optimal, trace, moves = minimize(problem, bk.full((basis.n_terms, count), 0.0), bk)
 
     # Each direction that is weaker than the damping adds about 1 to this.
     n_weak = xp.round(trace * damping(basis.n_terms, bk))
     status = recode(all_ok(bk), n_weak > 0, Status.INACCURATE, bk)
     if len(ids := np.flatnonzero(bk.to_numpy(n_weak > 0))):
-        is_exact = is_dependence(*pick((problem, x, noise), ids, bk), bk)
+        is_exact = is_dependence(*pick((problem, moves, noise), ids, bk), bk)
         own = recode(pick(status, ids, bk), is_exact, Status.RANK_DEFICIENT, bk)
         status = patch(status, ids, own, count, bk)
     is_idle = ~xp.any(problem.gram != 0, axis=0) & (problem.lasso == 0)
@@ -125,7 +125,8 @@ def _solved(task: Task, total_weight: Array, bounds: Array) -> Solution:
     if basis.intercept:
         rest = factor.qty[0, :] - dot_over_terms(factor.upper[0, 1:, :], slopes, xp)
         coef = stack_rows([(rest / factor.upper[0, 0, :])[None, :], slopes], xp)
-    rank = xp.sum(bk.floats(~at_breakpoint(x, problem)), axis=0) - n_weak + int(basis.intercept)
+    n_free, n_moved = (xp.sum(bk.floats(a), axis=0) for a in (~at_breakpoint(x, problem), moves))
+    rank = xp.where(n_weak > 0, xp.minimum(n_free, n_moved - n_weak), n_free) + int(basis.intercept)
     units = factor.scaling.units(bk)
     solution = solution_for(factor, coef, None, basis, bk)._replace(
         rank=xp.astype(finite_or_zero(rank, xp), bk.int_dtype),

@@ -28,8 +28,9 @@ def solve_fixed_effects(
 ) -> Solution | None:
     """Solve in a guessed basis, or return None if the problem needs the whole Gram matrix."""
     bk, xp, basis = task.bk, task.bk.xp, task.basis
-    is_plain = task.ridge is None and choice.dependent is None and basis.intercept
-    if not (is_plain and task.has_one_matrix and (split := Absorbed.of(task.rows, basis))):
+    if choice.dependent is not None or not basis.intercept:
+        return None
+    if not (split := Absorbed.of(task.rows, basis)):
         return None
     scaling = split.with_plain_indicators(choice.scaling)
     grams, xty_by_level, yy, n_obs = split.moments_by_level(scaling, sum_moments)

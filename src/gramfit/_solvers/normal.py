@@ -207,9 +207,8 @@ def solve_normal(
         # How a dropped column depends on the others is known only as well as the inverse is.
         sizes = None
         if dropped is not None:
-            sizes = xp.where(
-                dropped, xp.sqrt(own) * summation.bound * xp.sum(inflated, axis=0), 0.0
-            )
+            sizes = xp.sqrt(own) * summation.bound * xp.sum(inflated, axis=0)
+            sizes = xp.where(dropped & (own > 0), sizes, 0.0)
         factor = Factor(scaling, batch_last(upper, xp), coef, rss, moments.n_obs, sizes)
         solution = solution._replace(factor=factor)
     return solution

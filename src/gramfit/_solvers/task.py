@@ -37,7 +37,7 @@ class Task(NamedTuple):
     lasso: Array | None = None
     """(1 or B,)"""
     may_absorb: bool = False
-    """Whether the caller can read a `LevelInverse`."""
+    """Whether there is one design with no ridge, and the caller can read a `LevelInverse`."""
 
     @classmethod
     def on_rows(cls, rows: Rows, basis: Basis, ridge: Array | None, rounding: Array) -> Task:

@@ -142,6 +142,8 @@ def span_of(
     bk, xp = task.bk, task.bk.xp
     lengths = xp.sqrt(nonzero(xp.linalg.diagonal(gram), xp))
     values, vectors = _eigenvectors(gram / lengths / lengths[:, None], bk)
+    # Rounding must not give a column of zeros a tiny length, which would look like a real term.
+    vectors = xp.where(xp.linalg.diagonal(gram) == 0, 0.0, vectors)
     error = (entry_error + values[0]) * bk.eps
     n_strong = int(np.count_nonzero(values * task.goal.inverse > error))
     n_real = int(np.count_nonzero(values > _SURELY_REAL * error))
