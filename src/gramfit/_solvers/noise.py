@@ -4,9 +4,9 @@ A term is collinear if its pivot is no larger than the error in its column. The 
 what the earlier terms leave unexplained. This file estimates that error, and the pivot that a real
 term would have. Norms are Euclidean norms over the weighted rows, in scaled units.
 
-The formulas are first-order estimates, not bounds. The ranges of the data and the least weight come
-from a sample of the rows, which `Resolution` describes. Each constant that is called empirical
-was chosen on the ill-conditioned problems of `tests/test_harsh.py`.
+The formulas are first-order estimates, not bounds. The ranges of the data come from a sample of the
+rows, which `Resolution` describes. Each constant that is called empirical was chosen on the
+ill-conditioned problems of `tests/test_harsh.py`.
 """
 
 import math

@@ -25,7 +25,7 @@ class Resolution(NamedTuple):
     detail: Array
     """(features, B): the width of a feature's bulk, or infinity if it was not seen to vary."""
     lightest: Array
-    """(B,): the root of the least weight."""
+    """(B,): the root of the least weight of all the rows."""
 
     def where_seen(self, seen: Array, xp: Namespace) -> Resolution:
         """Return that of no rows in the problems that are not `seen` (B,)."""
@@ -70,6 +70,14 @@ def _of_tile(tile: Tile, rounding: Array, *, only_gaps: bool, bk: Backend) -> Re
     return Resolution(Range.of(x, present, bk), y, detail, lightest)
 
 
+def _least_weight(rows: Rows) -> Array:
+    """Return each problem's least weight (B,) among the rows that count."""
+    bk, rows = rows.bk, rows._replace(progress=None)
+    rows = rows if "x" in rows.gaps else rows.without_features()
+    grid = tile_grid(rows, rows.x.operand.n_features + 4, shared=rows.shares_design)
+    return reduce_tiles(rows, grid, lambda tile, _: Range.of(tile.w, tile.w, bk).low, bk.xp.minimum)
+
+
 def resolution_of(rows: Rows, rounding: Array) -> Resolution:
     """Measure a sample of each problem's rows."""
     sample = rows.sample(_SAMPLE)
@@ -77,6 +85,10 @@ def resolution_of(rows: Rows, rounding: Array) -> Resolution:
     if rows.shares_x and not rows.shares_design:
         problems = [range(rows.n_problems)]
     grid = (problems, [range(sample.n_rows)])
-    return reduce_tiles(
+    found = reduce_tiles(
         sample, grid, lambda tile, _: _of_tile(tile, rounding, only_gaps=rows.w is None, bk=rows.bk)
     )
+    if rows.w is None or sample.n_rows == rows.n_rows:
+        return found
+    # A few light rows can be all that determines a term, and a sample would miss them.
+    return found._replace(lightest=rows.bk.xp.sqrt(_least_weight(rows)))
