@@ -99,7 +99,7 @@ def test_memory_does_not_grow_with_the_square_of_the_levels(degree, monkeypatch)
 @pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
 @pytest.mark.parametrize("weight", [1e-12, 1e-30])
 def test_a_light_baseline_that_a_sample_misses_is_right_or_flagged(weight):
-    frame, y = (part[::-1] for part in panel(1000, 40))
+    frame, y = (part[::-1] for part in panel(1000, 200))
     model = gf.fit(frame, y, weights=np.where(frame["firm"] == 0, weight, 1.0))
     # The baseline has one row, so the fit passes through it whatever its weight is.
     assert model.status == gf.Status.INACCURATE or abs(model.predict(frame)[-1] - y[-1]) < 1e-6

@@ -131,6 +131,10 @@ def _min_pivot(
     assert factor.resolution is not None
     xp, stretch, kept = bk.xp, factor.scaling.shape.stretch, slice(int(not basis.intercept), None)
     lightest = factor.resolution.lightest / factor.scaling.units(bk).w
+    # A feature that the sample saw as constant may still vary. Its scale is then about its width.
+    # That matters only beside rows so light that roundoff could hide a pivot of this size.
+    is_unseen = xp.isinf(quarter_width) & (lightest < bk.eps**0.5)
+    quarter_width = xp.where(is_unseen, 1 / 4, quarter_width)
     pivots = lightest * per_term(quarter_width, basis, bk)[kept, :]
     if stretch is None:
         return pivots
