@@ -362,3 +362,17 @@ def test_a_group_s_coefficients_give_its_rows_with_no_intercept(chosen):
         row = {"x": 2, f"a[{level}]": 1, "b[q]": 1}
         values = [np.prod([row.get(name, 0) for name in term.split()]) for term in part.terms]
         assert_allclose(np.nan_to_num(part.coef) @ values, expected)
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+def test_a_term_of_zeros_does_not_span_a_constant():
+    terms = [(0,), (2,), (3,), (1, 2)]
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        codes = rng.integers(0, 3, 20)
+        X = np.c_[rng.normal(size=20), np.eye(3)[codes]]
+        y, w = 10 + X[:, 0] + rng.normal(size=20), 10 ** rng.uniform(-3, 3, 20)
+        root = np.sqrt(w)
+        rss = np.linalg.lstsq(X[:, [0, 2, 3]] * root[:, None], y * root)[1][0]
+        model = gf.fit(X, y, weights=w, terms=terms, intercept=False)
+        assert_allclose(model.r2, 1 - rss / (w @ y**2), rtol=1e-9)

@@ -158,3 +158,14 @@ def test_terms_that_are_exactly_zero_leave_the_intervals_defined():
     # The dummy columns add up to 1, so an intercept changes nothing.
     found, expected = (gf.fit(X, y, 3, intercept=i).predict_interval(X) for i in (False, True))
     assert_close(np.stack(found), np.stack(expected), 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+def test_one_collinear_design_in_a_batch_of_large_ones():
+    rng = np.random.default_rng(0)
+    a, b = (rng.random((2, 200_000)) < 0.4) * 1.0
+    X, y = np.c_[a, np.ones(len(a)), a, b], 2 * a
+    terms = [(0,), (3,), (0, 1), (1, 2), (0, 2, 3)]
+    model = gf.fit(np.stack([rng.normal(size=X.shape), X]), np.stack([y, y]), terms=terms)[1]
+    assert_close(model.predict(X), y, 1e-12)
+    assert 0 <= model.rss < 1e-15

@@ -134,10 +134,15 @@ def patch[Record](record: Record, ids: Indices, part: Record, count: int, bk: Ba
     if len(ids) == count:
         return part
 
+    visited: set[int] = set()
+
     def write(old: Array, new: Array) -> Array:
         if old is new:
             return old
-        if old.shape[-1] < count:
+        # Two fields may be one array, though their replacements differ.
+        is_repeated = id(old) in visited
+        visited.add(id(old))
+        if is_repeated or old.shape[-1] < count:
             old = copied(_spread(old, count, bk), bk)
         return bk.put_along(old, ids, _spread(new, len(ids), bk), -1)
 

@@ -17,7 +17,10 @@ _MOST_FEATURES = 2048
 
 def is_exact(ones: Solution, rounding: Array, xp: Namespace) -> Array:
     """Tell where a y of 1 was fitted to within the features' rounding."""
-    return ~(ones.rss > (COEFFICIENTS + 4 * xp.max(rounding)) ** 2 * ones.tss)
+    if ones.collinear.dropped is not None:
+        # A column that is 0 apart from its rounding has no relative precision, and plays no part.
+        rounding = xp.where(ones.collinear.dropped, 0.0, rounding)
+    return ~(ones.rss > (COEFFICIENTS + 4 * xp.max(rounding, axis=0)) ** 2 * ones.tss)
 
 
 def _fits_ones(task: Task) -> Array:
