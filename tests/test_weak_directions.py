@@ -169,3 +169,13 @@ def test_one_collinear_design_in_a_batch_of_large_ones():
     model = gf.fit(np.stack([rng.normal(size=X.shape), X]), np.stack([y, y]), terms=terms)[1]
     assert_close(model.predict(X), y, 1e-12)
     assert 0 <= model.rss < 1e-15
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+def test_many_copies_of_few_rows_get_the_least_norm_of_those_rows():
+    rng = np.random.default_rng(0)
+    X, y, new = rng.normal(size=(40, 6)), rng.normal(size=40), rng.normal(size=(9, 6))
+    model = gf.fit(np.tile(X, (1000, 1)), np.tile(y, 1000), 3)
+    assert (model.n_obs, model.rank, model.method) == (40_000, 40, gf.Method.WIDE)
+    assert_close(model.predict(X), y, 1e-11)
+    assert_close(model.predict(new), gf.fit(X, y, 3).predict(new), 1e-9)

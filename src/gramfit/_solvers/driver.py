@@ -302,10 +302,14 @@ def _on_triangle(*, has_rows: bool) -> dict[Stage, Step]:
 def _least_norm(task: Task, so_far: Solution) -> Solution:
     basis, bk = task.basis, task.bk
     most_rows = int(bk.to_numpy(so_far.n_obs).max())
+    is_one = task.factor is None and task.n_problems == 1 and task.ridge is None
+    if is_one and min(most_rows, task.rows.n_rows) >= basis.size:
+        task = task._replace(given_rows=few_distinct_rows(task) or task.rows)
     if task.factor is None and task.rows.n_rows >= basis.size:
         monomials = task._replace(goal=task.goal._replace(for_merging=True))
         task = task.on_factor(_qr_factor(monomials))
-    return task.in_slabs(partial(_on_factor, partial(solve_least_norm, most_rows=most_rows)), None)
+    solver = partial(solve_least_norm, most_rows=most_rows)
+    return task.in_slabs(partial(_on_factor, solver), None)._replace(n_obs=so_far.n_obs)
 
 
 ON_ROWS: dict[Stage, Step] = {
@@ -342,7 +346,7 @@ def solve(task: Task) -> Solution:
     for ids in may_repeat_few_rows(solution, task.basis, task.bk)[:, None]:
         own, so_far = task.select(range(ids[0], ids[0] + 1)), pick(solution, ids, task.bk)
         if (rows := few_distinct_rows(own)) is not None:
-            again = _least_norm(own._replace(given_rows=rows), so_far)._replace(n_obs=so_far.n_obs)
+            again = _least_norm(own._replace(given_rows=rows), so_far)
             solution = patch(solution, ids, again, task.n_problems, task.bk)
     return mark_unrepresentable(solution._replace(pending=None), task.basis, task.bk)
 

@@ -13,9 +13,10 @@ from gramfit._solvers.normal import sums_are_in_range, y_is_centred
 from gramfit._solvers.refinement import recount, refine
 from gramfit._solvers.solution import Solution, Stage, code
 from gramfit._solvers.task import Task
-from gramfit._solvers.tolerances import HARMLESS_ALIAS_MAP
+from gramfit._solvers.tolerances import COEFFICIENTS, HARMLESS_ALIAS_MAP
 from gramfit._solvers.triangular import solution_for, solve_eliminated
 from gramfit._solvers.weak_directions import Span, span_of, with_accurate_inverse
+from gramfit._solvers.wide import few_distinct_rows
 from gramfit._status import Status
 from gramfit._sums.factor import Factor
 from gramfit._sums.moments import Moments
@@ -137,5 +138,12 @@ def solve_by_span(
     rss = xp.abs(yy - sum_squares(qty, xp))
     factor = factor._replace(upper=upper[..., None], qty=qty, rss=rss)
     if upper.shape[0] < basis.size and not as_given:
+        is_exact = task.n_problems == 1 and bk.any_true(
+            rss <= COEFFICIENTS * factor.total(basis, xp)
+        )
+        if is_exact and few_distinct_rows(task) is not None:
+            # Such a problem gets the least norm, so no term needs a ruling.
+            unsolved = solution_for(factor, xty, None, basis, bk)
+            return unsolved._replace(pending=code(Stage.LEAST_NORM, bk))
         return _in_order(task, factor, span, noise)
     return _with_factor(task, factor, inv_cholesky, span, noise, floor)
