@@ -250,7 +250,7 @@ def solve_least_norm(
     least = xp.min(shares, axis=0)
     given = xp.where(given * CLEAR_OF_NOISE < least, given, least / CLEAR_OF_NOISE)
     n_steps = max(1, min(most_rows - first, dual.design.shape[1]))
-    span, lengths = orthonormalize(dual.design, dual.design.shape[0], own + given, n_steps, bk)
+    span, lengths = orthonormalize(dual.design, own + given, n_steps, bk)
 
     # Directions that were not needed get a row of their own, which keeps them at zero.
     penalty = xp.where(lengths > 0, xp.sqrt(ridge), 1.0) * bk.eye(n_steps)[..., None]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gramfit._devices import Backend, compiled
-from gramfit._passes.records import padded
+from gramfit._passes.records import copied, padded
 from gramfit._types import Array
 from gramfit.kernels._algebra import (
     apply,
@@ -134,32 +134,32 @@ def triangularize(columns: Array, targets: Array, *, bk: Backend) -> tuple[Array
             return batch_first(columns, xp), targets.T, rss
 
 
-def orthonormalize(
-    columns: Array, height: int, floor: Array, n_steps: int, bk: Backend
-) -> tuple[Array, Array]:
+def orthonormalize(columns: Array, floor: Array, n_steps: int, bk: Backend) -> tuple[Array, Array]:
     """Orthonormalize columns (r, c, B), the longest first, until what is left is below `floor`.
 
-    That order keeps light rows accurate beside heavy ones. Rows past `height` take no part, but
-    undergo the same steps. Returns the vectors (steps, r, B) and their lengths (steps, B), which
-    are 0 once the columns have run out.
+    That order keeps light rows accurate beside heavy ones. `n_steps` is at most c. Returns the
+    vectors (steps, r, B) and their lengths (steps, B), which are 0 once the columns have run out.
     """
-    xp, (size, _, count), top = bk.xp, columns.shape, (slice(0, height), ...)
+    xp, (size, n_columns, count) = bk.xp, columns.shape
     units, lengths = bk.full((n_steps, size, count), 0.0), []
+    columns, update = copied(columns, bk), bk.empty((size, n_columns, count))
+    numbers = bk.from_numpy(np.arange(n_columns))[:, None]
+    is_taken = bk.full((n_columns, count), False, xp.bool)
     for k in range(n_steps):
-        at = xp.broadcast_to(xp.argmax(sum_squares(columns[top], xp), axis=0), (size, 1, count))
-        longest, earlier = xp.take_along_axis(columns, at, axis=1)[:, 0, :], units[: k + 1, ...]
-        longest = longest - apply_transposed(
-            earlier, apply(earlier[:, :height, :], longest[top], xp), xp
-        )
-        length = safe_norm(longest[top], xp)
+        # What is left of a chosen column is rounding, which may still outweigh the others.
+        at = xp.argmax(xp.where(is_taken, -1.0, sum_squares(columns, xp)), axis=0)
+        is_taken, earlier = is_taken | (numbers == at), units[: k + 1, ...]
+        longest = xp.take_along_axis(columns, xp.broadcast_to(at, (size, 1, count)), axis=1)[
+            :, 0, :
+        ]
+        longest = longest - apply_transposed(earlier, apply(earlier, longest, xp), xp)
+        length = safe_norm(longest, xp)
         lengths.append(xp.where(length > floor, length, 0.0))
         unit = xp.where(length > floor, longest / length, 0.0)
         units = bk.put(units, (k, ...), unit)
-        columns = columns - unit[:, None, :] * apply_transposed(columns[top], unit[top], xp)
-        # What is left of the chosen column is rounding, which may still outweigh the others.
-        columns = xp.where(
-            bk.from_numpy(np.arange(columns.shape[1]))[:, None] == at[0, ...], 0.0, columns
-        )
+        overlaps = apply_transposed(columns, unit, xp)
+        update = bk.compute_into(update, ..., "multiply", unit[:, None, :], overlaps)
+        columns = bk.compute_into(columns, ..., "subtract", columns, update)
     return units, xp.stack(lengths)
 
 
